@@ -1,0 +1,1 @@
+//! The viewer: draft acceptance and expert routing, drawn from trace events.
