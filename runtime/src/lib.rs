@@ -27,6 +27,8 @@ mod dummy;
 mod engine;
 #[cfg(feature = "hub")]
 mod hub;
+#[doc(hidden)]
+pub mod trace;
 
 #[doc(hidden)]
 pub use checkpoint::{Blueprint, Storage, builtin_drafter};

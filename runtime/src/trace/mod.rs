@@ -1,0 +1,17 @@
+//! The trace: what the engine did, step by step, as JSON Lines.
+//!
+//! The format, described in `docs/trace.md`, is a stable interface; these types are not. A field,
+//! an event or a value of an enumeration may be added without a new [`VERSION`], so every field has
+//! a default and readers skip what they do not know.
+
+mod brief;
+mod header;
+mod lines;
+mod step;
+
+pub use header::{Drafter, Header, Launch, Model, Piece, Plan, VERSION};
+pub use lines::{Event, Lost, ReadError, Reader};
+pub use step::{
+    Candidate, Choice, Draft, Ending, History, Pass, Phases, Reason, Routes, Sequence, Stage, Step,
+    Width,
+};
