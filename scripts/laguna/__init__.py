@@ -1,0 +1,1 @@
+"""What the scripts that make Laguna checkpoints share."""
