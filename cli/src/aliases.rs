@@ -31,6 +31,8 @@ enum Meaning {
     DraftLimit,
     /// 0 is the model's own.
     ContextSize,
+    /// Our own flag, whose list vLLM writes as JSON.
+    Origins,
 }
 
 fn meaning(flag: &str) -> Option<Meaning> {
@@ -55,16 +57,8 @@ fn meaning(flag: &str) -> Option<Meaning> {
         | "--disable-custom-all-reduce"
         | "--jinja"
         | "--no-mmap" => Meaning::Switch,
-        "--dtype"
-        | "--kv-cache-dtype"
-        | "--kv-cache-memory-bytes"
-        | "--moe-backend"
-        | "-fa"
-        | "--flash-attn"
-        | "-ngl"
-        | "--n-gpu-layers"
-        | "-b"
-        | "--batch-size" => Meaning::Setting,
+        "--dtype" | "--kv-cache-dtype" | "--moe-backend" | "-fa" | "--flash-attn" | "-ngl"
+        | "--n-gpu-layers" | "-b" | "--batch-size" => Meaning::Setting,
         "--tool-call-parser" | "--reasoning-parser" => Meaning::Always("poolside_v1"),
         "--speculative-algorithm" => Meaning::Always("dflash"),
         "--spec-type" => Meaning::Always("draft-dflash"),
@@ -73,6 +67,7 @@ fn meaning(flag: &str) -> Option<Meaning> {
         "--speculative-num-draft-tokens" => Meaning::DraftBlock,
         "--spec-draft-n-max" => Meaning::DraftLimit,
         "-c" | "--ctx-size" => Meaning::ContextSize,
+        "--allowed-origins" => Meaning::Origins,
         _ => return None,
     })
 }
@@ -142,6 +137,10 @@ impl Translation {
             Meaning::DraftLimit => {
                 self.set(DRAFT_WIDTH, text.parse::<usize>()?.min(MAX_DRAFT_WIDTH).to_string())
             }
+            Meaning::Origins => match serde_json::from_str::<Vec<String>>(&text) {
+                Ok(origins) => origins.into_iter().for_each(|origin| self.set(flag, origin)),
+                Err(_) => self.set(flag, value),
+            },
             Meaning::ContextSize if text == "0" => {}
             Meaning::ContextSize => self.set("--max-model-len", value),
         }

@@ -8,6 +8,7 @@ mod dump;
 mod model;
 mod plan;
 mod run;
+mod sampling;
 mod serve;
 
 use std::io::{ErrorKind, IsTerminal, stderr};

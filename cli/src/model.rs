@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use bytesize::ByteSize;
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -80,6 +81,9 @@ pub(crate) struct EngineArgs {
     /// The share of each card's memory for weights, workspace and cache
     #[arg(long, value_name = "SHARE", default_value_t = Settings::default().gpu_memory_utilization)]
     gpu_memory_utilization: f64,
+    /// The size of the cache on each card, such as 8GiB [default: what the memory leaves]
+    #[arg(long, value_name = "SIZE")]
+    kv_cache_memory_bytes: Option<ByteSize>,
     /// Where the weights come from
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
     load_format: LoadFormat,
@@ -114,6 +118,7 @@ impl EngineArgs {
         settings.max_model_len = self.max_model_len;
         settings.max_num_batched_tokens = self.max_num_batched_tokens;
         settings.max_num_seqs = self.max_num_seqs;
+        settings.cache_bytes = self.kv_cache_memory_bytes.map(|size| size.as_u64());
         settings.prefix_caching = !self.no_enable_prefix_caching;
         settings.tensor_parallel_size = self.tensor_parallel_size;
         settings.pipeline_parallel_size = self.pipeline_parallel_size;

@@ -7,6 +7,7 @@ use anyhow::Context;
 use laguna_server::{Conversation, ConversationOptions, Error};
 
 use crate::model::EngineArgs;
+use crate::sampling::SamplingArgs;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -22,21 +23,11 @@ pub(crate) struct Args {
     /// The most tokens in one answer [default: the rest of the context]
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZero<usize>>,
-    /// 0 always takes the likeliest token [default: the checkpoint's, else 1]
-    #[arg(long, value_name = "T")]
-    temperature: Option<f32>,
-    /// Draw from the K likeliest tokens; 0 is all [default: the checkpoint's, else 20]
-    #[arg(long, value_name = "K")]
-    top_k: Option<u32>,
-    /// Draw from the likeliest tokens that add up to P [default: the checkpoint's, else 1]
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
-    /// Drop tokens less than P times as likely as the likeliest [default: the checkpoint's, else 0]
-    #[arg(long, value_name = "P")]
-    min_p: Option<f32>,
     /// Makes sampling repeatable [default: a fresh one for each answer]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    #[command(flatten)]
+    sampling: SamplingArgs,
     #[command(flatten)]
     engine: EngineArgs,
 }
@@ -46,10 +37,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     options.system = args.system;
     options.thinking = args.thinking;
     options.max_tokens = args.max_tokens.map(NonZero::get);
-    options.sampling.temperature = args.temperature;
-    options.sampling.top_k = args.top_k;
-    options.sampling.top_p = args.top_p;
-    options.sampling.min_p = args.min_p;
+    options.sampling = args.sampling.options();
     options.sampling.seed = args.seed;
 
     let mut conversation = Conversation::start(args.engine, options)?;

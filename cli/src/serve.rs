@@ -1,7 +1,9 @@
 //! `laguna-rt serve`: the HTTP server.
 
-use std::fs;
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
@@ -9,6 +11,9 @@ use laguna_runtime::Engine;
 use laguna_server::{BoxError, ModelSource, ReasoningField, Server, ServerOptions};
 
 use crate::model::EngineArgs;
+use crate::sampling::SamplingArgs;
+
+const EXIT_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, ValueEnum)]
 enum ReasoningFieldName {
@@ -44,23 +49,29 @@ pub(crate) struct Args {
     /// Where chat completions put the reasoning
     #[arg(long, value_name = "FIELD", default_value = "both")]
     reasoning_field: ReasoningFieldName,
-    /// The default temperature [default: the checkpoint's, else 1]
-    #[arg(long, value_name = "T")]
-    temperature: Option<f32>,
-    /// The default top_k; 0 is all [default: the checkpoint's, else 20]
-    #[arg(long, value_name = "K")]
-    top_k: Option<u32>,
-    /// The default top_p [default: the checkpoint's, else 1]
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
-    /// The default min_p [default: the checkpoint's, else 0]
-    #[arg(long, value_name = "P")]
-    min_p: Option<f32>,
+    /// The web pages that may send requests, such as http://localhost:3000, or * [default: none]
+    #[arg(long, value_name = "ORIGINS", value_delimiter = ',')]
+    allowed_origins: Vec<String>,
+    /// With N requests waiting to start, further ones get a 503
+    #[arg(long, value_name = "N", default_value_t = ServerOptions::default().max_queued_requests)]
+    max_queued_requests: NonZero<usize>,
+    /// How long running requests may go on after SIGTERM [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    shutdown_timeout: Option<Duration>,
+    /// Exit with an error if one step takes longer [default: 300, or more on a slow device]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    step_timeout: Option<Duration>,
     /// Fail unless the checkpoint's `quant_method` is this. It converts nothing.
     #[arg(long, value_name = "METHOD", hide_short_help = true)]
     quantization: Option<String>,
     #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
     engine: EngineArgs,
+}
+
+fn seconds(text: &str) -> anyhow::Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
 pub(crate) fn main(args: Args) -> anyhow::Result<()> {
@@ -75,15 +86,22 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
         ReasoningFieldName::Reasoning => ReasoningField::Reasoning,
         ReasoningFieldName::ReasoningContent => ReasoningField::ReasoningContent,
     };
-    options.sampling.temperature = args.temperature;
-    options.sampling.top_k = args.top_k;
-    options.sampling.top_p = args.top_p;
-    options.sampling.min_p = args.min_p;
+    options.sampling = args.sampling.options();
+    options.allowed_origins = args.allowed_origins;
+    options.max_queued_requests = args.max_queued_requests;
+    options.shutdown_timeout = args.shutdown_timeout.unwrap_or(options.shutdown_timeout);
+    options.step_timeout = args.step_timeout;
     let server = Server::bind(&args.host, args.port)?;
     if let Some(method) = &args.quantization {
         check_quantization(&args.engine.folder()?.join("config.json"), method)?;
     }
-    Ok(server.run(args.engine, options)?)
+    let result = server.run(args.engine, options);
+    // A hung driver can also block in its exit handler, and then no supervisor would restart us.
+    thread::spawn(|| {
+        thread::sleep(EXIT_PATIENCE);
+        std::process::abort();
+    });
+    Ok(result?)
 }
 
 fn check_quantization(config: &Path, expected: &str) -> anyhow::Result<()> {

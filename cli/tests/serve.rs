@@ -3,10 +3,16 @@
 
 #[path = "serve/agents.rs"]
 mod agents;
+#[path = "serve/cache.rs"]
+mod cache;
+#[path = "serve/limits.rs"]
+mod limits;
+#[path = "serve/operations.rs"]
+mod operations;
 mod server_process;
 
-use std::io::Write;
-use std::net::TcpListener;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 use std::{fs, thread};
 
@@ -32,6 +38,18 @@ fn drafting(subcommand: &str, context: usize) -> Command {
 
 fn serve() -> ServerProcess {
     ServerProcess::start(&mut drafting("serve", CONTEXT))
+}
+
+/// The cheapest golden model, for tests that need many steps.
+fn serve_small(flags: &str) -> ServerProcess {
+    ServerProcess::start(command("serve", &golden("w4a16-asym")).args(flags.split_whitespace()))
+}
+
+/// The whole of a reply, with its status line and headers.
+fn read_all(mut connection: TcpStream) -> String {
+    let mut reply = String::new();
+    connection.read_to_string(&mut reply).unwrap();
+    reply
 }
 
 fn with(mut request: Value, changes: Value) -> Value {
@@ -196,13 +214,9 @@ fn stops_end_a_choice_inside_a_block_of_drafts() {
 }
 
 #[test]
-fn max_tokens_is_clamped_to_the_context() {
-    let server = serve();
-    let changes =
-        json!({"prompt": vec![100; CONTEXT - 3], "max_tokens": 32000, "ignore_eos": true});
-    let choice = first_choice(&server, changes);
-    assert_eq!((ids(&choice["token_ids"]).len(), &choice["finish_reason"]), (3, &json!("length")));
-    assert_eq!(ids(&first_choice(&server, json!({"max_tokens": null}))["token_ids"]).len(), 16);
+fn a_completion_has_16_tokens_unless_asked() {
+    let choice = first_choice(&serve(), json!({"max_tokens": null}));
+    assert_eq!(ids(&choice["token_ids"]).len(), 16);
 }
 
 #[test]
@@ -394,8 +408,13 @@ fn a_nan_fails_only_its_own_request() {
         }
     });
     let server = serve_folder(&folder);
-    let poisoned = completion(json!({"prompt": [2, POISONED_TOKEN]}));
+    let prompt = [vec![2, POISONED_TOKEN], vec![100; 64]].concat();
+    let poisoned = completion(json!({"prompt": prompt}));
     refusal(server.post(COMPLETIONS, &poisoned.to_string()), 500, "NaN");
+    let chunks = server.stream(COMPLETIONS, &poisoned);
+    assert!(chunks[0]["error"]["message"].as_str().unwrap().contains("NaN"), "{chunks:?}");
+    assert_eq!(server.metric("prefix_cache_queries_total"), 2.0 * prompt.len() as f64);
+    assert_eq!(server.metric("prefix_cache_hits_total"), 0.0);
     assert_gives_the_golden_tokens(&server);
 }
 
@@ -408,26 +427,6 @@ fn a_port_in_use_is_reported_before_the_model_is_looked_at() {
     assert!(!output.status.success());
     assert!(message.contains(&format!("port {port} on 127.0.0.1 is already in use")), "{message}");
     assert_eq!(message.lines().count(), 1, "{message}");
-}
-
-#[cfg(unix)]
-#[test]
-fn a_signal_ends_a_busy_server_cleanly() {
-    use std::io::Read;
-
-    for signal in ["INT", "TERM"] {
-        let mut server = ServerProcess::start(&mut drafting("serve", 16384));
-        let endless = completion(json!({"max_tokens": 16000, "ignore_eos": true, "stream": true}));
-        let mut connection = server.open(COMPLETIONS, &endless);
-        server.wait_for_metric("generation_tokens_total", |tokens| tokens > 0.0);
-        let kill = format!("kill -{signal} {}", server.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-
-        let mut reply = String::new();
-        connection.read_to_string(&mut reply).unwrap();
-        assert!(reply.contains("The engine stopped") && reply.contains("[DONE]"), "{reply}");
-        assert!(server.child.wait().unwrap().success());
-    }
 }
 
 #[test]

@@ -76,6 +76,8 @@ impl Conversation {
         let mut job = Job::new(vec![prompt]);
         job.max_tokens = self.options.max_tokens;
         job.sampling = self.options.sampling;
+        // A pager may keep the reader waiting for as long as it likes.
+        job.max_unread_steps = self.model.limits.max_model_len;
 
         let started = Instant::now();
         let mut events =

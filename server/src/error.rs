@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// Any error from a [`ModelSource`](crate::ModelSource).
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -23,6 +24,10 @@ pub enum Error {
     Load(BoxError),
     #[error("the device failed")]
     Device(#[source] BoxError),
+    #[error(
+        "a step took more than {0:?}, so the device has hung; if it is just slow, raise --step-timeout"
+    )]
+    StepTimeout(Duration),
     #[error("the engine's thread ended unexpectedly")]
     EngineLost,
     /// One request was refused or went wrong. The model can still answer others.

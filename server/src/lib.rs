@@ -12,11 +12,14 @@ mod generation;
 mod http;
 mod metrics;
 mod model;
+mod pairing;
 mod parser;
+mod queue;
 mod sampling;
 #[cfg(test)]
 mod test_data;
 mod text;
+mod watchdog;
 mod worker;
 
 pub use conversation::{Conversation, ConversationOptions, Reply};

@@ -1,7 +1,7 @@
 //! A loaded model, as seen from outside the engine's thread.
 
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use laguna_runtime::{Engine, Limits, Request, RequestError};
@@ -10,7 +10,7 @@ use crate::BoxError;
 use crate::generation::{Choice, Event, Job};
 use crate::metrics::Metrics;
 use crate::text::TextModel;
-use crate::worker::{Command, Submission};
+use crate::worker::Intake;
 
 /// Where a model comes from. `folder` and `load` are called once, in that order, on the thread that
 /// will drive the engine; both may block.
@@ -33,7 +33,7 @@ pub(crate) struct Model {
     pub(crate) text: TextModel,
     pub(crate) limits: Limits,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) commands: mpsc::Sender<Command>,
+    pub(crate) intake: Intake,
 }
 
 impl Model {
@@ -59,14 +59,13 @@ impl Model {
         }
         let (mut submissions, mut choices) = (Vec::new(), Vec::new());
         for (index, request) in requests.into_iter().enumerate() {
-            let (submission, updates) = Submission::new(request);
+            let (submission, updates) = self.intake.prepare(request, job.max_unread_steps);
             let stop_strings = stop_strings.clone();
             let choice = Choice::new(index, self, job, stop_strings, &submission.request, updates);
             choices.push(choice.follow());
             submissions.push(submission);
         }
-        // If the engine is gone, the submissions are dropped and each choice reports that.
-        self.commands.send(Command::Submit(submissions)).ok();
+        self.intake.submit(submissions);
         Ok(stream::select_all(choices).boxed())
     }
 }

@@ -6,37 +6,81 @@
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use laguna_runtime::{Engine, Request, RequestId, Update};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::oneshot;
+use tokio::sync::mpsc::{Receiver, Sender, channel};
+use tokio::sync::{oneshot, watch};
 
 use crate::metrics::Metrics;
 use crate::model::Model;
+use crate::pairing::{self, Trial};
+use crate::queue::{Place, Queue};
 use crate::text::{Overrides, TextModel};
+use crate::watchdog::Watchdog;
 use crate::{Error, ModelSource};
 
 /// Shader compilers recurse deeply, and expect more than a spawned thread's usual 2 MiB.
 const STACK_BYTES: usize = 16 << 20;
 
-/// One sequence, with where its updates go. An error is the last thing sent.
+/// One sequence, with where its updates go.
 pub(crate) struct Submission {
     pub(crate) request: Request,
-    pub(crate) updates: UnboundedSender<Result<Update, String>>,
+    /// An error is the last thing sent.
+    updates: Sender<Result<Update, String>>,
+    place: Place,
     /// Whether it carries on a sequence whose prompt the metrics have counted.
     pub(crate) is_continuation: bool,
 }
 
-pub(crate) type Updates = UnboundedReceiver<Result<Update, String>>;
+pub(crate) struct Updates {
+    receiver: Receiver<Result<Update, String>>,
+    /// Changes when the engine's thread is stuck, and so can send no error.
+    stall: watch::Receiver<()>,
+}
 
-impl Submission {
-    pub(crate) fn new(request: Request) -> (Self, Updates) {
-        let (updates, receiver) = unbounded_channel();
-        (Self { request, updates, is_continuation: false }, receiver)
+impl Updates {
+    pub(crate) async fn next(&mut self) -> Result<Update, String> {
+        let stopped = || Err("The engine stopped before the answer was complete.".to_owned());
+        tokio::select! {
+            biased;
+            Ok(()) = self.stall.changed() => Err("The device stopped responding.".to_owned()),
+            update = self.receiver.recv() => update.unwrap_or_else(stopped),
+        }
     }
 }
 
-pub(crate) enum Command {
+/// The way to the engine's thread.
+#[derive(Clone)]
+pub(crate) struct Intake {
+    commands: mpsc::Sender<Command>,
+    stall: watch::Receiver<()>,
+    /// A sequence is in it until the engine starts on it.
+    pub(crate) queue: Arc<Queue>,
+}
+
+impl Intake {
+    /// The sequence fails if more than `max_unread` of its updates wait to be read.
+    pub(crate) fn prepare(&self, request: Request, max_unread: usize) -> (Submission, Updates) {
+        let (updates, receiver) = channel(max_unread + 1);
+        let place = self.queue.join();
+        let submission = Submission { request, updates, place, is_continuation: false };
+        (submission, Updates { receiver, stall: self.stall.clone() })
+    }
+
+    pub(crate) fn submit(&self, submissions: Vec<Submission>) {
+        // If the engine is gone, the submissions are dropped and their `Updates` report that.
+        self.commands.send(Command::Submit(submissions)).ok();
+    }
+
+    /// One that no engine listens to.
+    #[cfg(test)]
+    pub(crate) fn abandoned() -> Self {
+        Self { commands: mpsc::channel().0, stall: watch::channel(()).1, queue: Arc::default() }
+    }
+}
+
+enum Command {
     /// Sequences that enter the engine together.
     Submit(Vec<Submission>),
     Stop,
@@ -46,6 +90,8 @@ pub(crate) enum Command {
 pub(crate) struct Worker {
     commands: mpsc::Sender<Command>,
     ended: oneshot::Receiver<Result<(), Error>>,
+    watchdog: Arc<Watchdog>,
+    stall: watch::Sender<()>,
 }
 
 impl Worker {
@@ -58,21 +104,28 @@ impl Worker {
     ) -> Result<Self, Error> {
         let (commands, inbox) = mpsc::channel();
         let (report_end, ended) = oneshot::channel();
-        let submissions = commands.clone();
+        let (report_stall, stall) = watch::channel(());
+        let intake = Intake { commands: commands.clone(), stall, queue: Arc::default() };
+        let watchdog = Arc::new(Watchdog::default());
+        let watched = watchdog.clone();
         let load_and_run = move || {
             // The text files come first: a mistake in them should not wait for the weights.
             let text = TextModel::load_with(&source.folder().map_err(Error::Load)?, &overrides)?;
             let engine = source.load().map_err(Error::Load)?;
             let limits = engine.limits();
             metrics.announce(limits.draft_width);
-            on_ready(Model { text, limits, metrics: metrics.clone(), commands: submissions });
-            Driver { engine, metrics, sequences: HashMap::new() }.run(&inbox)
+            if text.has_markup && limits.draft_width == 0 {
+                tracing::info!("{}", pairing::hint(source.name()));
+            }
+            on_ready(Model { text, limits, metrics: metrics.clone(), intake });
+            let (sequences, trial) = (HashMap::new(), Trial::default());
+            Driver { engine, metrics, watchdog: watched, trial, sequences }.run(&inbox)
         };
         thread::Builder::new()
             .name("engine".to_owned())
             .stack_size(STACK_BYTES)
             .spawn(move || report_end.send(load_and_run()).ok())?;
-        Ok(Self { commands, ended })
+        Ok(Self { commands, ended, watchdog, stall: report_stall })
     }
 
     /// Asks the thread to end after its current step, dropping the sequences that it has.
@@ -88,10 +141,24 @@ impl Worker {
         }
         (&mut self.ended).await.unwrap_or(Err(Error::EngineLost))
     }
+
+    /// Like [`Self::ended`], but also gives the engine up, and fails its sequences, if a step takes
+    /// longer than `step_timeout`. `None` is a timeout that follows the device's speed.
+    pub(crate) async fn supervise(&mut self, step_timeout: Option<Duration>) -> Result<(), Error> {
+        let watchdog = self.watchdog.clone();
+        tokio::select! {
+            result = self.ended() => result,
+            timeout = watchdog.expiry(step_timeout) => {
+                self.stall.send_replace(());
+                Err(Error::StepTimeout(timeout))
+            }
+        }
+    }
 }
 
 struct Sequence {
-    updates: UnboundedSender<Result<Update, String>>,
+    updates: Sender<Result<Update, String>>,
+    place: Option<Place>,
     /// The prompt's length, until the metrics have counted it.
     uncounted_prompt: usize,
 }
@@ -99,6 +166,8 @@ struct Sequence {
 struct Driver {
     engine: Engine,
     metrics: Arc<Metrics>,
+    watchdog: Arc<Watchdog>,
+    trial: Trial,
     sequences: HashMap<RequestId, Sequence>,
 }
 
@@ -123,34 +192,56 @@ impl Driver {
     }
 
     fn submit(&mut self, submissions: Vec<Submission>) {
-        for Submission { request, updates, is_continuation } in submissions {
+        for Submission { request, updates, place, is_continuation } in submissions {
             let uncounted_prompt = if is_continuation { 0 } else { request.prompt.len() };
             match self.engine.submit(request) {
-                Ok(id) => _ = self.sequences.insert(id, Sequence { updates, uncounted_prompt }),
-                Err(error) => _ = updates.send(Err(error.to_string())),
+                Ok(id) => {
+                    let sequence = Sequence { updates, place: Some(place), uncounted_prompt };
+                    self.sequences.insert(id, sequence);
+                }
+                Err(error) => _ = updates.try_send(Err(error.to_string())),
             }
         }
     }
 
     fn step(&mut self) -> Result<(), Error> {
-        let updates = pollster::block_on(self.engine.step()).map_err(|error| {
+        let step = self.watchdog.watch(|| pollster::block_on(self.engine.step()));
+        let updates = step.map_err(|error| {
             for sequence in self.sequences.values() {
-                sequence.updates.send(Err(format!("The device failed: {error}"))).ok();
+                sequence.updates.try_send(Err(format!("The device failed: {error}"))).ok();
             }
             Error::Device(error.into())
         })?;
         // The metrics go first, so that a client that has its answer also finds it counted.
         self.metrics.record_load(self.engine.load());
-        for update in updates {
-            let (id, is_last) = (update.id, update.finish.is_some());
-            let sequence = self.sequences.get_mut(&id).expect("only live sequences get updates");
-            self.metrics.record_update(&update, std::mem::take(&mut sequence.uncounted_prompt));
-            // A receiver that is gone is noticed before the next step.
-            sequence.updates.send(Ok(update)).ok();
-            if is_last {
-                self.sequences.remove(&id);
-            }
-        }
+        updates.into_iter().for_each(|update| self.deliver(update));
         Ok(())
+    }
+
+    fn deliver(&mut self, update: Update) {
+        let id = update.id;
+        let sequence = self.sequences.get_mut(&id).expect("only live sequences get updates");
+        sequence.place = None;
+        self.metrics.record_update(&update, std::mem::take(&mut sequence.uncounted_prompt));
+        self.trial.record(&update);
+        // The channel's last slot is for the message that ends it.
+        let is_unread = update.finish.is_none() && sequence.updates.capacity() == 1;
+        let is_last = is_unread || update.finish.is_some();
+        let message = if is_unread {
+            let message = "An answer was given up, because the client stopped reading.";
+            tracing::warn!("{message}");
+            Err(message.to_owned())
+        } else {
+            Ok(update)
+        };
+        // A receiver that is gone is noticed before the next step.
+        sequence.updates.try_send(message).ok();
+        if is_last {
+            self.sequences.remove(&id);
+        }
+        if is_unread {
+            self.engine.cancel(id);
+            self.metrics.record_load(self.engine.load());
+        }
     }
 }

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use crate::server_process::ServerProcess;
 use crate::{CHAT, CONTEXT, chat, command, drafting, golden, ids, refusal, serve, with};
 
-const MESSAGES: &str = "/v1/messages";
-const RESPONSES: &str = "/v1/responses";
+pub(crate) const MESSAGES: &str = "/v1/messages";
+pub(crate) const RESPONSES: &str = "/v1/responses";
 const THINK_END: u32 = 19;
 const CALL: u32 = 25;
 
@@ -224,6 +224,8 @@ fn a_bad_option_is_reported_before_the_model_loads() {
         (["--chat-template", "absent.jinja"], "absent.jinja"),
         (["--top-p", "2"], "top_p must be"),
         (["--api-key", ""], "API key"),
+        (["--allowed-origins", "localhost:3000"], "has the form http://localhost:3000"),
+        (["--kv-cache-memory-bytes", "1KiB"], "--kv-cache-memory-bytes is 1.0 KiB, but"),
     ] {
         let output =
             command("serve", &golden("s-bf16")).args(["--port", "0"]).args(flags).output().unwrap();

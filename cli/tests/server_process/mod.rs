@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -30,6 +31,7 @@ pub(crate) struct ServerProcess {
     /// `HOST:PORT`.
     pub(crate) address: String,
     agent: ureq::Agent,
+    log: Arc<Mutex<Vec<String>>>,
 }
 
 impl ServerProcess {
@@ -38,10 +40,14 @@ impl ServerProcess {
         let child = serve.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
         let agent = config.timeout_global(Some(PATIENCE)).build().into();
-        let mut server = Self { child, address: String::new(), agent };
+        let mut server = Self { child, address: String::new(), agent, log: Arc::default() };
 
         let log = BufReader::new(server.child.stderr.take().unwrap()).lines();
-        let mut log = log.map_while(Result::ok).inspect(|line| eprintln!("{line}"));
+        let kept = server.log.clone();
+        let mut log = log.map_while(Result::ok).inspect(move |line| {
+            eprintln!("{line}");
+            kept.lock().unwrap().push(line.clone());
+        });
         let listening = log.find(|line| line.contains("listening on")).expect("the server ended");
         server.address = listening.split_once("http://").unwrap().1.trim().to_owned();
         log.find(|line| line.contains("ready: ")).expect("the model did not load");
@@ -82,11 +88,27 @@ impl ServerProcess {
 
     /// Sends a request and leaves its reply unread. Dropping the connection hangs up.
     pub(crate) fn open(&self, path: &str, request: &Value) -> TcpStream {
-        let (mut connection, body) =
-            (TcpStream::connect(&self.address).unwrap(), request.to_string());
-        let head = format!("POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {}", body.len());
-        write!(connection, "{head}\r\n\r\n{body}").unwrap();
+        let body = request.to_string();
+        self.send(&format!("POST {path} HTTP/1.1\r\ncontent-length: {}", body.len()), &body)
+    }
+
+    /// Sends a request line with any headers, and a body, as they are.
+    pub(crate) fn send(&self, head: &str, body: &str) -> TcpStream {
+        let mut connection = TcpStream::connect(&self.address).unwrap();
+        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        write!(connection, "{head}\r\nhost: test\r\nconnection: close\r\n\r\n{body}").unwrap();
         connection
+    }
+
+    pub(crate) fn log(&self) -> String {
+        self.log.lock().unwrap().join("\n")
+    }
+
+    /// The first line of the log that contains `text`.
+    pub(crate) fn wait_for_log(&self, text: &str) -> String {
+        let find = || self.log().lines().find(|line| line.contains(text)).map(str::to_owned);
+        wait_until(text, || find().is_some());
+        find().unwrap()
     }
 
     /// The values of the metric `vllm:NAME` whose labels contain `label`.
@@ -104,11 +126,15 @@ impl ServerProcess {
     }
 
     pub(crate) fn wait_for_metric(&self, name: &str, condition: impl Fn(f64) -> bool) {
-        let started = Instant::now();
-        while !condition(self.metric(name)) {
-            assert!(started.elapsed() < PATIENCE, "{name} stays at {}", self.metric(name));
-            thread::sleep(Duration::from_millis(10));
-        }
+        wait_until(name, || condition(self.metric(name)));
+    }
+}
+
+fn wait_until(what: &str, has_happened: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !has_happened() {
+        assert!(started.elapsed() < PATIENCE, "waited in vain for {what}");
+        thread::sleep(Duration::from_millis(10));
     }
 }
 
@@ -124,5 +150,5 @@ fn status_and_text(
     response: Result<ureq::http::Response<ureq::Body>, ureq::Error>,
 ) -> (u16, String) {
     let mut response = response.unwrap();
-    (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+    (response.status().as_u16(), response.body_mut().with_config().read_to_string().unwrap())
 }

@@ -38,6 +38,8 @@ pub struct Settings {
     /// Tokens that the full-attention cache holds for all requests together; never fewer than
     /// `max_model_len`. By default it follows from the device's memory.
     pub cache_tokens: Option<usize>,
+    /// The bytes that the cache may take on each card, if the memory has that many to spare.
+    pub cache_bytes: Option<u64>,
     /// A request starts from the longest prefix of its prompt that the cache still holds.
     pub prefix_caching: bool,
     /// Cards that share each layer. By default, what is predicted to be fastest.
@@ -67,6 +69,7 @@ impl Default for Settings {
             max_num_seqs: 16,
             num_speculative_tokens: None,
             cache_tokens: None,
+            cache_bytes: None,
             prefix_caching: true,
             tensor_parallel_size: None,
             pipeline_parallel_size: None,

@@ -1,6 +1,6 @@
 //! A compiled chat template.
 
-use minijinja::{Environment, Value};
+use minijinja::{Environment, ErrorKind, Value};
 
 use super::messages::{Tool, Turn, normalise};
 use super::{Chat, ChatError, Ending, python};
@@ -11,6 +11,9 @@ const NAME: &str = "chat_template";
 /// Stands after the last content in order to find it in the prompt. The space shows whether the
 /// template strips that content.
 const END_MARK: &str = "LAGUNA_RT_END_OF_LAST_MESSAGE ";
+
+/// Bounds the time and the memory of one rendering. A unit pays for an instruction or for 64 bytes.
+const FUEL: u64 = 10_000_000;
 
 pub(crate) struct ChatTemplate {
     environment: Environment<'static>,
@@ -27,6 +30,7 @@ impl ChatTemplate {
         defaults: Vec<(String, Value)>,
     ) -> Result<Self, minijinja::Error> {
         let mut environment = python::environment()?;
+        environment.set_fuel(Some(FUEL));
         environment.add_template_owned(NAME, python::translate(source))?;
         Ok(Self { environment, defaults })
     }
@@ -51,7 +55,13 @@ impl ChatTemplate {
 
         let template = self.environment.get_template(NAME).expect("`new` added the template");
         let prompt = template.render(Value::from_pairs(variables)).map_err(|error| {
-            ChatError::new("messages", format!("The chat template failed: {error}"))
+            let message = match error.kind() {
+                ErrorKind::OutOfFuel => {
+                    format!("The chat template needs more than its limit of {FUEL} steps.")
+                }
+                _ => format!("The chat template failed: {error}"),
+            };
+            ChatError::new("messages", message)
         })?;
         if continues { cut_at_mark(&prompt) } else { Ok(prompt) }
     }

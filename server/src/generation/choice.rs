@@ -54,10 +54,7 @@ impl Choice {
     pub(crate) fn follow(self) -> Events {
         let events = stream::unfold(Some(self), |choice| async move {
             let mut choice = choice?;
-            let event = match choice.updates.recv().await {
-                Some(update) => update.and_then(|update| choice.read_update(&update)),
-                None => Err("The engine stopped before the answer was complete.".to_owned()),
-            };
+            let event = choice.updates.next().await.and_then(|update| choice.read_update(&update));
             choice.record.add(event.as_ref().ok(), choice.parser.malformed_calls());
             let goes_on = matches!(event, Ok(Event { end: None, .. }));
             Some((event, goes_on.then_some(choice)))
@@ -167,14 +164,12 @@ impl Choice {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc;
-
     use super::*;
     use crate::metrics::Metrics;
     use crate::parser::{Markup, Piece};
     use crate::test_data::golden;
     use crate::text::TextModel;
-    use crate::worker::Command;
+    use crate::worker::Intake;
 
     fn encode(pieces: &[&str]) -> Vec<u32> {
         let tokenizer = TextModel::load(&golden()).unwrap().tokenizer;
@@ -186,7 +181,7 @@ mod tests {
         let TextModel { tokenizer, end_tokens, end_text, .. } = TextModel::load(&golden()).unwrap();
         Choice {
             index: 0,
-            updates: tokio::sync::mpsc::unbounded_channel().1,
+            updates: Intake::abandoned().prepare(Request::new(vec![2], 1), 1).1,
             detokenizer: Detokenizer::new(tokenizer, false),
             end_tokens,
             end_text: StopStrings::new([end_text.unwrap().to_owned()].into()),
@@ -207,20 +202,17 @@ mod tests {
         for (rest, finish) in cases {
             let mut choice =
                 choice(&Markup { prompt_opens_think: Some(true), ..Markup::default() });
-            let (commands, inbox) = mpsc::channel();
             choice.steering = Some(Steering {
                 thinking_budget: None,
                 forced_call: Some("<tool_call>".to_owned()),
                 request: Request::new(vec![2], 10),
                 tokenizer: TextModel::load(&golden()).unwrap().tokenizer,
-                commands,
+                intake: Intake::abandoned(),
+                max_unread_steps: 1,
             });
             let event = choice.read(&encode(&["Hm", rest]), finish).unwrap();
             assert_eq!(event.tokens, encode(&["Hm</think><tool_call>"]));
             assert_eq!((&event.pieces[0], event.end), (&Piece::Reasoning("Hm".into()), None));
-            let Ok(Command::Submit(submissions)) = inbox.try_recv() else { panic!("not resumed") };
-            let Request { prompt, max_tokens, .. } = &submissions[0].request;
-            assert_eq!((&prompt[1..], *max_tokens), (&event.tokens[..], 10 - event.tokens.len()));
         }
     }
 

@@ -8,6 +8,9 @@ use crate::SamplingOptions;
 use crate::parser::{Markup, Piece};
 pub(crate) use choice::Choice;
 
+/// Half a minute or so of decoding, on top of what the connection's buffers hold.
+const MAX_UNREAD_STEPS: usize = 2048;
+
 /// What to generate. Choice `i` continues prompt `i / choices_per_prompt`.
 pub(crate) struct Job {
     pub(crate) prompts: Vec<Vec<u32>>,
@@ -27,10 +30,14 @@ pub(crate) struct Job {
     pub(crate) thinking_budget: Option<usize>,
     /// Text that is written for the model where its reasoning ends.
     pub(crate) forced_call: Option<String>,
+    /// A choice whose reader falls further behind than this is given up.
+    pub(crate) max_unread_steps: usize,
     /// What the log calls the job. Without it, nothing is logged.
     pub(crate) id: Option<String>,
     /// For the log: earlier answers in the prompt that came back without their reasoning.
     pub(crate) turns_without_reasoning: usize,
+    /// For the log: where in the prompt each earlier answer ends.
+    pub(crate) answer_ends: Vec<usize>,
 }
 
 impl Job {
@@ -48,8 +55,10 @@ impl Job {
             markup: Markup::default(),
             thinking_budget: None,
             forced_call: None,
+            max_unread_steps: MAX_UNREAD_STEPS,
             id: None,
             turns_without_reasoning: 0,
+            answer_ends: Vec::new(),
         }
     }
 }

@@ -15,6 +15,7 @@ pub(super) struct Record {
     prompt_tokens: usize,
     pub(super) cached_tokens: Option<usize>,
     turns_without_reasoning: usize,
+    answer_ends: Vec<usize>,
     /// From the start to the first event, and to the latest.
     times: Option<(Duration, Duration)>,
     tokens: usize,
@@ -33,6 +34,7 @@ impl Record {
             prompt_tokens,
             cached_tokens: None,
             turns_without_reasoning: job.turns_without_reasoning,
+            answer_ends: job.answer_ends.clone(),
             times: None,
             tokens: 0,
             draft_rounds: 0,
@@ -72,6 +74,10 @@ impl fmt::Display for Record {
     fn fmt(&self, line: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (prompt, cached) = (self.prompt_tokens, self.cached_tokens.unwrap_or(0));
         write!(line, "{}; prompt {prompt} tokens, the first {cached} cached", self.outcome)?;
+        if let answers @ 1.. = self.answer_ends.len() {
+            let within = self.answer_ends.partition_point(|&end| end < cached);
+            write!(line, ", leaving the cache after {within} of {answers} earlier answers")?;
+        }
         write!(line, "; generated {}", self.tokens)?;
         if let Some((first, latest)) = self.times {
             write!(line, "; first token in {:.2} s", first.as_secs_f64())?;
@@ -110,7 +116,11 @@ mod tests {
 
     #[test]
     fn the_line_has_the_figures() {
-        let job = Job { turns_without_reasoning: 2, ..Job::new(Vec::new()) };
+        let job = Job {
+            turns_without_reasoning: 2,
+            answer_ends: vec![30, 64, 90],
+            ..Job::new(Vec::new())
+        };
         let mut record = Record::new(&job, 100, Arc::new(Metrics::new("model")));
         let event = Event { tokens: vec![7; 5], accepted_drafts: Some(4), ..Event::default() };
         record.add(Some(&event), 1);
@@ -118,9 +128,9 @@ mod tests {
         record.times = Some((Duration::from_millis(500), Duration::from_millis(2500)));
         assert_eq!(
             record.to_string(),
-            "cancelled; prompt 100 tokens, the first 64 cached; generated 5; first token in 0.50 s, \
-             then 2.0 tok/s; acceptance length 5.00; earlier turns without their reasoning: 2; \
-             malformed tool calls: 1"
+            "cancelled; prompt 100 tokens, the first 64 cached, leaving the cache after 1 of 3 \
+             earlier answers; generated 5; first token in 0.50 s, then 2.0 tok/s; acceptance \
+             length 5.00; earlier turns without their reasoning: 2; malformed tool calls: 1"
         );
     }
 }

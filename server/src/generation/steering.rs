@@ -3,15 +3,13 @@
 //! The engine knows nothing of this. The sequence is cancelled and submitted again with the tokens
 //! appended, and finds nearly all of itself in the prefix cache. A choice needs that once at most.
 
-use std::sync::mpsc;
-
 use laguna_runtime::Request;
 
 use super::Job;
 use crate::model::Model;
 use crate::parser::THINK_END;
 use crate::text::Tokenizer;
-use crate::worker::{Command, Submission, Updates};
+use crate::worker::{Intake, Updates};
 
 pub(super) struct Steering {
     pub(super) thinking_budget: Option<usize>,
@@ -19,7 +17,8 @@ pub(super) struct Steering {
     /// Continues the sequence from where it is now.
     pub(super) request: Request,
     pub(super) tokenizer: Tokenizer,
-    pub(super) commands: mpsc::Sender<Command>,
+    pub(super) intake: Intake,
+    pub(super) max_unread_steps: usize,
 }
 
 impl Steering {
@@ -30,7 +29,8 @@ impl Steering {
             forced_call: job.forced_call.clone(),
             request: request.clone(),
             tokenizer: model.text.tokenizer.clone(),
-            commands: model.commands.clone(),
+            intake: model.intake.clone(),
+            max_unread_steps: job.max_unread_steps,
         })
     }
 
@@ -61,10 +61,9 @@ impl Steering {
         if self.request.max_tokens == 0 {
             return None;
         }
-        let (submission, updates) = Submission::new(self.request);
-        let submission = Submission { is_continuation: true, ..submission };
-        // If the engine is gone, `updates` reports that.
-        self.commands.send(Command::Submit(vec![submission])).ok();
+        let (mut submission, updates) = self.intake.prepare(self.request, self.max_unread_steps);
+        submission.is_continuation = true;
+        self.intake.submit(vec![submission]);
         Some(updates)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::sse::{self, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
 use serde_json::Value;
@@ -120,7 +120,7 @@ impl Transcript {
 
     /// Sends the turn as server-sent events, each named after its `type`.
     pub(super) fn stream<D: Dialect>(self, events: Events, dialect: D) -> Response {
-        let opening = dialect.opening(&self);
+        let (opening, ping) = (dialect.opening(&self), dialect.ping(&self));
         let rest = stream::unfold(Some((self, events, dialect)), |state| async move {
             let (mut turn, mut events, dialect) = state?;
             let mut sent = Vec::new();
@@ -135,30 +135,28 @@ impl Transcript {
             }
             Some((sent, Some((turn, events, dialect))))
         });
-        let all = stream::iter(opening).chain(rest.flat_map(stream::iter));
-        let frames = all.enumerate().map(|(number, mut data)| {
+        let all = stream::iter(opening).chain(rest.flat_map(stream::iter)).boxed();
+        let with_pings = stream::unfold((all, ping), |(mut all, ping)| async {
+            let next = tokio::time::timeout(PING_INTERVAL, all.next()).await;
+            Some((next.unwrap_or_else(|_| Some(ping.clone()))?, (all, ping)))
+        });
+        let frames = with_pings.enumerate().map(|(number, mut data)| {
             if D::NUMBERS_EVENTS {
                 data["sequence_number"] = number.into();
             }
-            Ok::<_, Infallible>(frame(&data))
+            let frame = sse::Event::default().event(data["type"].as_str().unwrap_or_default());
+            Ok::<_, Infallible>(frame.data(data.to_string()))
         });
-        let ping = D::ping().map_or_else(|| sse::Event::default().comment("ping"), |it| frame(&it));
-        Sse::new(frames)
-            .keep_alive(KeepAlive::new().interval(PING_INTERVAL).event(ping))
-            .into_response()
+        Sse::new(frames).into_response()
     }
-}
-
-fn frame(data: &Value) -> sse::Event {
-    sse::Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
 }
 
 /// The events of one API's stream.
 pub(super) trait Dialect: Send + 'static {
     const NUMBERS_EVENTS: bool;
 
-    /// What breaks a silence; `None` is a comment.
-    fn ping() -> Option<Value>;
+    /// What breaks a silence. A comment would not do: it never reaches a client's idle timer.
+    fn ping(&self, turn: &Transcript) -> Value;
     fn opening(&self, turn: &Transcript) -> Vec<Value>;
     fn change(&self, block: &Block, change: Change<'_>) -> Vec<Value>;
     fn closing(&self, turn: &Transcript) -> Vec<Value>;

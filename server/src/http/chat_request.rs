@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::error::ApiError;
 use super::fields::Fields;
+use super::limits::tokenize;
 use super::routes::App;
 use crate::chat::{Chat, Ending};
 use crate::generation::Job;
@@ -61,7 +62,8 @@ impl ChatRequest {
 
     /// One choice, with the default sampling and no stops.
     pub(super) fn job(&self, app: &App) -> Result<Job, ApiError> {
-        let text = &app.model()?.text;
+        let model = app.model()?;
+        let text = &model.text;
         let has_tools = !self.chat.tools.is_empty() && self.tool_choice != ToolChoice::None;
         let tools = has_tools.then(|| Arc::new(Schemas::new(&self.chat.tools)));
         if has_tools && !text.has_markup {
@@ -74,8 +76,8 @@ impl ChatRequest {
         let prompt = text.render(&self.chat)?;
         let continues = self.chat.ending == Ending::InsideLastMessage;
         let prompt_opens_think = text.has_markup.then(|| leaves_think_open(&prompt, continues));
-        let tokens = text.tokenizer.encode(&prompt, self.add_special_tokens);
-        let tokens = tokens.map_err(|reason| ApiError::invalid("messages", reason))?;
+        let tokens = tokenize(model, &prompt, self.add_special_tokens, "messages")?;
+        let end_of_turn = text.end_text.and_then(|end| text.tokenizer.id_of(end));
 
         let single_call = !self.parallel_calls || matches!(self.tool_choice, ToolChoice::Named(_));
         let answers = self.chat.messages.iter().filter(|message| message.is_assistant());
@@ -86,6 +88,7 @@ impl ChatRequest {
             thinking_budget: self.thinking_budget.or(app.options.thinking_token_budget),
             forced_call,
             turns_without_reasoning: lost.count(),
+            answer_ends: (0..tokens.len()).filter(|&at| Some(tokens[at]) == end_of_turn).collect(),
             ..Job::new(vec![tokens])
         })
     }

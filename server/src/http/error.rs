@@ -17,11 +17,13 @@ pub(super) struct ApiError {
     /// The field at fault, such as `messages[1].role`.
     param: Option<String>,
     code: Option<&'static str>,
+    /// The lengths of a prompt that does not fit and of the context, which each API words its own way.
+    pub(super) overflow: Option<(usize, usize)>,
 }
 
 impl ApiError {
     pub(super) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self { status, message: message.into(), param: None, code: None, overflow: None }
     }
 
     pub(super) fn invalid(param: impl Into<String>, message: impl Into<String>) -> Self {
@@ -51,13 +53,17 @@ impl ApiError {
 
     /// `prompt_param` is the field that the prompt came from.
     pub(super) fn refused(error: &RequestError, prompt_param: &str) -> Self {
-        let (param, code) = match error {
-            RequestError::PromptTooLong { .. } => (prompt_param, Some("context_length_exceeded")),
-            RequestError::NoTokensAsked => ("max_tokens", None),
-            RequestError::Sampling { name, .. } => (*name, None),
-            _ => (prompt_param, None),
-        };
-        Self { code, ..Self::invalid(param, error.to_string()) }
+        let invalid = |param| Self::invalid(param, error.to_string());
+        match *error {
+            RequestError::PromptTooLong { prompt, limit } => Self {
+                code: Some("context_length_exceeded"),
+                overflow: Some((prompt, limit)),
+                ..invalid(prompt_param)
+            },
+            RequestError::NoTokensAsked => invalid("max_tokens"),
+            RequestError::Sampling { name, .. } => invalid(name),
+            _ => invalid(prompt_param),
+        }
     }
 
     /// This error's status and headers, around a body in any API's shape.
@@ -70,7 +76,7 @@ impl ApiError {
     }
 
     pub(super) fn body(&self) -> Value {
-        let Self { status, message, param, code } = self;
+        let Self { status, message, param, code, .. } = self;
         let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
         json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
     }

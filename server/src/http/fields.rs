@@ -9,9 +9,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::error::ApiError;
-
-/// Room for a context of a million tokens, as text or as ids.
-pub(super) const MAX_BODY_BYTES: usize = 64 << 20;
+use super::limits::{MAX_BODY_BYTES, check_shape};
 
 pub(super) type Body = Result<Bytes, BytesRejection>;
 
@@ -31,6 +29,7 @@ pub(super) enum TextOrList<'a> {
 impl<'a> Fields<'a> {
     pub(super) fn parse(body: &'a [u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        check_shape(body)?;
         let top = |members| Self { prefix: String::new(), members };
         serde_json::from_slice(body).map(top).map_err(|error| {
             let message = match error.classify() {

@@ -1,16 +1,18 @@
 //! The HTTP server: its socket, its life cycle and its routes.
 
+mod access;
 mod anthropic;
-mod auth;
 mod blocks;
 mod chat_request;
 mod error;
 mod fields;
+mod limits;
 mod openai;
 mod options;
 mod responses;
 mod routes;
 mod server_options;
+mod signals;
 mod utilities;
 
 use std::io;
@@ -29,12 +31,16 @@ use crate::{Error, ModelSource};
 pub(crate) use openai::chat_from_request;
 use routes::App;
 pub use server_options::{ReasoningField, ServerOptions};
+use signals::{Signal, Signals};
 
 /// A long prompt can take minutes, and proxies close connections that stay silent.
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How long the engine's last step and the last replies may delay the exit.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Schemas and templates are compiled by recursion, and an overflow would end the process.
+const STACK_BYTES: usize = 64 << 20;
 
 /// A bound socket. It comes before the model, so that a port in use is reported at once.
 #[derive(Debug)]
@@ -54,13 +60,15 @@ impl Server {
         }
     }
 
-    /// Loads the model, answering 503 meanwhile, and serves it. Blocks until Ctrl-C or SIGTERM, or
-    /// until the model fails to load or the device fails, which are errors.
+    /// Loads the model, answering 503 meanwhile, and serves it. Blocks until Ctrl-C, or until the
+    /// running requests have ended after SIGTERM. A model that does not load, and a device that fails
+    /// or hangs, are errors.
     pub fn run(self, source: impl ModelSource, options: ServerOptions) -> Result<(), Error> {
         // Tokenising is bound by the CPU, and takes a hundred times the prompt's size in memory.
         let tokenising_threads = std::thread::available_parallelism().map_or(2, NonZero::get);
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .max_blocking_threads(tokenising_threads)
+            .thread_stack_size(STACK_BYTES)
             .enable_all()
             .build()?;
         let result = runtime.block_on(self.serve(source, options));
@@ -70,7 +78,7 @@ impl Server {
 
     async fn serve(self, source: impl ModelSource, options: ServerOptions) -> Result<(), Error> {
         let overrides = options.overrides()?;
-        let interrupted = interruption()?;
+        let mut signals = Signals::take_over()?;
         let address = self.listener.local_addr()?;
         self.listener.set_nonblocking(true)?;
         // Without this, a token's small packet would wait for the last one's acknowledgement.
@@ -83,23 +91,35 @@ impl Server {
         let (stop_accepting, stopped) = oneshot::channel::<()>();
         let connections = axum::serve(listener, routes::router(app.clone()))
             .with_graceful_shutdown(async { _ = stopped.await });
-        let connections = tokio::spawn(connections.into_future());
+        let mut connections = tokio::spawn(connections.into_future());
 
-        let result = tokio::select! {
-            result = worker.ended() => result,
-            () = interrupted => {
-                tracing::info!("shutting down");
-                Ok(())
+        let mut stop_accepting = Some(stop_accepting);
+        let ServerOptions { shutdown_timeout, step_timeout, .. } = app.options;
+        let serve_until_told = async {
+            if signals.next().await == Signal::Terminate {
+                tracing::info!("draining: running requests have {shutdown_timeout:?} to end");
+                stop_accepting = None;
+                tokio::select! {
+                    _ = tokio::time::timeout(shutdown_timeout, &mut connections) => {}
+                    _ = signals.next() => {}
+                }
             }
+            tracing::info!("shutting down");
+        };
+        let result = tokio::select! {
+            result = worker.supervise(step_timeout) => result,
+            () = serve_until_told => Ok(()),
         };
         drop(stop_accepting);
         worker.stop();
         let wind_down = async {
             // Loading cannot be interrupted, and nothing depends on it yet.
-            if app.is_loaded() {
+            if app.is_loaded() && result.is_ok() {
                 worker.ended().await.ok();
             }
-            connections.await.ok();
+            if !connections.is_finished() {
+                connections.await.ok();
+            }
         };
         tokio::time::timeout(SHUTDOWN_PATIENCE, wind_down).await.ok();
         result
@@ -122,26 +142,6 @@ fn load_into(
 /// A name for a reply or a part of one, which no other has.
 fn new_id(prefix: &str) -> String {
     format!("{prefix}{:032x}", fastrand::u128(..))
-}
-
-/// Takes over the signals that ask a process to end, and resolves when one comes.
-#[cfg(unix)]
-fn interruption() -> io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(windows)]
-fn interruption() -> io::Result<impl Future<Output = ()>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(async move { _ = interrupt.recv().await })
 }
 
 #[cfg(test)]

@@ -5,11 +5,9 @@ use serde_json::Number;
 
 use super::error::ApiError;
 use super::fields::Fields;
+use super::limits::{MAX_STOP_BYTES, MAX_STOPS, at_most};
 use crate::SamplingOptions;
 use crate::sampling::top_k_from_signed;
-
-/// Each is looked for after every token.
-pub(super) const MAX_STOPS: usize = 1024;
 
 pub(super) fn positive(fields: &Fields<'_>, name: &str) -> Result<Option<usize>, ApiError> {
     match fields.get::<i64>(name)? {
@@ -51,11 +49,8 @@ pub(super) fn read_stop_strings(fields: &Fields<'_>, name: &str) -> Result<Vec<S
     if stops.iter().any(String::is_empty) {
         return Err(ApiError::invalid(name, "A stop string cannot be empty."));
     }
-    if stops.len() > MAX_STOPS {
-        let count = stops.len();
-        let message =
-            format!("A request may have {MAX_STOPS} stop strings, but this one has {count}.");
-        return Err(ApiError::invalid(name, message));
-    }
+    at_most(name, "stop strings", stops.len(), MAX_STOPS)?;
+    let longest = stops.iter().map(String::len).max().unwrap_or(0);
+    at_most(name, "bytes in a stop string", longest, MAX_STOP_BYTES)?;
     Ok(stops)
 }

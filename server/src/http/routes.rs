@@ -11,8 +11,9 @@ use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
 
 use super::error::ApiError;
-use super::fields::{Fields, MAX_BODY_BYTES};
-use super::{ServerOptions, anthropic, auth, openai, responses, utilities};
+use super::fields::Fields;
+use super::limits::MAX_BODY_BYTES;
+use super::{ServerOptions, access, anthropic, openai, responses, utilities};
 use crate::metrics::Metrics;
 use crate::model::Model;
 
@@ -65,10 +66,17 @@ impl App {
         body: Bytes,
         read: impl FnOnce(&Fields<'_>, &Self) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        self.model()?;
-        tokio::task::spawn_blocking(move || read(&Fields::parse(&body)?, &self))
-            .await
-            .map_err(|error| ApiError::internal(format!("Reading the request failed: {error}")))?
+        let limit = self.options.max_queued_requests.get();
+        let place = self.model()?.intake.queue.join_within(limit).ok_or_else(|| {
+            let message = format!("The queue is full: {limit} requests are waiting already.");
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        })?;
+        let reading = tokio::task::spawn_blocking(move || {
+            let _place = place;
+            read(&Fields::parse(&body)?, &self)
+        });
+        let failed = |error| ApiError::internal(format!("Reading the request failed: {error}"));
+        reading.await.map_err(failed)?
     }
 
     pub(super) fn set_model(&self, model: Model) {
@@ -103,7 +111,8 @@ pub(super) fn router(app: Arc<App>) -> Router {
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(middleware::from_fn_with_state(app.clone(), auth::require_key))
+        .layer(middleware::from_fn_with_state(app.clone(), access::guard))
+        .layer(access::cors(app.clone()))
         .with_state(app)
 }
 

@@ -1,13 +1,15 @@
 //! What the operator of a server can choose.
 
+use std::num::NonZero;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::chat::{ChatTemplate, Json};
 use crate::text::Overrides;
 use crate::{Error, SamplingOptions};
 
 /// The settings of a [`Server`](crate::Server). Its defaults for requests win over the checkpoint's.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct ServerOptions {
     /// What clients may call the model; replies use the first. Empty means the source's name.
@@ -24,6 +26,32 @@ pub struct ServerOptions {
     pub thinking_token_budget: Option<usize>,
     /// Where chat completions put the reasoning.
     pub reasoning_field: ReasoningField,
+    /// The web pages that may send requests, such as `http://localhost:3000`, or `*` for all.
+    pub allowed_origins: Vec<String>,
+    /// With this many requests waiting to start, further ones get a 503.
+    pub max_queued_requests: NonZero<usize>,
+    /// How long running requests may go on after SIGTERM.
+    pub shutdown_timeout: Duration,
+    /// A step that takes longer ends the server. `None` is 5 minutes, or more on a slow device.
+    pub step_timeout: Option<Duration>,
+}
+
+impl Default for ServerOptions {
+    fn default() -> Self {
+        Self {
+            model_names: Vec::new(),
+            api_key: None,
+            chat_template: None,
+            chat_template_kwargs: None,
+            sampling: SamplingOptions::default(),
+            thinking_token_budget: None,
+            reasoning_field: ReasoningField::default(),
+            allowed_origins: Vec::new(),
+            max_queued_requests: NonZero::new(1024).expect("it is not 0"),
+            shutdown_timeout: Duration::from_secs(30),
+            step_timeout: None,
+        }
+    }
 }
 
 /// The field that holds the reasoning in a chat completion.
@@ -50,6 +78,14 @@ impl ServerOptions {
             return Err(Error::Option(
                 "the API key must be printable ASCII, without spaces".to_owned(),
             ));
+        }
+        let is_origin = |text: &str| {
+            text.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains('/'))
+        };
+        if let Some(text) = self.allowed_origins.iter().find(|it| *it != "*" && !is_origin(it)) {
+            return Err(Error::Option(format!(
+                "an origin is * or has the form http://localhost:3000, with no path, but one is {text}"
+            )));
         }
         let sampling = self.sampling;
         sampling

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::chat_request::{ChatRequest, ToolChoice};
 use super::error::ApiError;
 use super::fields::{Body, Fields};
+use super::limits;
 use super::openai::{read_chat, read_tool_choice};
 use super::routes::App;
 use crate::chat::Tool;
@@ -43,8 +44,7 @@ fn read_tokens(fields: &Fields<'_>, app: &App) -> Result<Vec<u32>, ApiError> {
     for (name, adds_by_default) in [("prompt", true), ("content", false)] {
         if let Some(text) = fields.get::<String>(name)? {
             let adds = add_special_tokens.unwrap_or(adds_by_default);
-            let tokens = app.model()?.text.tokenizer.encode(&text, adds);
-            return tokens.map_err(|reason| ApiError::invalid(name, reason));
+            return limits::tokenize(app.model()?, &text, adds, name);
         }
     }
     if fields.get::<&RawValue>("messages")?.is_none() {

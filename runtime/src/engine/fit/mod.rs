@@ -50,8 +50,9 @@ impl<'a> Fitting<'a> {
             None => (SHORTEST_CONTEXT.min(longest), MODEST_CONTEXT.min(longest)),
         };
         let tokens = settings.cache_tokens.map(|tokens| u32::try_from(tokens).unwrap_or(u32::MAX));
+        let is_bounded = dedicated || settings.cache_bytes.is_some();
         let pages =
-            tokens.unwrap_or(if dedicated { u32::MAX } else { MODEST_CACHE }).div_ceil(PAGE);
+            tokens.unwrap_or(if is_bounded { u32::MAX } else { MODEST_CACHE }).div_ceil(PAGE);
         let wanted = with_cache(
             &asked,
             blueprint,
@@ -96,8 +97,11 @@ impl<'a> Fitting<'a> {
     /// `None` if even the rest does not fit.
     fn room_for_pages(&self, program: &Program, pages: u32) -> Option<u64> {
         let room = |(card, (buffers, &page_bytes)): (usize, (_, &u64))| {
-            let rest = Footprint::of(buffers).total() - u64::from(pages) * page_bytes;
-            Some(self.usable(card).checked_sub(rest)?.checked_div(page_bytes).unwrap_or(u64::MAX))
+            let footprint = Footprint::of(buffers);
+            let spare = self.usable(card).checked_sub(footprint.total() - footprint.cache)?;
+            let cache = spare.min(self.settings.cache_bytes.unwrap_or(u64::MAX));
+            let pool = cache.checked_sub(footprint.cache - u64::from(pages) * page_bytes)?;
+            Some(pool.checked_div(page_bytes).unwrap_or(u64::MAX))
         };
         program.buffers.iter().zip(&program.page_bytes).enumerate().map(room).min().flatten()
     }
@@ -144,8 +148,17 @@ impl<'a> Fitting<'a> {
         context: u32,
         room_for_pages: u64,
     ) -> LoadError {
-        let footprints = program.buffers.iter().map(Footprint::of).enumerate();
+        let footprints = program.buffers.iter().map(Footprint::of);
+        let needed = footprints.clone().map(|footprint| footprint.cache).max().unwrap_or(0);
+        if let Some(given) = self.settings.cache_bytes.filter(|&given| given < needed) {
+            let [given, needed] = [given, needed].map(human_bytes);
+            return LoadError(format!(
+                "--kv-cache-memory-bytes is {given}, but a context of {context} tokens needs {needed}; \
+                 raise it, or lower --max-model-len or --max-num-seqs"
+            ));
+        }
         let fullest = footprints
+            .enumerate()
             .max_by_key(|&(card, footprint)| footprint.total().saturating_sub(self.usable(card)));
         let (card, footprint) = fullest.unwrap_or_default();
         let usable = self.usable(card);

@@ -9,7 +9,6 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use laguna_runtime::RequestError;
 use serde_json::{Value, json};
 
 use super::blocks::Transcript;
@@ -36,14 +35,8 @@ pub(super) async fn messages(State(app): State<Arc<App>>, body: Body) -> Result<
             stop_strings: read_stop_strings(fields, "stop_sequences")?,
             ..read_request(fields)?.job(app)?
         };
-        let events = app.model()?.start(&job).map_err(|error| match error {
-            // Agents match this wording to know that they should compact their history.
-            RequestError::PromptTooLong { prompt, limit } => {
-                let message = format!("prompt is too long: {prompt} tokens > {limit} maximum");
-                ApiError::invalid("messages", message)
-            }
-            error => ApiError::refused(&error, "messages"),
-        })?;
+        let events = app.model()?.start(&job);
+        let events = events.map_err(|error| ApiError::refused(&error, "messages"))?;
         Ok((reply, is_streamed, Transcript::new(job.prompts[0].len()), events))
     });
     let (reply, is_streamed, turn, events) = started.await?;
@@ -68,12 +61,20 @@ impl Error {
     fn body(&self) -> Value {
         let kind = match self.0.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
             StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
             status if status.is_server_error() => "api_error",
             _ => "invalid_request_error",
         };
-        json!({"type": "error", "error": {"type": kind, "message": self.0.message}})
+        let message = match self.0.overflow {
+            // Agents match this wording to know that they should compact their history.
+            Some((prompt, limit)) => {
+                format!("prompt is too long: {prompt} tokens > {limit} maximum")
+            }
+            None => self.0.message.clone(),
+        };
+        json!({"type": "error", "error": {"type": kind, "message": message}})
     }
 }
 

@@ -55,8 +55,8 @@ impl Reply {
 impl Dialect for Reply {
     const NUMBERS_EVENTS: bool = false;
 
-    fn ping() -> Option<Value> {
-        Some(json!({"type": "ping"}))
+    fn ping(&self, _: &Transcript) -> Value {
+        json!({"type": "ping"})
     }
 
     fn opening(&self, turn: &Transcript) -> Vec<Value> {

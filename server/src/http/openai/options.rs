@@ -6,11 +6,9 @@ use serde_json::Value;
 use super::{ApiError, Endpoint, Fields};
 use crate::ReasoningField;
 use crate::generation::Job;
-use crate::http::options::{MAX_STOPS, positive, read_sampling, read_stop_strings};
+use crate::http::limits::{MAX_CHOICES, MAX_PROMPT_TOKENS, MAX_STOPS, at_most};
+use crate::http::options::{positive, read_sampling, read_stop_strings};
 use crate::http::routes::App;
-
-/// Bounds the work and the memory that one small body can ask for.
-const MAX_CHOICES: usize = 1024;
 
 /// Fields that would change the result, each with the JSON of the value that does not, if any.
 const UNSUPPORTED: [(&str, Option<&str>); 27] = [
@@ -89,15 +87,10 @@ pub(super) fn read_job<E: Endpoint>(fields: &Fields<'_>, app: &App) -> Result<Jo
     };
     let choices = job.prompts.len().saturating_mul(job.choices_per_prompt);
     let choices_param = if job.choices_per_prompt > 1 { "n" } else { E::PROMPT_FIELD };
-    for (param, what, count, limit) in [
-        (choices_param, "choices", choices, MAX_CHOICES),
-        ("stop_token_ids", "stop tokens", job.stop_tokens.len(), MAX_STOPS),
-    ] {
-        if count > limit {
-            let message = format!("A request may have {limit} {what}, but this one has {count}.");
-            return Err(ApiError::invalid(param, message));
-        }
-    }
+    at_most(choices_param, "choices", choices, MAX_CHOICES)?;
+    let prompt_tokens = job.prompts.iter().map(Vec::len).sum::<usize>() * job.choices_per_prompt;
+    at_most(choices_param, "prompt tokens over all choices", prompt_tokens, MAX_PROMPT_TOKENS)?;
+    at_most("stop_token_ids", "stop tokens", job.stop_tokens.len(), MAX_STOPS)?;
     Ok(job)
 }
 

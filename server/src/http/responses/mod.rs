@@ -10,7 +10,6 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
-use laguna_runtime::RequestError;
 
 use super::blocks::Transcript;
 use super::error::ApiError;
@@ -27,22 +26,25 @@ pub(super) async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Re
         let is_streamed = fields.get("stream")?.unwrap_or(false);
         let (request, toolbox) = read_request(fields)?;
         let mut reply = Reply::new(app.name(), fields, toolbox)?;
-        let job = Job {
-            id: Some(reply.id.clone()),
-            max_tokens: positive(fields, "max_output_tokens")?,
-            sampling: read_sampling(fields)?,
-            ..request.job(app)?
+        let start = || {
+            let job = Job {
+                id: Some(reply.id.clone()),
+                max_tokens: positive(fields, "max_output_tokens")?,
+                sampling: read_sampling(fields)?,
+                ..request.job(app)?
+            };
+            let events = app.model()?.start(&job);
+            Ok((job.prompts[0].len(), events.map_err(|error| ApiError::refused(&error, "input"))?))
         };
-        let events = match app.model()?.start(&job) {
-            Ok(events) => events,
+        let (prompt_tokens, events) = match start() {
             // Codex compacts its history only if it finds this code in a stream.
-            Err(error @ RequestError::PromptTooLong { .. }) if is_streamed => {
+            Err(ApiError { overflow: Some((prompt, _)), message, .. }) if is_streamed => {
                 reply.failure_code = "context_length_exceeded";
-                stream::iter([Err(error.to_string())]).boxed()
+                (prompt, stream::iter([Err(message)]).boxed())
             }
-            Err(error) => return Err(ApiError::refused(&error, "input")),
+            started => started?,
         };
-        Ok((reply, is_streamed, Transcript::new(job.prompts[0].len()), events))
+        Ok((reply, is_streamed, Transcript::new(prompt_tokens), events))
     });
     let (reply, is_streamed, turn, events) = started.await?;
     if is_streamed {

@@ -122,13 +122,12 @@ impl Reply {
 impl Dialect for Reply {
     const NUMBERS_EVENTS: bool = true;
 
-    fn ping() -> Option<Value> {
-        None
+    fn ping(&self, turn: &Transcript) -> Value {
+        json!({"type": "response.in_progress", "response": self.response(turn)})
     }
 
     fn opening(&self, turn: &Transcript) -> Vec<Value> {
-        let event = |kind| json!({"type": kind, "response": self.response(turn)});
-        vec![event("response.created"), event("response.in_progress")]
+        vec![json!({"type": "response.created", "response": self.response(turn)}), self.ping(turn)]
     }
 
     fn change(&self, block: &Block, change: Change<'_>) -> Vec<Value> {

@@ -1,0 +1,69 @@
+//! Who may ask: the API key, and the web pages that are let in.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+
+use super::anthropic;
+use super::error::ApiError;
+use super::routes::App;
+
+pub(super) async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    match check(&app, &request) {
+        Ok(()) => next.run(request).await,
+        Err(error) if request.uri().path().starts_with("/v1/messages") => {
+            anthropic::Error::from(error).into_response()
+        }
+        Err(error) => error.into_response(),
+    }
+}
+
+/// Answers preflights, and lets the allowed pages read their replies.
+pub(super) fn cors(app: Arc<App>) -> CorsLayer {
+    CorsLayer::new()
+        .allow_origin(AllowOrigin::predicate(move |origin, _| is_allowed(&app, origin)))
+        .allow_methods([Method::GET, Method::POST])
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([header::RETRY_AFTER])
+}
+
+fn check(app: &App, request: &Request) -> Result<(), ApiError> {
+    // CORS alone would only hide the reply to a form's POST, which would still run. The server
+    // has no pages, so an origin that looks like its own is a rebound name.
+    if request.headers().get(header::ORIGIN).is_some_and(|origin| !is_allowed(app, origin)) {
+        let message = "Requests from this web page are refused; see --allowed-origins.";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, message));
+    }
+    // The key guards `/v1` alone, as in vLLM: routers and monitors call the rest without one.
+    match &app.options.api_key {
+        Some(key)
+            if request.uri().path().starts_with("/v1/") && !has_key(request.headers(), key) =>
+        {
+            Err(ApiError::wrong_key())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_allowed(app: &App, origin: &HeaderValue) -> bool {
+    let mut allowed = app.options.allowed_origins.iter();
+    allowed.any(|it| it == "*" || it.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
+}
+
+fn has_key(headers: &HeaderMap, key: &str) -> bool {
+    let text = |name| headers.get(name)?.to_str().ok();
+    let bearer = text(header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let sent = [bearer.map(|(_, token)| token), text("x-api-key")];
+    sent.into_iter().flatten().any(|sent| is_same(sent, key))
+}
+
+/// Takes as long wherever the first difference is, so that timing does not give the key away.
+fn is_same(sent: &str, key: &str) -> bool {
+    let differences = sent.bytes().zip(key.bytes()).map(|(sent, key)| sent ^ key);
+    sent.len() == key.len() && differences.fold(0, |all, one| std::hint::black_box(all | one)) == 0
+}

@@ -1,0 +1,107 @@
+//! The bounds on what one request can make the server do.
+
+use axum::http::StatusCode;
+use laguna_runtime::RequestError;
+
+use super::error::ApiError;
+use crate::model::Model;
+
+/// Room for a context of a million tokens, as text or as ids.
+pub(super) const MAX_BODY_BYTES: usize = 64 << 20;
+const MAX_JSON_DEPTH: usize = 128;
+/// A value of two bytes takes about a hundred once it is parsed.
+const MAX_JSON_VALUES: usize = 1 << 21;
+
+pub(super) const MAX_CHOICES: usize = 1024;
+/// In the prompts of all of a request's choices, each of which has its own copy.
+pub(super) const MAX_PROMPT_TOKENS: usize = 1 << 24;
+/// Each is looked for after every token.
+pub(super) const MAX_STOPS: usize = 1024;
+pub(super) const MAX_STOP_BYTES: usize = 1024;
+
+/// Tokenising takes a hundred times a text's size in memory, so a text that is longer than this,
+/// and than any usual prompt that fills the context, is first measured piece by piece.
+const MODEST_TEXT_BYTES: usize = 1 << 20;
+const USUAL_BYTES_PER_TOKEN: usize = 8;
+const PIECE_BYTES: usize = 64 << 10;
+
+/// `what` names the things counted, in the plural.
+pub(super) fn at_most(param: &str, what: &str, count: usize, limit: usize) -> Result<(), ApiError> {
+    if count <= limit {
+        return Ok(());
+    }
+    let message = format!("A request may have {limit} {what}, but this one has {count}.");
+    Err(ApiError::invalid(param, message))
+}
+
+/// Refuses JSON that is nested too deeply or has too many values, without parsing it.
+pub(super) fn check_shape(json: &[u8]) -> Result<(), ApiError> {
+    let refuse = |message| Err(ApiError::new(StatusCode::BAD_REQUEST, message));
+    let (mut depth, mut values, mut is_in_string, mut is_escaped) = (0_usize, 0, false, false);
+    for &byte in json {
+        match (is_in_string, byte) {
+            _ if is_escaped => is_escaped = false,
+            (true, b'\\') => is_escaped = true,
+            (_, b'"') => is_in_string = !is_in_string,
+            (false, b'[' | b'{') if depth == MAX_JSON_DEPTH => {
+                return refuse(format!(
+                    "The body is nested more than {MAX_JSON_DEPTH} levels deep."
+                ));
+            }
+            (false, b'[' | b'{') => (depth, values) = (depth + 1, values + 1),
+            (false, b']' | b'}') => depth = depth.saturating_sub(1),
+            (false, b',') => values += 1,
+            _ => {}
+        }
+        if values > MAX_JSON_VALUES {
+            return refuse(format!("The body has more than {MAX_JSON_VALUES} values."));
+        }
+    }
+    Ok(())
+}
+
+/// The tokens of the text in the field `param`. One that is far too long for the context is
+/// refused early, with an estimate of its length.
+pub(super) fn tokenize(
+    model: &Model,
+    text: &str,
+    add_special_tokens: bool,
+    param: &str,
+) -> Result<Vec<u32>, ApiError> {
+    let encode = |text, add_special_tokens| {
+        let tokens = model.text.tokenizer.encode(text, add_special_tokens);
+        tokens.map_err(|reason| ApiError::invalid(param, reason))
+    };
+    let limit = model.limits.max_model_len;
+    if text.len() > MODEST_TEXT_BYTES.max(USUAL_BYTES_PER_TOKEN * limit) {
+        let (mut read, mut tokens) = (0, 0);
+        while read < text.len() {
+            let end = text.floor_char_boundary(read + PIECE_BYTES);
+            tokens += encode(&text[read..end], false)?.len();
+            read = end;
+            // Cutting the text adds a few tokens, but never as many again.
+            if tokens > 2 * limit {
+                let prompt = (tokens as f64 * text.len() as f64 / read as f64) as usize;
+                return Err(ApiError::refused(
+                    &RequestError::PromptTooLong { prompt, limit },
+                    param,
+                ));
+            }
+        }
+    }
+    encode(text, add_special_tokens)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_brackets_outside_strings_count_as_depth() {
+        let deep = "[".repeat(MAX_JSON_DEPTH);
+        assert!(check_shape(deep.as_bytes()).is_ok());
+        assert!(check_shape(format!(r#"["\"{deep}"]"#).as_bytes()).is_ok());
+        assert!(check_shape(format!(r#"["\\", {deep}"#).as_bytes()).is_err());
+        assert!(check_shape("[]".repeat(2 * MAX_JSON_DEPTH).as_bytes()).is_ok());
+    }
+}

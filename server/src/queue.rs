@@ -1,0 +1,23 @@
+//! Counts the requests that have come and do not run yet.
+
+use std::sync::Arc;
+
+/// Its length is the number of [`Place`]s that exist.
+#[derive(Default)]
+pub(crate) struct Queue(Arc<()>);
+
+/// Dropping it leaves the queue.
+pub(crate) struct Place {
+    _counted: Arc<()>,
+}
+
+impl Queue {
+    pub(crate) fn join(&self) -> Place {
+        Place { _counted: self.0.clone() }
+    }
+
+    /// `None` if `limit` places are taken.
+    pub(crate) fn join_within(&self, limit: usize) -> Option<Place> {
+        Some(self.join()).filter(|_| Arc::strong_count(&self.0) - 1 <= limit)
+    }
+}
