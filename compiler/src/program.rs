@@ -43,9 +43,9 @@ pub struct Options {
     /// Rows in the largest decode step and in a prefill step, if the device can bind as many.
     pub decode_rows: u32,
     pub prefill_rows: u32,
-    /// Drafts that a step verifies for each sequence.
+    /// Drafts that a step usually verifies for each sequence.
     pub draft_width: u32,
-    /// Gives every row logits, and keeps each [`Output`] for the host, not only the tokens.
+    /// Gives every row logits, and keeps those and the hidden states for the host.
     pub inspect: bool,
 }
 
@@ -56,7 +56,7 @@ impl Options {
     }
 
     pub(crate) fn keeps(&self, output: Output) -> bool {
-        self.inspect || output == Output::Tokens
+        self.inspect || !matches!(output, Output::Logits | Output::Hidden(_))
     }
 
     /// The shape of the plan that takes `rows` rows through a family of kernels.
@@ -135,12 +135,11 @@ pub fn compile(
 ) -> Result<Program, CompileError> {
     let sharded = passes::shard(model, formats, &options.layout)?;
     let mut compiler = Compiler::new(&sharded, target, options);
-    let verify_rows = options.draft_width + 1;
+
     let most_rows = options.decode_rows.max(DECODE_ROWS);
     // The drafter's pass comes first, so that it is the one to lay out the weights it shares with
     // the target's pass, which reads only some of them.
-    for (role, fewest_rows) in [(Role::Drafter, verify_rows.next_power_of_two()), (Role::Target, 1)]
-    {
+    for (role, fewest_rows) in [(Role::Drafter, 4), (Role::Target, 1)] {
         if role == Role::Drafter && model.draft.is_none() {
             continue;
         }
@@ -223,18 +222,22 @@ impl<'a> Compiler<'a> {
     fn finish(self) -> Result<Program, CompileError> {
         let Self {
             context: Context { resources, options, target, .. },
+            target_graph,
             placement,
             plans,
             mut buffers,
             ..
         } = self;
         let rows = plans.iter().map(|plan| plan.shape.rows).max().unwrap_or(1);
+        let outputs = plans.iter().map(|plan| plan.shape.outputs).max().unwrap_or(1);
+        let sampled = target_graph.nodes.iter().find(|node| node.op == Op::Sample);
+        let vocab = sampled.map_or(0, |node| target_graph[node.inputs[0]].shape.width);
         let table_bytes = 4 * u64::from(options.max_sequences) * u64::from(options.table_len());
         if table_bytes > target.max_binding_bytes {
             return Err(CompileError::CacheTooLarge);
         }
         for buffers in &mut buffers {
-            buffers.insert(BufferId::Step, Step::max_bytes(rows, &resources.ropes));
+            buffers.insert(BufferId::Step, Step::max_bytes(rows, outputs, vocab, &resources.ropes));
             buffers.extend(
                 [Pool::Full, Pool::Sliding].map(|pool| (BufferId::PageTable(pool), table_bytes)),
             );
@@ -260,7 +263,7 @@ impl<'a> Compiler<'a> {
             .for_each(|bytes| *bytes = bytes.next_multiple_of(16));
 
         let mut page_bytes = vec![0; buffers.len()];
-        for node in &self.target_graph.nodes {
+        for node in &target_graph.nodes {
             if let Op::Store(CacheId(layer)) = node.op
                 && resources.caches[layer].pool() == Pool::Full
             {

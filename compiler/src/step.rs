@@ -16,6 +16,12 @@ pub const DECODE_ROWS: u32 = 16;
 /// What the sampler gives for a row that has a NaN or an infinite logit.
 pub const NOT_FINITE: u32 = u32::MAX;
 
+/// The most alternatives that a row's scores can list.
+pub const MOST_RANKED: u32 = 20;
+
+/// In [`Output::scored`]: the token that the row draws.
+pub const DRAWN: u32 = u32::MAX;
+
 /// Counts, and word offsets from the start of the buffer.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -55,7 +61,7 @@ pub struct Tile {
 }
 
 /// A row whose logits are needed, and how to sample from them.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Output {
     pub row: u32,
@@ -67,6 +73,60 @@ pub struct Output {
     pub min_p: f32,
     /// A hash of the seed and of the position being sampled.
     pub noise_key: [u32; 2],
+    /// Where a bit for each token id says that it may be drawn; 0 if any may.
+    pub mask_at: u32,
+    /// Edits that the rows of a sequence share, and this row's own, which replace those.
+    pub edits: Edits,
+    pub own_edits: Edits,
+    /// The repetition penalty, for negative logits, and its reciprocal, for positive ones.
+    pub repetition: [f32; 2],
+    /// 0, or one more than the likeliest tokens to list with the log-probability of `scored`.
+    pub scores: u32,
+    /// A token id, or [`DRAWN`].
+    pub scored: u32,
+}
+
+impl Output {
+    /// Whether the row draws from other logits than the model's.
+    pub fn is_shaped(&self) -> bool {
+        self.mask_at | self.edits.count | self.own_edits.count != 0
+    }
+}
+
+/// A list of [`Edit`], sorted by token.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Edits {
+    pub at: u32,
+    pub count: u32,
+}
+
+/// A change to one token's logit: the repetition penalty if the token was seen, then an addend.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Edit {
+    /// Twice the token id, plus 1 if it was seen.
+    pub key: u32,
+    pub addend: f32,
+}
+
+impl Edit {
+    pub fn new(token: u32, seen: bool, addend: f32) -> Self {
+        Self { key: token << 1 | u32::from(seen), addend }
+    }
+
+    pub fn token(self) -> u32 {
+        self.key >> 1
+    }
+
+    pub fn is_seen(self) -> bool {
+        self.key & 1 == 1
+    }
+
+    /// The shared edits that a step has room for: a few sequences' at their worst.
+    pub fn budget(vocab: u32) -> u32 {
+        4 * vocab
+    }
 }
 
 /// A step, before it is laid out as words.
@@ -75,6 +135,8 @@ pub struct Step {
     pub rows: Vec<Row>,
     pub tiles: Vec<Tile>,
     pub outputs: Vec<Output>,
+    /// Masks and edits. They follow the header, so that their places are known as they are added.
+    shaping: Vec<u32>,
 }
 
 const fn words<T>() -> u32 {
@@ -82,10 +144,29 @@ const fn words<T>() -> u32 {
 }
 
 impl Step {
-    /// The most bytes that a step of `rows` rows can take.
-    pub(crate) fn max_bytes(rows: u32, ropes: &[Rope]) -> u64 {
-        let per_row = words::<Row>() + words::<Tile>() + words::<Output>() + rope_stride(ropes);
-        4 * u64::from(words::<Header>() + rows * per_row)
+    /// The most bytes that a step of so many rows and outputs can take.
+    pub(crate) fn max_bytes(rows: u32, outputs: u32, vocab: u32, ropes: &[Rope]) -> u64 {
+        let per_row = words::<Row>() + words::<Tile>() + rope_stride(ropes);
+        let per_output = words::<Output>() + vocab.div_ceil(32) + DECODE_ROWS * words::<Edit>();
+        let sections = [
+            (1, words::<Header>()),
+            (rows, per_row),
+            (outputs, per_output),
+            (Edit::budget(vocab), words::<Edit>()),
+        ];
+        sections.map(|(count, words)| 4 * u64::from(count) * u64::from(words)).iter().sum()
+    }
+
+    /// Adds a mask of the whole vocabulary, and gives its place.
+    pub fn push_mask(&mut self, mask: &[u32]) -> u32 {
+        self.shaping.extend_from_slice(mask);
+        words::<Header>() + (self.shaping.len() - mask.len()) as u32
+    }
+
+    pub fn push_edits(&mut self, edits: &[Edit]) -> Edits {
+        let at = words::<Header>() + self.shaping.len() as u32;
+        self.shaping.extend_from_slice(cast_slice(edits));
+        Edits { at, count: edits.len() as u32 }
     }
 
     /// Adds the rows of one sequence, in tiles of at most `tile_rows`, and gives the first's index.
@@ -117,7 +198,7 @@ impl Step {
     pub fn encode(&self, ropes: &[Rope]) -> Vec<u32> {
         let (rows, tiles) = (self.rows.len() as u32, self.tiles.len() as u32);
         let outputs = self.outputs.len() as u32;
-        let rows_at = words::<Header>();
+        let rows_at = words::<Header>() + self.shaping.len() as u32;
         let tiles_at = rows_at + rows * words::<Row>();
         let outputs_at = tiles_at + tiles * words::<Tile>();
         let rope_at = outputs_at + outputs * words::<Output>();
@@ -127,6 +208,7 @@ impl Step {
 
         let mut encoded = Vec::with_capacity((rope_at + rows * rope_stride) as usize);
         encoded.extend_from_slice(cast_slice(&[header]));
+        encoded.extend_from_slice(&self.shaping);
         encoded.extend_from_slice(cast_slice(&self.rows));
         encoded.extend_from_slice(cast_slice(&self.tiles));
         encoded.extend_from_slice(cast_slice(&self.outputs));
@@ -149,13 +231,15 @@ pub struct StepView<'a> {
     pub outputs: &'a [Output],
     rope: &'a [f32],
     rope_stride: usize,
+    buffer: &'a [u32],
+}
+
+fn section<T: Pod>(buffer: &[u32], at: u32, count: u32) -> &[T] {
+    cast_slice(&buffer[at as usize..(at + count * words::<T>()) as usize])
 }
 
 impl<'a> StepView<'a> {
     pub fn new(buffer: &'a [u32]) -> Self {
-        fn section<T: Pod>(buffer: &[u32], at: u32, count: u32) -> &[T] {
-            cast_slice(&buffer[at as usize..(at + count * words::<T>()) as usize])
-        }
         let header = section::<Header>(buffer, 0, 1)[0];
         Self {
             rows: section(buffer, header.rows_at, header.rows),
@@ -163,7 +247,17 @@ impl<'a> StepView<'a> {
             outputs: section(buffer, header.outputs_at, header.outputs),
             rope: section(buffer, header.rope_at, header.rows * header.rope_stride),
             rope_stride: header.rope_stride as usize,
+            buffer,
         }
+    }
+
+    pub fn edits(&self, edits: Edits) -> &'a [Edit] {
+        section(self.buffer, edits.at, edits.count)
+    }
+
+    pub fn allows(&self, output: &Output, token: u32) -> bool {
+        let word = || self.buffer[(output.mask_at + token / 32) as usize];
+        output.mask_at == 0 || word() >> (token % 32) & 1 == 1
     }
 
     /// The rotary values of `row`, of all tables.

@@ -37,8 +37,8 @@ pub use device::{Backend, DeviceError, DeviceSettings, OpenDevice};
 #[doc(hidden)]
 pub use engine::{Candidate, Fitting, StepTiming};
 pub use engine::{
-    Engine, Finish, Inspection, Limits, Load, Precision, Progress, Request, RequestError,
-    RequestId, Sampling, Settings, Update,
+    Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties, Precision, Progress,
+    Request, RequestError, RequestId, Sampling, Settings, Update,
 };
 
 /// Why a model could not be loaded. The message names the file, tensor or setting at fault.

@@ -3,8 +3,8 @@
 use laguna_compiler::Tiling;
 use laguna_compiler::plan::Access::{Read, Write};
 use laguna_compiler::plan::{
-    Attention, BufferId, CacheHalf, Group, Kernel, Map, MapSource, Route, Sample, Sink, Slices,
-    Spans,
+    Attention, BufferId, CacheHalf, Group, Kernel, Map, MapSource, Route, Sample, Score, Sink,
+    Slices, Spans,
 };
 use serde_json::json;
 
@@ -26,6 +26,7 @@ pub(crate) fn specialise(kernel: &Kernel, tiling: &Tiling) -> Specialised {
         Kernel::Group(kernel) => group(kernel),
         Kernel::SliceMax(kernel) => slice_max(kernel, tiling),
         Kernel::Sample(kernel) => sample(kernel),
+        Kernel::Score(kernel) => score(kernel),
         Kernel::Exchange(_) => unreachable!("an exchange is copies, not a shader"),
     }
 }
@@ -147,6 +148,7 @@ fn slice_max(slices: &Slices, tiling: &Tiling) -> Specialised {
     let mut binder = Binder::new();
     let values = json!({
         "logits": binder.view("logits", slices.logits, Read, U32),
+        "shaped": binder.view("shaped", slices.shaped, Write, U32),
         "maxima": binder.view("maxima", slices.maxima, Write, U32),
         "slice": slices.slice,
     });
@@ -158,9 +160,23 @@ fn sample(Sample { slices, out }: &Sample) -> Specialised {
     let mut binder = Binder::new();
     let values = json!({
         "logits": binder.view("logits", slices.logits, Read, U32),
+        "shaped": binder.view("shaped", slices.shaped, Read, U32),
         "maxima": binder.view("maxima", slices.maxima, Read, U32),
         "out": binder.view("out", *out, Write, U32),
         "slice": slices.slice,
     });
     binder.finish("sample", slices.rows, WIDE, [1, slices.rows.total(), 1], values)
+}
+
+fn score(score: &Score) -> Specialised {
+    let mut binder = Binder::new();
+    let values = json!({
+        "logits": binder.view("logits", score.logits, Read, U32),
+        "tokens": binder.view("tokens", score.tokens, Read, U32),
+        "out": binder.view("out", score.out, Write, U32),
+        "lowest": float(Score::LOWEST),
+    });
+    // A software driver pays for each thread, even of a row that asks for nothing.
+    let threads = score.logits.width.div_ceil(64).next_multiple_of(32).min(WIDE);
+    binder.finish("score", score.rows, threads, [1, score.rows.total(), 1], values)
 }

@@ -70,6 +70,8 @@ impl Emitter {
             "prelude",
             "route",
             "sample",
+            "score",
+            "shaping",
             "slice_max",
             "sortable",
             "spans"

@@ -29,7 +29,10 @@ pub(crate) fn step_layout() -> [(&'static str, Value); 5] {
         ),
         ("row", record!(Row: token, position, pages)),
         ("tile", record!(Tile: first_row, rows, position, table_at)),
-        ("output", record!(Output: row, temperature, top_k, top_p, min_p, noise_key)),
+        (
+            "output",
+            record!(Output: row, temperature, top_k, top_p, min_p, noise_key, mask_at, edits, own_edits, repetition, scores, scored),
+        ),
         ("page", json!(PAGE)),
     ]
 }

@@ -82,7 +82,7 @@ impl Setup {
         Some(Rig::join(cards.map(open).collect::<Option<_>>()?))
     }
 
-    /// An engine with exact precision and a short context, unless `adjust` says otherwise.
+    /// An engine with exact precision, a short context and 7 drafts a step, unless `adjust` says otherwise.
     pub fn engine(
         self,
         target: &Path,
@@ -97,6 +97,7 @@ impl Setup {
             (Precision::Exact, Some(128), 2);
         settings.tensor_parallel_size = Some(self.layout.0);
         settings.pipeline_parallel_size = Some(self.layout.1);
+        settings.num_speculative_tokens = drafter.map(|_| 7);
         adjust(&mut settings);
         let open = |folder| Checkpoint::open(folder).expect("the checkpoint opens");
         let (target, drafter) = (open(target), drafter.map(open));

@@ -1,6 +1,6 @@
 //! Running requests to their end.
 
-use laguna_runtime::{Engine, Finish, Request};
+use laguna_runtime::{Engine, Finish, Logprobs, Request};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Generated {
@@ -9,6 +9,9 @@ pub struct Generated {
     pub accepted: Vec<u32>,
     pub cached_tokens: usize,
     pub finish: Option<Finish>,
+    pub error: Option<String>,
+    pub logprobs: Vec<Logprobs>,
+    pub prompt_logprobs: Vec<Logprobs>,
 }
 
 /// Submits all the requests at once, and steps until the engine is idle.
@@ -27,6 +30,9 @@ pub fn generate(
                 &mut results[ids.binary_search(&update.id).expect("the id is one of ours")];
             assert_eq!(result.finish, None, "an update came after the last");
             result.tokens.extend(update.tokens);
+            result.logprobs.extend(update.logprobs);
+            result.prompt_logprobs.extend(update.prompt_logprobs);
+            result.error = update.error;
             result.accepted.extend((update.drafted > 0).then_some(update.accepted as u32));
             (result.cached_tokens, result.finish) = (update.cached_tokens, update.finish);
         }

@@ -7,6 +7,7 @@ use laguna_tests::checks::golden::{
     CASES, Fusion, check_exact, check_f16_cache, check_long_prompts,
 };
 use laguna_tests::checks::kernels::check_random_shapes;
+use laguna_tests::checks::shaping::{check_logprobs, check_shaping};
 use laguna_tests::checks::speculation::{
     EVERY_WIDTH, ODD, S, check_acceptance, check_draft_logits, check_same_bits, check_same_tokens,
 };
@@ -57,6 +58,11 @@ fn acceptance_counts() {
 #[test]
 fn drafting_changes_no_token() {
     on_emulator(&[], || check_same_tokens(CUDA, &[ODD], &[1, 4, 11], 3, Precision::Exact));
+}
+
+#[test]
+fn penalties_constraints_and_logprobs() {
+    on_emulator(&[], || check_shaping(CUDA, &[Some(7)]).and(check_logprobs(CUDA)));
 }
 
 #[test]

@@ -177,6 +177,10 @@ impl<'a> Builder<'a> {
         self.push(Op::Sample, &[logits])
     }
 
+    pub(crate) fn score(&mut self, logits: NodeId, tokens: NodeId) -> NodeId {
+        self.push(Op::Score, &[logits, tokens])
+    }
+
     fn push(&mut self, op: Op, inputs: &[NodeId]) -> NodeId {
         self.graph.push(op, inputs, (&self.label(), 0), self.resources)
     }

@@ -81,6 +81,8 @@ pub(crate) enum Op {
     Combine,
     /// A token id from each row of logits.
     Sample,
+    /// `(logits, tokens)`: log-probabilities, for the rows that ask for them.
+    Score,
 }
 
 /// What a value has one row for.

@@ -25,6 +25,7 @@ impl Op {
             Self::Route { .. } => "route",
             Self::Combine => "combine",
             Self::Sample => "sample",
+            Self::Score => "score",
         }
     }
 

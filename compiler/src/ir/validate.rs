@@ -105,6 +105,10 @@ pub(crate) fn shape_of(
             ensure(logits.rows == RowKind::Outputs, "expected a row for each output")?;
             Ok(Shape { width: 1, ..*logits })
         }
+        (Op::Score, [_, tokens]) => {
+            ensure(graph[inputs[1]].op == Op::Sample, "expected sampled tokens")?;
+            Ok(Shape { width: crate::plan::Score::WIDTH, ..*tokens })
+        }
         _ => Err(format!("the op cannot take {} inputs", inputs.len())),
     }
 }

@@ -15,8 +15,10 @@ pub(super) fn head(b: &mut Builder, config: &ModelConfig, x: NodeId) {
     let module = if config.tied_embeddings { EMBEDDING } else { "lm_head" };
     let logits = b.linear(module, config.vocab, x);
     let tokens = b.sample(logits);
+    let scores = b.score(logits, tokens);
     b.output(Output::Logits, logits);
     b.output(Output::Tokens, tokens);
+    b.output(Output::Scores, scores);
 }
 
 /// A pre-norm decoder layer: `attention` and `mlp` each add to the residual stream `x`.

@@ -181,8 +181,12 @@ impl Lowering<'_> {
                 let logits = inputs[0];
                 let slice = logits.width.div_ceil(MAX_SLICES).next_multiple_of(256);
                 let maxima = self.value(rows.total(), logits.width.div_ceil(slice));
-                let slices = Slices { rows, logits, slice, maxima };
+                let shaped = self.value(rows.total(), logits.width);
+                let slices = Slices { rows, logits, shaped, slice, maxima };
                 vec![Kernel::SliceMax(slices), Kernel::Sample(Sample { slices, out })]
+            }
+            Op::Score => {
+                vec![Kernel::Score(Score { rows, logits: inputs[0], tokens: inputs[1], out })]
             }
             Op::Slice { .. } => unreachable!("a slice is a view"),
         };

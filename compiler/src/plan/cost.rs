@@ -101,6 +101,8 @@ impl Kernel {
             Self::Group(group) => Cost::values(group.rows, &[group.routing]),
             Self::SliceMax(slices) => Cost::values(slices.rows, &[slices.logits]),
             Self::Sample(sample) => Cost::values(sample.slices.rows, &[sample.slices.logits]),
+            // Most rows do not ask for it.
+            Self::Score(score) => Cost::values(score.rows, &[score.tokens]),
             Self::Exchange(exchange) => {
                 let words: u64 = exchange.sources.iter().map(|piece| u64::from(piece.words)).sum();
                 Cost { value_bytes: 4 * words, ..Cost::default() }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::{Access, BufferId, CacheHalf, CacheView, Epilogue, Expr, Family, View};
 use crate::format::Format;
+use crate::step::MOST_RANKED;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
@@ -16,6 +17,7 @@ pub enum Kernel {
     Group(Group),
     SliceMax(Slices),
     Sample(Sample),
+    Score(Score),
     Exchange(Exchange),
 }
 
@@ -219,6 +221,8 @@ pub struct Group {
 pub struct Slices {
     pub rows: Rows,
     pub logits: View,
+    /// For a row with a mask or edits, the logits after those, which then count in their place.
+    pub shaped: View,
     pub slice: u32,
     pub maxima: View,
 }
@@ -228,6 +232,24 @@ pub struct Slices {
 pub struct Sample {
     pub slices: Slices,
     pub out: View,
+}
+
+/// The model's own log-probabilities, before any edit or filter, for the rows that ask for them.
+///
+/// A row of `out` holds the scored token's, then an id (`u32`) and a log-probability for each of the
+/// likeliest tokens: the best first, and the lower id among equals. None is below [`Self::LOWEST`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Score {
+    pub rows: Rows,
+    pub logits: View,
+    pub tokens: View,
+    pub out: View,
+}
+
+impl Score {
+    pub const WIDTH: u32 = 1 + 2 * MOST_RANKED;
+    /// What OpenAI's API writes for minus infinity.
+    pub const LOWEST: f32 = -9999.0;
 }
 
 /// Moves values between cards. Every destination gets the sources' words one after another: an
@@ -342,11 +364,16 @@ impl Kernel {
             Self::Group(Group { routing, out, .. }) => {
                 uses.extend([(&mut routing.buffer, Read), (&mut out.buffer, Write)]);
             }
-            Self::SliceMax(Slices { logits, maxima, .. }) => {
-                uses.extend([(&mut logits.buffer, Read), (&mut maxima.buffer, Write)]);
+            Self::SliceMax(Slices { logits, shaped, maxima, .. }) => {
+                uses.push((&mut logits.buffer, Read));
+                uses.extend([(&mut shaped.buffer, Write), (&mut maxima.buffer, Write)]);
             }
-            Self::Sample(Sample { slices: Slices { logits, maxima, .. }, out }) => {
-                uses.extend([(&mut logits.buffer, Read), (&mut maxima.buffer, Read)]);
+            Self::Sample(Sample { slices: Slices { logits, shaped, maxima, .. }, out }) => {
+                uses.extend([logits, shaped, maxima].map(|view| (&mut view.buffer, Read)));
+                uses.push((&mut out.buffer, Write));
+            }
+            Self::Score(Score { logits, tokens, out, .. }) => {
+                uses.extend([(&mut logits.buffer, Read), (&mut tokens.buffer, Read)]);
                 uses.push((&mut out.buffer, Write));
             }
             Self::Exchange(Exchange { sources, destinations, .. }) => {

@@ -40,6 +40,8 @@ pub struct StepShape {
 pub enum Output {
     /// For each output row, the sampled id as a `u32`.
     Tokens,
+    /// For each output row that asks, its [`Score`].
+    Scores,
     /// For each output row, the logits.
     Logits,
     /// For each row, the residual stream after this many layers.

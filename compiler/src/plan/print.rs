@@ -25,6 +25,7 @@ impl Display for Output {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tokens => write!(f, "tokens"),
+            Self::Scores => write!(f, "scores"),
             Self::Logits => write!(f, "logits"),
             Self::Hidden(layers) => write!(f, "hidden.{layers}"),
             Self::Routing { layer, .. } => write!(f, "routing.{layer}"),
@@ -71,6 +72,7 @@ impl Kernel {
             Self::Group(_) => "group",
             Self::SliceMax(_) => "slice_max",
             Self::Sample(_) => "sample",
+            Self::Score(_) => "score",
             Self::Exchange(_) => "exchange",
         }
     }
@@ -103,6 +105,7 @@ impl Kernel {
             Self::Group(group) => format!("{} tiles of {}", group.out.tiles, group.out.tile_rows),
             Self::SliceMax(slices) => format!("{} slices", slices.maxima.width),
             Self::Sample(sample) => format!("{} ids", sample.slices.logits.width),
+            Self::Score(score) => format!("{} ids, on request", score.logits.width),
             Self::Exchange(exchange) => {
                 let from: Vec<usize> = exchange.sources.iter().map(|piece| piece.card).collect();
                 let to: Vec<usize> = exchange.destinations.iter().map(|&(card, _)| card).collect();

@@ -104,6 +104,7 @@ impl Emitter {
             "prelude",
             "route",
             "sample",
+            "score",
             "slice_max",
             "spans",
             "weight_stream"
@@ -128,6 +129,7 @@ impl Emitter {
             Kernel::Group(kernel) => selection::group(kernel),
             Kernel::SliceMax(kernel) => selection::slice_max(kernel),
             Kernel::Sample(kernel) => selection::sample(kernel),
+            Kernel::Score(kernel) => selection::score(kernel),
             Kernel::Exchange(_) => unreachable!("an exchange has no source"),
         };
         let source = *self.known.entry((name, values.to_string())).or_insert_with(|| {

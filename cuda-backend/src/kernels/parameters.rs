@@ -21,7 +21,10 @@ pub(super) fn step_layout() -> [(&'static str, Value); 5] {
         ("header", record!(Header: tiles, rows_at, tiles_at, outputs_at, rope_at, rope_stride)),
         ("row", record!(Row: token, position, pages)),
         ("tile", record!(Tile: first_row, rows, position, table_at)),
-        ("output", record!(Output: row, temperature, top_k, top_p, min_p, noise_key)),
+        (
+            "output",
+            record!(Output: row, temperature, top_k, top_p, min_p, noise_key, mask_at, edits, own_edits, repetition, scores, scored),
+        ),
         ("page", json!(PAGE)),
     ]
 }

@@ -1,6 +1,6 @@
 //! The parameters of the kernels that choose: experts for a row, rows for an expert, and tokens.
 
-use laguna_compiler::plan::{Group, Route, Sample, Slices};
+use laguna_compiler::plan::{Group, Route, Sample, Score, Slices};
 use serde_json::json;
 
 use super::WARP;
@@ -41,10 +41,12 @@ pub(super) fn group(group: &Group) -> Specialised {
     parameters.finish("group", geometry, json!({}))
 }
 
-fn slice_parameters(slices: &Slices, maxima_element: &str) -> Parameters {
+/// `qualifier` is `const` for the kernel that only reads what the other writes.
+fn slice_parameters(slices: &Slices, qualifier: &str) -> Parameters {
     let mut parameters = Parameters::new(slices.rows);
     parameters.view("logits", "const float", slices.logits);
-    parameters.view("maxima", maxima_element, slices.maxima);
+    parameters.view("shaped", &format!("{qualifier}float"), slices.shaped);
+    parameters.view("maxima", &format!("{qualifier}unsigned"), slices.maxima);
     parameters.words([
         ("vocab", slices.logits.width),
         ("slice", slices.slice),
@@ -56,11 +58,11 @@ fn slice_parameters(slices: &Slices, maxima_element: &str) -> Parameters {
 pub(super) fn slice_max(slices: &Slices) -> Specialised {
     let grid = [slices.maxima.width.div_ceil(SLICE_WARPS), slices.rows.total(), 1];
     let geometry = Geometry { grid, threads: SLICE_WARPS * WARP, shared_bytes: 0 };
-    slice_parameters(slices, "unsigned").finish("slice_max", geometry, json!({}))
+    slice_parameters(slices, "").finish("slice_max", geometry, json!({}))
 }
 
 pub(super) fn sample(Sample { slices, out }: &Sample) -> Specialised {
-    let mut parameters = slice_parameters(slices, "const unsigned");
+    let mut parameters = slice_parameters(slices, "const ");
     parameters.view("out", "unsigned", *out);
     let geometry = Geometry {
         grid: [slices.rows.total(), 1, 1],
@@ -70,4 +72,20 @@ pub(super) fn sample(Sample { slices, out }: &Sample) -> Specialised {
     };
     let values = json!({ "most_threads": MOST_THREADS, "state_bytes": SAMPLER_STATE_BYTES });
     parameters.finish("sample", geometry, values)
+}
+
+pub(super) fn score(score: &Score) -> Specialised {
+    let mut parameters = Parameters::new(score.rows);
+    parameters.view("logits", "const float", score.logits);
+    parameters.view("tokens", "const unsigned", score.tokens);
+    parameters.view("out", "unsigned", score.out);
+    parameters.word("vocab", score.logits.width);
+    parameters.float("lowest", Score::LOWEST);
+    let geometry = Geometry {
+        grid: [score.rows.total(), 1, 1],
+        threads: score.logits.width.div_ceil(16).next_multiple_of(WARP).min(MOST_THREADS),
+        // A word for each warp.
+        shared_bytes: 4 * WARP,
+    };
+    parameters.finish("score", geometry, json!({ "most_threads": MOST_THREADS }))
 }

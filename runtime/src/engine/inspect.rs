@@ -121,7 +121,7 @@ impl Engine {
                     }
                     inspection.experts.push(experts);
                 }
-                Output::Tokens => {}
+                Output::Tokens | Output::Scores => {}
             }
         }
         Ok(inspection)
@@ -144,8 +144,7 @@ impl Engine {
             if is_long { Family::Prefill } else { Family::Decode },
             rows,
         );
-        let segment =
-            Segment { pages, position, tokens, outputs: rows, sampling: Sampling::GREEDY };
+        let segment = Segment::new(pages, position, tokens, rows, Sampling::GREEDY);
         let read = self.runner.run(shape, &[segment], cache, wanted).await?;
         Ok(read.iter().map(|output| output.rows().flatten().copied().collect()).collect())
     }

@@ -82,18 +82,18 @@ impl Engine {
         let sampling = Sampling { temperature: 1.0, top_k: 20, ..Sampling::GREEDY };
         let segment = |(pages, &length)| {
             let tokens = (0..length).map(|_| rng.u32(..self.limits.vocab_size as u32)).collect();
-            Segment { pages, position: context - length, tokens, outputs: length, sampling }
+            Segment::new(pages, context - length, tokens, length, sampling)
         };
         let segments: Vec<Segment> = sequences.iter().zip(lengths).map(segment).collect();
         let shape = self.runner.shape_for(Role::Target, Family::Decode, lengths.iter().sum());
         let cache = &mut self.scheduler.cache;
 
         // The first run compiles, and sends the page tables.
-        self.runner.sample(shape, &segments, cache).await?;
+        self.runner.sample(shape, &segments, cache, false).await?;
         let mut times: Vec<Duration> = Vec::new();
         while times.len() < MOST_REPEATS && times.iter().sum::<Duration>() < PATIENCE {
             let started = Instant::now();
-            self.runner.sample(shape, &segments, cache).await?;
+            self.runner.sample(shape, &segments, cache, false).await?;
             times.push(started.elapsed());
         }
         times.sort();

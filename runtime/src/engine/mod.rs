@@ -10,6 +10,10 @@ mod runner;
 mod scheduler;
 mod sequence;
 mod settings;
+mod shaping;
+mod step;
+mod tracer;
+mod width;
 
 use cache::Cache;
 pub use fit::{Candidate, Fitting};
@@ -17,18 +21,23 @@ pub use inspect::Inspection;
 use laguna_compiler::Program;
 use laguna_compiler::format::Format;
 use laguna_compiler::plan::{BufferId, Family};
-use laguna_compiler::step::{NOT_FINITE, PAGE};
+use laguna_compiler::step::{Edit, PAGE};
 use laguna_compiler::tensors::Role;
 pub use load::Progress;
 pub use measure::StepTiming;
-pub use request::{Finish, Limits, Load, Request, RequestError, RequestId, Sampling, Update};
-use runner::{Runner, Segment};
-use scheduler::{Running, Scheduler, Share};
+pub use request::{
+    Constraint, Finish, Limits, Load, Logprobs, Penalties, Request, RequestError, RequestId,
+    Sampling, Update,
+};
+use runner::Runner;
+use scheduler::{Room, Scheduler};
 use sequence::Sequence;
 pub use settings::{Precision, Settings};
+use tracer::Tracer;
+use width::Policy;
 
 use crate::checkpoint::Weights;
-use crate::device::{Counters, Device};
+use crate::device::{Counters, Device, names};
 use crate::{Blueprint, Checkpoint, DeviceError, LoadError, OpenDevice, human_bytes};
 
 /// A model on a device, and the requests that it is working on.
@@ -37,6 +46,10 @@ pub struct Engine {
     scheduler: Scheduler,
     limits: Limits,
     block: Option<Block>,
+    /// For a request that names none. `None` leaves it to the policy.
+    draft_width: Option<usize>,
+    policy: Policy,
+    tracer: Tracer,
     planned_bytes: Vec<u64>,
     next_id: u64,
 }
@@ -103,11 +116,11 @@ impl Engine {
         let Blueprint { config, model, .. } = blueprint;
         let (options, mut program) = Fitting::new(blueprint, formats, &cards, settings)?.best()?;
         let footprint = program.footprint();
+        let cache_tokens = options.pages[0].saturating_mul(PAGE).max(options.max_model_len);
         tracing::info!(
-            "context: {} tokens (the model allows {}; see --max-model-len); cache for {} tokens; {} of weights, {} in all",
+            "context: {} tokens (the model allows {}; see --max-model-len); cache for {cache_tokens} tokens; {} of weights, {} in all",
             options.max_model_len,
             config.max_positions,
-            options.pages[0].saturating_mul(PAGE).max(options.max_model_len),
             human_bytes(footprint.weights),
             human_bytes(footprint.total()),
         );
@@ -126,23 +139,45 @@ impl Engine {
         let largest = |role| runner.shapes(role, Family::Decode).last().map(|shape| shape.rows);
         let decode_rows =
             [Role::Target, Role::Drafter].into_iter().filter_map(largest).min().unwrap_or(1);
-        let sequences = options.max_sequences.min(decode_rows / (options.draft_width + 1));
+        let (draft_width, widest) = match (&blueprint.drafter, settings.num_speculative_tokens) {
+            (Some(drafter), None) => (None, drafter.max_width()),
+            _ => (Some(options.draft_width as usize), options.draft_width),
+        };
+        let sequences =
+            options.max_sequences.min(decode_rows / (draft_width.unwrap_or(0) as u32 + 1));
         let window = settings::widest_window(blueprint).unwrap_or(0);
         let cache = Cache::new(&options, sequences, window, settings.prefix_caching);
         let prefill_shapes = runner.shapes(Role::Target, Family::Prefill).collect();
         let limits = Limits {
             max_model_len: options.max_model_len as usize,
             vocab_size: config.vocab as usize,
-            draft_width: options.draft_width as usize,
+            draft_width: widest as usize,
+            cache_tokens: cache_tokens as usize,
         };
-        let chunk = settings.max_num_batched_tokens;
-        let scheduler =
-            Scheduler::new(cache, chunk, limits.draft_width, decode_rows as usize, prefill_shapes);
+        let room = Room {
+            drafts: limits.draft_width,
+            decode_rows: decode_rows as usize,
+            edits: Edit::budget(config.vocab) as usize,
+            prefill_shapes,
+        };
+        let scheduler = Scheduler::new(cache, settings.max_num_batched_tokens, room);
         let block = blueprint.drafter.as_ref().map(|drafter| Block {
             size: drafter.block_size as usize,
             mask_token: drafter.mask_token,
         });
-        Ok(Self { runner, scheduler, limits, block, planned_bytes, next_id: 0 })
+        let tracer = Tracer::new(blueprint, names(&cards), settings, limits);
+        let policy = Policy::default();
+        Ok(Self {
+            runner,
+            scheduler,
+            limits,
+            block,
+            draft_width,
+            policy,
+            tracer,
+            planned_bytes,
+            next_id: 0,
+        })
     }
 
     /// Compiles every kernel now, so that no step has to. Without it, each is compiled at first use.
@@ -158,6 +193,11 @@ impl Engine {
     /// How busy it is.
     pub fn load(&self) -> Load {
         self.scheduler.load()
+    }
+
+    /// The requests that have been given cache pages, oldest first. A step begins by admitting them.
+    pub fn running(&self) -> impl Iterator<Item = RequestId> {
+        self.scheduler.running.iter().map(|running| running.sequence.id)
     }
 
     /// Whether it has no request.
@@ -178,100 +218,18 @@ impl Engine {
     }
 
     /// Queues a request. Requests start in the order in which they came.
-    pub fn submit(&mut self, request: Request) -> Result<RequestId, RequestError> {
+    pub fn submit(&mut self, mut request: Request) -> Result<RequestId, RequestError> {
         self.limits.check(&request)?;
         let id = RequestId(self.next_id);
         self.next_id += 1;
-        self.scheduler.add(Sequence::new(id, request, self.limits.max_model_len));
+        let asked = request.draft_width.map(|width| width.min(self.limits.draft_width));
+        request.draft_width = asked.or(self.draft_width);
+        self.scheduler.add(Sequence::new(id, request, self.limits));
         Ok(id)
     }
 
     /// Drops a request and frees its pages. One that has already ended is ignored.
     pub fn cancel(&mut self, id: RequestId) {
         self.scheduler.remove(id);
-    }
-
-    /// Runs one step, and tells what it did for each request that gained a token or ended.
-    pub async fn step(&mut self) -> Result<Vec<Update>, DeviceError> {
-        let (family, shares) = self.scheduler.next_step();
-        if shares.is_empty() {
-            return Ok(Vec::new());
-        }
-        let drafts = self.draft(&shares).await?;
-
-        let Scheduler { running, cache, .. } = &mut self.scheduler;
-        let segments: Vec<Segment> = (shares.iter().zip(&drafts))
-            .map(|(share, drafts)| {
-                let Running { sequence, pages } = &running[share.index];
-                let tokens = [&sequence.pending()[..share.tokens], drafts].concat();
-                let outputs =
-                    if share.tokens == sequence.pending().len() { 1 + drafts.len() } else { 0 };
-                Segment {
-                    pages,
-                    position: sequence.cached,
-                    tokens,
-                    outputs,
-                    sampling: sequence.sampling,
-                }
-            })
-            .collect();
-        let rows = segments.iter().map(|segment| segment.tokens.len()).sum();
-        let samples = self
-            .runner
-            .sample(self.runner.shape_for(Role::Target, family, rows), &segments, cache)
-            .await?;
-
-        let mut updates = Vec::new();
-        for ((share, drafts), samples) in shares.iter().zip(drafts).zip(samples) {
-            let Running { sequence, pages } = &mut running[share.index];
-            if samples.is_empty() {
-                sequence.cached += share.tokens;
-            } else {
-                updates.push(sequence.accept(&drafts, &samples));
-            }
-            cache.publish(pages, &sequence.tokens[..sequence.cached], &mut sequence.prefix);
-            cache.slide(pages, sequence.cached);
-            if updates.last().is_some_and(|last| {
-                (last.id, last.finish) == (sequence.id, Some(Finish::NotFinite))
-            }) {
-                cache.discredit(pages, &sequence.prefix);
-            }
-        }
-        updates
-            .iter()
-            .filter(|update| update.finish.is_some())
-            .for_each(|update| self.scheduler.remove(update.id));
-        Ok(updates)
-    }
-
-    /// The drafts of each share, from one pass of the drafter. It samples with the target's noise,
-    /// which makes the two agree more often.
-    async fn draft(&mut self, shares: &[Share]) -> Result<Vec<Vec<u32>>, DeviceError> {
-        let Some(block) = self.block.filter(|_| shares.iter().any(|share| share.drafts > 0)) else {
-            return Ok(vec![Vec::new(); shares.len()]);
-        };
-        let Scheduler { running, cache, .. } = &mut self.scheduler;
-        let segments: Vec<Segment> = (shares.iter().filter(|share| share.drafts > 0))
-            .map(|share| {
-                let Running { sequence, pages } = &running[share.index];
-                let tokens = block.tokens(sequence.pending()[0], share.drafts);
-                Segment {
-                    pages,
-                    position: sequence.cached,
-                    tokens,
-                    outputs: share.drafts,
-                    sampling: sequence.sampling,
-                }
-            })
-            .collect();
-        let rows = segments.iter().map(|segment| segment.tokens.len()).sum();
-        let shape = self.runner.shape_for(Role::Drafter, Family::Decode, rows);
-        let mut blocks = self.runner.sample(shape, &segments, cache).await?.into_iter();
-        let drafts_of = |share: &Share| {
-            let block = if share.drafts > 0 { blocks.next() } else { None };
-            // A broken drafter costs speed, never a request.
-            block.into_iter().flatten().take_while(|&token| token != NOT_FINITE).collect()
-        };
-        Ok(shares.iter().map(drafts_of).collect())
     }
 }

@@ -1,5 +1,9 @@
 //! What goes into the engine and what comes out of it.
 
+use std::fmt::{self, Debug, Formatter};
+
+use laguna_compiler::step::MOST_RANKED;
+
 /// How a token is drawn from a row of logits. The filters apply in the order of the fields.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -29,10 +33,73 @@ impl Sampling {
         if !(self.top_p > 0.0 && self.top_p <= 1.0) {
             return refuse("top_p", "above 0 and at most 1", self.top_p);
         }
-        if !(0.0..=1.0).contains(&self.min_p) {
-            return refuse("min_p", "from 0 to 1", self.min_p);
-        }
-        Ok(())
+        within("min_p", self.min_p, 0.0..=1.0, "from 0 to 1")
+    }
+}
+
+/// What lowers the logits of tokens that have come before. They apply before [`Sampling`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Penalties {
+    /// Divides a positive logit, and multiplies a negative one, of a token in the prompt or the
+    /// output. It comes first.
+    pub repetition: f32,
+    /// Taken once from the logit of a token in the output.
+    pub presence: f32,
+    /// Taken for each time that the token is in the output.
+    pub frequency: f32,
+}
+
+impl Penalties {
+    /// No penalty.
+    pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0 };
+
+    /// Checks that each is in its range.
+    pub fn validate(&self) -> Result<(), RequestError> {
+        within("repetition_penalty", self.repetition, 0.001..=1000.0, "from 0.001 to 1000")?;
+        within("presence_penalty", self.presence, -2.0..=2.0, "from -2 to 2")?;
+        within("frequency_penalty", self.frequency, -2.0..=2.0, "from -2 to 2")
+    }
+}
+
+fn within(
+    name: &'static str,
+    value: f32,
+    values: std::ops::RangeInclusive<f32>,
+    range: &'static str,
+) -> Result<(), RequestError> {
+    values.contains(&value).then_some(()).ok_or(RequestError::Sampling { name, range, value })
+}
+
+/// Limits which tokens a request may generate, as a grammar does.
+///
+/// It is called on the engine's thread, between the passes of a step. It is given only tokens that
+/// it allowed, and never a stop token. An error ends its own request, with
+/// [`Finish::ConstraintFailed`].
+pub trait Constraint: Send + Sync {
+    /// The tokens that may come next, or `None` for all. Bit `t % 32` of word `t / 32` allows token
+    /// `t`; ids beyond the last word are not allowed.
+    fn allowed(&mut self) -> Result<Option<&[u32]>, String>;
+
+    /// Adds a token, which may be a draft.
+    fn push(&mut self, token: u32) -> Result<(), String>;
+
+    /// Takes back the last tokens, which were drafts: at most 15, all pushed in the present step.
+    fn pop(&mut self, count: usize);
+
+    /// A copy in the same state, for a copy of the request.
+    fn boxed_clone(&self) -> Box<dyn Constraint>;
+}
+
+impl Clone for Box<dyn Constraint> {
+    fn clone(&self) -> Self {
+        self.boxed_clone()
+    }
+}
+
+impl Debug for dyn Constraint {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str("Constraint")
     }
 }
 
@@ -48,12 +115,44 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// How each token is drawn.
     pub sampling: Sampling,
+    /// What counts against tokens that have come before.
+    pub penalties: Penalties,
+    /// Tokens, each with what is added to its logit: from -100 to 100.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// No stop token is drawn until so many others have been, unless the constraint allows no other.
+    pub min_tokens: usize,
+    /// Which tokens may be drawn.
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Asks for [`Update::logprobs`], each with so many of the likeliest tokens: at most 20.
+    pub logprobs: Option<usize>,
+    /// Asks for [`Update::prompt_logprobs`]. Such a prompt is not looked up in the cache, and goes
+    /// through the slower decode kernels.
+    pub prompt_logprobs: bool,
+    /// Lengths of the prompt at which later requests are likely to branch off, such as the end of
+    /// a system message. The cache keeps what they would need for longer.
+    pub landmarks: Vec<usize>,
+    /// Drafts to verify in each step, as far as [`Limits::draft_width`] and the step have room. By
+    /// default, what the engine was set up with.
+    pub draft_width: Option<usize>,
 }
 
 impl Request {
     /// A greedy request with no stop tokens.
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
-        Self { prompt, max_tokens, stop_tokens: Vec::new(), sampling: Sampling::GREEDY }
+        Self {
+            prompt,
+            max_tokens,
+            stop_tokens: Vec::new(),
+            sampling: Sampling::GREEDY,
+            penalties: Penalties::NONE,
+            logit_bias: Vec::new(),
+            min_tokens: 0,
+            constraint: None,
+            logprobs: None,
+            prompt_logprobs: false,
+            landmarks: Vec::new(),
+            draft_width: None,
+        }
     }
 }
 
@@ -77,6 +176,29 @@ pub struct Update {
     pub cached_tokens: usize,
     /// Set on a request's last update.
     pub finish: Option<Finish>,
+    /// With [`Finish::ConstraintFailed`], the constraint's message.
+    pub error: Option<String>,
+    /// One for each of `tokens`, if the request asked.
+    pub logprobs: Vec<Logprobs>,
+    /// On the first update of a request that asked: one for each token of the prompt but the first.
+    pub prompt_logprobs: Vec<Logprobs>,
+}
+
+impl Update {
+    pub(super) fn failed(self, error: String) -> Self {
+        Self { finish: Some(Finish::ConstraintFailed), error: Some(error), ..self }
+    }
+}
+
+/// The target's natural log-probabilities at one position: its own, before penalties, constraint
+/// and [`Sampling`]. None is below -9999.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Logprobs {
+    /// Of the token that stands there.
+    pub logprob: f32,
+    /// The likeliest tokens with theirs, the best first.
+    pub top: Vec<(u32, f32)>,
 }
 
 /// Why a request ended.
@@ -89,6 +211,8 @@ pub enum Finish {
     Length,
     /// The model produced a logit that is NaN or infinite. Other requests are unharmed.
     NotFinite,
+    /// Its [`Constraint`] failed, or allowed no token.
+    ConstraintFailed,
 }
 
 /// What an engine can take. Copy it out to check requests away from the engine's thread.
@@ -99,8 +223,10 @@ pub struct Limits {
     pub max_model_len: usize,
     /// Token ids run from 0 to one less than this.
     pub vocab_size: usize,
-    /// Drafts verified in a step; 0 without a drafter.
+    /// The most drafts that a step verifies for a request; 0 without a drafter.
     pub draft_width: usize,
+    /// Tokens that the full-attention cache holds, for all requests together.
+    pub cache_tokens: usize,
 }
 
 impl Limits {
@@ -114,6 +240,13 @@ impl Limits {
         if request.max_tokens == 0 {
             return Err(RequestError::NoTokensAsked);
         }
+        for &(token, bias) in &request.logit_bias {
+            self.check_tokens(&[token])?;
+            within("logit_bias", bias, -100.0..=100.0, "from -100 to 100")?;
+        }
+        let ranked = request.logprobs.unwrap_or(0) as f32;
+        within("logprobs", ranked, 0.0..=MOST_RANKED as f32, "from 0 to 20")?;
+        request.penalties.validate()?;
         request.sampling.validate()
     }
 

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Family, Output, Plan, StepShape, View};
 use laguna_compiler::rope::Rope;
-use laguna_compiler::step::{self, Row, Step};
+use laguna_compiler::step::{self, DRAWN, NOT_FINITE, Row, Step};
 use laguna_compiler::tensors::Role;
 
-use super::Sampling;
 use super::cache::{Cache, Pages, TableUpdate};
+use super::shaping::Shaping;
+use super::{Logprobs, Sampling};
 use crate::device::{Device, DeviceError, Job, PlanId};
 
 /// Below this a temperature is greedy: dividing by it would overflow.
@@ -23,6 +24,44 @@ pub(super) struct Segment<'a> {
     /// How many of the last rows get logits and a sample.
     pub outputs: usize,
     pub sampling: Sampling,
+    /// Tokens that the first outputs score, in place of what they draw.
+    pub given: &'a [u32],
+    /// For the outputs after those.
+    pub shaping: Option<&'a Shaping>,
+    /// Asks for log-probabilities, each with so many of the likeliest tokens.
+    pub ranked: Option<usize>,
+}
+
+impl<'a> Segment<'a> {
+    pub(super) fn new(
+        pages: &'a Pages,
+        position: usize,
+        tokens: Vec<u32>,
+        outputs: usize,
+        sampling: Sampling,
+    ) -> Self {
+        Self { pages, position, tokens, outputs, sampling, given: &[], shaping: None, ranked: None }
+    }
+}
+
+/// What a pass gave.
+pub(super) struct Pass {
+    /// For each segment, its outputs.
+    pub drawn: Vec<Vec<Drawn>>,
+    /// For each sparse layer, if asked for.
+    pub routes: Vec<Readback>,
+}
+
+pub(super) struct Drawn {
+    pub token: u32,
+    pub logprobs: Option<Logprobs>,
+}
+
+impl Drawn {
+    /// 0 if the row was not scored.
+    pub(super) fn probability(&self) -> f32 {
+        self.logprobs.as_ref().map_or(0.0, |logprobs| logprobs.logprob.exp())
+    }
 }
 
 pub(super) struct Runner {
@@ -41,7 +80,11 @@ pub(super) struct Readback {
 
 impl Readback {
     pub(super) fn rows(&self) -> impl Iterator<Item = &[u32]> {
-        (0..self.rows).map(|row| &self.words[self.view.row(row)])
+        (0..self.rows).map(|row| self.row(row))
+    }
+
+    pub(super) fn row(&self, row: usize) -> &[u32] {
+        &self.words[self.view.row(row)]
     }
 }
 
@@ -83,16 +126,39 @@ impl Runner {
         Ok(())
     }
 
-    /// The sampled tokens of each segment.
     pub(super) async fn sample(
         &mut self,
         shape: StepShape,
         segments: &[Segment<'_>],
         cache: &mut Cache,
-    ) -> Result<Vec<Vec<u32>>, DeviceError> {
-        let read = self.run(shape, segments, cache, &[Output::Tokens]).await?;
-        let mut tokens = read[0].rows().map(|row| row[0]);
-        Ok(segments.iter().map(|segment| tokens.by_ref().take(segment.outputs).collect()).collect())
+        with_routes: bool,
+    ) -> Result<Pass, DeviceError> {
+        let mut wanted = vec![Output::Tokens];
+        let is_scored = segments.iter().any(|segment| segment.ranked.is_some());
+        wanted.extend(is_scored.then_some(Output::Scores));
+        let first_route = wanted.len();
+        if with_routes {
+            let outputs = self.plan(shape).outputs.iter().map(|&(output, ..)| output);
+            wanted.extend(outputs.filter(|output| matches!(output, Output::Routing { .. })));
+        }
+        let mut read = self.run(shape, segments, cache, &wanted).await?;
+        let routes = read.split_off(first_route);
+
+        let drawn = |row: usize, ranked: Option<usize>| {
+            let token = read[0].row(row)[0];
+            let logprobs = ranked.filter(|_| token != NOT_FINITE).map(|ranked| {
+                let scores = read[1].row(row);
+                let pairs = scores[1..].as_chunks().0.iter().take(ranked);
+                let top = pairs.map(|&[token, logprob]| (token, f32::from_bits(logprob))).collect();
+                Logprobs { logprob: f32::from_bits(scores[0]), top }
+            });
+            Drawn { token, logprobs }
+        };
+        let mut rows = 0..;
+        let of_segment = |segment: &Segment| {
+            rows.by_ref().take(segment.outputs).map(|row| drawn(row, segment.ranked)).collect()
+        };
+        Ok(Pass { drawn: segments.iter().map(of_segment).collect(), routes })
     }
 
     /// Gives the rows of each of `wanted`. If there are none, the device may still be at work.
@@ -105,7 +171,7 @@ impl Runner {
     ) -> Result<Vec<Readback>, DeviceError> {
         let input = self.input(shape, segments, cache).await?;
         let locate = |&output: &Output| {
-            let per_output = matches!(output, Output::Tokens | Output::Logits);
+            let per_output = matches!(output, Output::Tokens | Output::Scores | Output::Logits);
             let rows = if per_output { input.step.outputs.len() } else { input.step.rows.len() };
             (self.plan(shape).output(output).expect("the plan keeps what is read"), rows)
         };
@@ -150,7 +216,12 @@ impl Runner {
         &self.plans[self.index(shape)].0
     }
 
-    fn index(&self, shape: StepShape) -> usize {
+    pub(super) fn plans(&self) -> impl Iterator<Item = &Plan> {
+        self.plans.iter().map(|(plan, _)| plan)
+    }
+
+    /// Among [`Self::plans`].
+    pub(super) fn index(&self, shape: StepShape) -> usize {
         self.plans.iter().position(|(plan, _)| plan.shape == shape).expect("the shape is a plan's")
     }
 
@@ -193,27 +264,15 @@ fn lay_out(plan: &Plan, segments: &[Segment]) -> Step {
     // A target's row predicts the next position; a drafter's row predicts its own.
     let ahead = u32::from(plan.shape.role == Role::Target);
     let mut step = Step::default();
-    for Segment { pages, position, tokens, outputs, sampling } in segments {
+    for segment in segments {
+        let Segment { pages, position, tokens, .. } = segment;
         let row = |(position, &token)| Row { token, position, pages: pages.at(position) };
         step.push_segment(
             (*position as u32..).zip(tokens).map(row),
             pages.table_at,
             plan.attention_rows,
         );
-        for row in step.rows.len() - outputs..step.rows.len() {
-            step.outputs.push(step::Output {
-                row: row as u32,
-                temperature: if sampling.temperature < LOWEST_TEMPERATURE {
-                    0.0
-                } else {
-                    sampling.temperature
-                },
-                top_k: sampling.top_k,
-                top_p: sampling.top_p,
-                min_p: sampling.min_p,
-                noise_key: noise_key(sampling.seed, step.rows[row].position + ahead),
-            });
-        }
+        push_outputs(&mut step, segment, ahead);
     }
     let StepShape { rows, outputs, segments: most_segments, .. } = plan.shape;
     let counts =
@@ -223,6 +282,36 @@ fn lay_out(plan: &Plan, segments: &[Segment]) -> Step {
         "the step exceeds its plan"
     );
     step
+}
+
+/// For the segment that was pushed last, whose rows draw the token `ahead` positions on.
+fn push_outputs(step: &mut Step, segment: &Segment, ahead: u32) {
+    let Segment { sampling, given, shaping, .. } = segment;
+    let edits = step.push_edits(shaping.map_or(&[], |shaping| &shaping.edits));
+    for (index, row) in (step.rows.len() - segment.outputs..step.rows.len()).enumerate() {
+        let mut output = step::Output {
+            row: row as u32,
+            scores: segment.ranked.map_or(0, |ranked| ranked as u32 + 1),
+            scored: given.get(index).copied().unwrap_or(DRAWN),
+            ..step::Output::default()
+        };
+        if let Some(index) = index.checked_sub(given.len()) {
+            if sampling.temperature >= LOWEST_TEMPERATURE {
+                output.temperature = sampling.temperature;
+            }
+            (output.top_k, output.top_p, output.min_p) =
+                (sampling.top_k, sampling.top_p, sampling.min_p);
+            output.noise_key = noise_key(sampling.seed, step.rows[row].position + ahead);
+            if let Some(Shaping { repetition, rows, .. }) = shaping {
+                (output.edits, output.repetition) = (edits, [*repetition, repetition.recip()]);
+                if let Some(own) = rows.get(index) {
+                    output.mask_at = own.mask.as_ref().map_or(0, |mask| step.push_mask(mask));
+                    output.own_edits = step.push_edits(&own.edits);
+                }
+            }
+        }
+        step.outputs.push(output);
+    }
 }
 
 /// SplitMix64's `position`th output, from a state that is itself mixed so that neighbouring seeds

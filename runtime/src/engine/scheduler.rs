@@ -23,9 +23,20 @@ pub(super) struct Running {
 pub(super) struct Share {
     /// An index into [`Scheduler::running`].
     pub index: usize,
-    /// Pending tokens to process, and drafts to verify after them.
+    /// Pending tokens to process, and the most drafts to verify after them.
     pub tokens: usize,
     pub drafts: usize,
+}
+
+/// What a step can take.
+pub(super) struct Room {
+    /// Of one sequence.
+    pub drafts: usize,
+    pub decode_rows: usize,
+    /// Edits to logits, of all sequences together.
+    pub edits: usize,
+    /// Smallest first.
+    pub prefill_shapes: Vec<StepShape>,
 }
 
 pub(super) struct Scheduler {
@@ -35,31 +46,20 @@ pub(super) struct Scheduler {
     waiting: VecDeque<Sequence>,
     /// The most prompt tokens of one sequence in one step.
     pub chunk: usize,
-    draft_width: usize,
-    decode_rows: usize,
-    /// Smallest first.
-    prefill_shapes: Vec<StepShape>,
-    last_family: Family,
+    room: Room,
+    pub last_family: Family,
     preemptions: u64,
 }
 
 impl Scheduler {
-    pub(super) fn new(
-        cache: Cache,
-        chunk: usize,
-        draft_width: usize,
-        decode_rows: usize,
-        prefill_shapes: Vec<StepShape>,
-    ) -> Self {
-        let longest_segment = prefill_shapes.last().map_or(DECODE_ROWS, |shape| shape.rows);
+    pub(super) fn new(cache: Cache, chunk: usize, room: Room) -> Self {
+        let longest_segment = room.prefill_shapes.last().map_or(DECODE_ROWS, |shape| shape.rows);
         Self {
             cache,
             running: Vec::new(),
             waiting: VecDeque::new(),
             chunk: chunk.min(longest_segment as usize),
-            draft_width,
-            decode_rows,
-            prefill_shapes,
+            room,
             last_family: Family::Decode,
             preemptions: 0,
         }
@@ -107,9 +107,13 @@ impl Scheduler {
         while let Some(mut sequence) = self.waiting.pop_front() {
             // With a page to spare for each, a newcomer is not put out again at once.
             let spare = if self.running.is_empty() { 0 } else { self.running.len() + 1 };
-            let Some(pages) = self.cache.open(&sequence.tokens, &mut sequence.prefix, spare) else {
+            let reusable = sequence.reusable();
+            let Some(mut pages) =
+                self.cache.open(&sequence.tokens, reusable, &mut sequence.prefix, spare)
+            else {
                 return self.waiting.push_front(sequence);
             };
+            pages.landmarks.extend(&sequence.landmarks);
             sequence.cached = pages.reused();
             sequence.cached_tokens.get_or_insert(sequence.cached);
             self.running.push(Running { sequence, pages });
@@ -120,32 +124,46 @@ impl Scheduler {
         assert!(self.running.len() > 1, "the cache holds any one sequence");
         if let Some(Running { sequence, pages }) = self.running.pop() {
             self.cache.close(pages);
-
             self.waiting.push_front(sequence);
             self.preemptions += 1;
         }
     }
 
-    /// Each running sequence's next segment, were it alone.
-    fn wanted(&self) -> impl Iterator<Item = Share> {
-        self.running.iter().enumerate().map(|(index, Running { sequence, .. })| Share {
-            index,
-            tokens: sequence.pending().len().min(self.chunk),
-            drafts: if sequence.is_generating() {
-                self.draft_width.min(sequence.room())
-            } else {
-                0
-            },
+    /// The running sequences' next segments, were each alone, that belong to a family.
+    /// The newest wait while the others' edits fill the step.
+    fn wanted(&self, family: Family) -> impl Iterator<Item = Share> {
+        // Each has rows of its own in a decode step, so that drafts starve no prompt.
+        let most_drafts =
+            self.room.drafts.min(self.room.decode_rows / self.running.len().max(1) - 1);
+        let mut edits = 0;
+        let running = self.running.iter().map(|running| &running.sequence).enumerate();
+        let fitting = running.take_while(move |(_, sequence)| {
+            edits += sequence.shaper.edit_count();
+            edits <= self.room.edits
+        });
+        fitting.filter_map(move |(index, sequence)| {
+            let tokens = sequence.pending().len().min(self.chunk);
+            let drafts = match sequence.draft_width {
+                _ if !sequence.is_generating() => 0,
+                Some(fixed) => fixed.min(sequence.room()),
+                None => sequence.room() - 1,
+            };
+            // A prefill step has logits only for the last row of a segment.
+            let is_prefill = tokens > DECODE_ROWS as usize && !sequence.scores_its_prompt();
+            (is_prefill == (family == Family::Prefill)).then_some(Share {
+                index,
+                tokens,
+                drafts: drafts.min(most_drafts),
+            })
         })
     }
 
     /// The oldest long segment, and with it others that would alone use the same plan.
     fn prefill_shares(&self) -> Vec<Share> {
         let own_shape = |share: &Share| {
-            self.prefill_shapes.iter().find(|shape| shape.rows as usize >= share.tokens)
+            self.room.prefill_shapes.iter().find(|shape| shape.rows as usize >= share.tokens)
         };
-        let mut shares: Vec<Share> =
-            self.wanted().filter(|share| share.tokens > DECODE_ROWS as usize).collect();
+        let mut shares: Vec<Share> = self.wanted(Family::Prefill).collect();
         let Some(shape) = shares.first().and_then(own_shape) else { return Vec::new() };
         let mut rows = shape.rows as usize;
         shares.retain(|share| {
@@ -159,11 +177,13 @@ impl Scheduler {
 
     /// Every sequence that is generating, then short pieces of prompts as far as there are rows.
     fn decode_shares(&self) -> Vec<Share> {
-        let short = self.wanted().filter(|share| share.tokens <= DECODE_ROWS as usize);
-        let (mut shares, prompts): (Vec<Share>, Vec<Share>) =
-            short.partition(|share| self.running[share.index].sequence.is_generating());
+        let sequence = |share: &Share| &self.running[share.index].sequence;
+        let (mut shares, mut prompts): (Vec<Share>, Vec<Share>) =
+            self.wanted(Family::Decode).partition(|share| sequence(share).is_generating());
+        // One that is scored may be long, and takes all the rows that are left.
+        prompts.sort_by_key(|share| sequence(share).scores_its_prompt());
         let mut rows =
-            self.decode_rows - shares.iter().map(|share| 1 + share.drafts).sum::<usize>();
+            self.room.decode_rows - shares.iter().map(|share| 1 + share.drafts).sum::<usize>();
         for share in prompts {
             let tokens = share.tokens.min(rows);
             rows -= tokens;

@@ -3,39 +3,55 @@
 use laguna_compiler::step::NOT_FINITE;
 
 use super::cache::Prefix;
-use super::{Finish, Request, RequestId, Sampling, Update};
+use super::runner::Drawn;
+use super::shaping::Shaper;
+use super::width::Bets;
+use super::{Finish, Limits, Logprobs, Request, RequestId, Sampling, Update};
 
 pub(super) struct Sequence {
     pub id: RequestId,
     /// The prompt, then what was generated.
     pub tokens: Vec<u32>,
+    pub prompt_len: usize,
     /// How many of `tokens` have their keys and values in the cache; always fewer than all.
     pub cached: usize,
     /// How many of the prompt's were there already when it first started.
     pub cached_tokens: Option<usize>,
     pub prefix: Prefix,
+    pub landmarks: Vec<usize>,
     pub sampling: Sampling,
-    prompt_len: usize,
+    pub shaper: Shaper,
+    /// `None` leaves it to the policy.
+    pub draft_width: Option<usize>,
+    pub bets: Bets,
+    /// The last audience of the trace that was told its history.
+    pub told_audience: Option<u64>,
     /// The length at which it ends.
     max_len: usize,
-    stop_tokens: Vec<u32>,
+    logprobs: Option<usize>,
+    /// Those so far, from the request for them until they are handed over.
+    prompt_logprobs: Option<Vec<Logprobs>>,
 }
 
 impl Sequence {
-    pub(super) fn new(id: RequestId, request: Request, max_model_len: usize) -> Self {
-        let Request { prompt, max_tokens, stop_tokens, sampling } = request;
-        let (prompt_len, max_len) =
-            (prompt.len(), prompt.len().saturating_add(max_tokens).min(max_model_len));
+    pub(super) fn new(id: RequestId, mut request: Request, limits: Limits) -> Self {
+        let prompt_len = request.prompt.len();
         Self {
             id,
-            tokens: prompt,
+            shaper: Shaper::new(&mut request, limits.vocab_size),
+            tokens: request.prompt,
+            prompt_len,
             cached: 0,
             cached_tokens: None,
             prefix: Prefix::default(),
-            sampling,
-            prompt_len,
-            max_len,
-            stop_tokens,
+            landmarks: request.landmarks,
+            sampling: request.sampling,
+            draft_width: request.draft_width,
+            bets: Bets::default(),
+            told_audience: None,
+            max_len: prompt_len.saturating_add(request.max_tokens).min(limits.max_model_len),
+            logprobs: request.logprobs.map(|ranked| ranked.min(limits.vocab_size)),
+            prompt_logprobs: request.prompt_logprobs.then(Vec::new),
         }
     }
 
@@ -54,29 +70,90 @@ impl Sequence {
         self.max_len - self.tokens.len()
     }
 
-    /// Takes the target's `samples`: one after the pending tokens, and one after each of `drafts`.
-    ///
-    /// A sample counts only if every draft before it equals the target's own sample there. So the
-    /// tokens are those that plain decoding would draw, at any temperature.
-    pub(super) fn accept(&mut self, drafts: &[u32], samples: &[u32]) -> Update {
-        let mut update = Update {
+    /// Whether every row of its prompt needs logits.
+    pub(super) fn scores_its_prompt(&self) -> bool {
+        self.prompt_logprobs.is_some()
+    }
+
+    /// How many of its first tokens may be taken from the cache. The last is always computed, for
+    /// its logits.
+    pub(super) fn reusable(&self) -> usize {
+        self.prompt_logprobs.as_ref().map_or(self.tokens.len() - 1, Vec::len)
+    }
+
+    /// The tokens of the prompt that the last of its next `rows` rows are to score.
+    pub(super) fn unscored(&self, rows: usize) -> &[u32] {
+        let Some(scored) = &self.prompt_logprobs else { return &[] };
+        let end = (self.cached + rows + 1).min(self.prompt_len);
+        &self.tokens[end.min(scored.len() + 1)..end]
+    }
+
+    /// How many of the likeliest tokens its rows list, if they are scored.
+    pub(super) fn ranked(&self) -> Option<usize> {
+        self.logprobs.or(self.scores_its_prompt().then_some(0))
+    }
+
+    /// One with no news.
+    pub(super) fn update(&self) -> Update {
+        Update {
             id: self.id,
             tokens: Vec::new(),
-            drafted: drafts.len(),
+            drafted: 0,
             accepted: 0,
             cached_tokens: self.cached_tokens.unwrap_or(0),
             finish: None,
-        };
-        for (index, &token) in samples.iter().enumerate() {
+            error: None,
+            logprobs: Vec::new(),
+            prompt_logprobs: Vec::new(),
+        }
+    }
+
+    /// Takes what the target drew in a pass over `rows` of its pending tokens and then `drafts`.
+    /// There is no update in the middle of a prompt.
+    pub(super) fn advance(
+        &mut self,
+        rows: usize,
+        drafts: &[u32],
+        mut drawn: Vec<Drawn>,
+    ) -> Option<Update> {
+        for Drawn { token, logprobs } in drawn.drain(..self.unscored(rows).len()) {
+            if token == NOT_FINITE {
+                return Some(Update { finish: Some(Finish::NotFinite), ..self.update() });
+            }
+            self.prompt_logprobs.get_or_insert_default().extend(logprobs);
+        }
+        if drawn.is_empty() {
+            self.cached += rows;
+            return None;
+        }
+        let update = self.accept(drafts, drawn);
+        if update.finish.is_some() {
+            return Some(update);
+        }
+        Some(match self.shaper.advance(&update.tokens) {
+            Ok(()) => update,
+            Err(error) => update.failed(error),
+        })
+    }
+
+    /// The target drew once after the pending tokens, and once after each of `drafts`.
+    ///
+    /// A draw counts only if every draft before it equals the target's own draw there. So the
+    /// tokens are those that plain decoding would give, at any temperature.
+    fn accept(&mut self, drafts: &[u32], drawn: Vec<Drawn>) -> Update {
+        let prompt_logprobs = self.prompt_logprobs.take().unwrap_or_default();
+        let mut update = Update { drafted: drafts.len(), prompt_logprobs, ..self.update() };
+        for (index, Drawn { token, logprobs }) in drawn.into_iter().enumerate() {
             if token == NOT_FINITE {
                 update.finish = Some(Finish::NotFinite);
                 break;
             }
             self.tokens.push(token);
             update.tokens.push(token);
+            update.logprobs.extend(logprobs.filter(|_| self.logprobs.is_some()));
             let agrees = drafts.get(index) == Some(&token);
             update.accepted += usize::from(agrees);
-            if self.stop_tokens.contains(&token) {
+            if self.shaper.stops_at(token) {
                 update.finish = Some(Finish::Stop);
             } else if self.room() == 0 {
                 update.finish = Some(Finish::Length);
@@ -100,8 +177,11 @@ mod tests {
         samples: &[u32],
     ) -> (Vec<u32>, usize, Option<Finish>) {
         let request = Request { stop_tokens: vec![9], ..Request::new(vec![1, 1], max_tokens) };
-        let mut sequence = Sequence::new(RequestId(0), request, 100);
-        let update = sequence.accept(drafts, samples);
+        let limits =
+            Limits { max_model_len: 100, vocab_size: 10, draft_width: 3, cache_tokens: 100 };
+        let mut sequence = Sequence::new(RequestId(0), request, limits);
+        let drawn = samples.iter().map(|&token| Drawn { token, logprobs: None }).collect();
+        let update = sequence.accept(drafts, drawn);
         assert_eq!(sequence.cached, 1 + update.tokens.len());
         (update.tokens, update.accepted, update.finish)
     }

@@ -6,8 +6,9 @@ use laguna_compiler::{Layout, Options};
 
 use crate::{Blueprint, LoadError};
 
-/// A verify pays for every distinct expert that its rows touch, so the widest is seldom fastest.
-const DEFAULT_DRAFT_WIDTH: u32 = 7;
+/// With adaptive width, the largest step has room for so many drafts of every sequence. A verify
+/// pays for every distinct expert that its rows touch, so more do not pay in a full batch.
+const USUAL_DRAFT_WIDTH: u32 = 7;
 const MAX_SEQUENCES: usize = 1024;
 
 /// Where rounding is allowed for speed. Sums, residuals and scores are f32 in both.
@@ -33,7 +34,8 @@ pub struct Settings {
     pub max_num_batched_tokens: usize,
     /// Requests that run at once; more wait.
     pub max_num_seqs: usize,
-    /// Drafts that each step verifies. By default 7, or the drafter's most if that is fewer.
+    /// Drafts that each step verifies. By default, in each step as many as are expected to give
+    /// the most tokens per second.
     pub num_speculative_tokens: Option<usize>,
     /// Tokens that the full-attention cache holds for all requests together; never fewer than
     /// `max_model_len`. By default it follows from the device's memory.
@@ -109,7 +111,7 @@ impl Settings {
                 drafter.max_width() as usize,
                 " for this drafter",
             )?,
-            (Some(drafter), None) => drafter.max_width().min(DEFAULT_DRAFT_WIDTH),
+            (Some(drafter), None) => drafter.max_width().min(USUAL_DRAFT_WIDTH),
             (None, None | Some(0)) => 0,
             (None, Some(_)) => {
                 return Err(LoadError(

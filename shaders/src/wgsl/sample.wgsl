@@ -5,6 +5,8 @@
 
 {% include "sortable" %}
 
+{% include "shaping" %}
+
 const VOCAB = {{ logits.width }}u;
 const SLICE = {{ slice }}u;
 const SLICES = {{ maxima.width }}u;
@@ -26,17 +28,22 @@ var<workgroup> masses: array<f32, THREADS>;
 var<workgroup> best_score: atomic<u32>;
 var<workgroup> best_token: atomic<u32>;
 
-struct Row { index: u32, largest: f32, temperature: f32, live_tokens: u32 }
+struct Row { index: u32, is_shaped: bool, largest: f32, temperature: f32, live_tokens: u32 }
 
-fn unsorted(key: u32) -> f32 { return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u)); }
+
 fn slice_key(row: u32, slice: u32) -> u32 { return {{ maxima.name }}[row * {{ maxima.stride }}u + {{ maxima.offset }}u + slice]; }
 fn live_token(index: u32) -> u32 { return live_slices[index / SLICE] * SLICE + index % SLICE; }
 fn log_weight(row: Row, key: u32) -> f32 { return max(unsorted(key) - row.largest, -1e30) / row.temperature; }
 fn weight(row: Row, key: u32) -> f32 { return exp(max(log_weight(row, key), -80.0)); }
 
 // Below every floor for an id past the vocabulary.
-fn token_key(row: u32, token: u32) -> u32 {
-    let bits = {{ logits.name }}[row * {{ logits.stride }}u + {{ logits.offset }}u + min(token, VOCAB - 1u)];
+fn token_key(row: Row, token: u32) -> u32 {
+    var bits: u32;
+    if row.is_shaped {
+        bits = {{ shaped.name }}[row.index * {{ shaped.stride }}u + {{ shaped.offset }}u + min(token, VOCAB - 1u)];
+    } else {
+        bits = {{ logits.name }}[row.index * {{ logits.stride }}u + {{ logits.offset }}u + min(token, VOCAB - 1u)];
+    }
     return select(0u, sortable(bits), token < VOCAB);
 }
 
@@ -58,7 +65,7 @@ fn find_floor(thread: u32, row: Row, items: u32, lowest: u32, needed: u32, units
             if items == COUNT_SLICES {
                 key = slice_key(row.index, index);
             } else {
-                key = token_key(row.index, live_token(index));
+                key = token_key(row, live_token(index));
             }
             if key >= lowest && (key & known) == prefix {
                 atomicAdd(&bins[(key >> shift) & 255u], select(1u, u32(weight(row, key) * units + 0.5), items == PROBABILITY));
@@ -118,7 +125,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         }
         return;
     }
-    var row = Row(workgroup.y, unsorted(top), select(temperature, 1.0, greedy), 0u);
+    var row = Row(workgroup.y, is_shaped(record), unsorted(top), select(temperature, 1.0, greedy), 0u);
 
     var lowest = select(MINUS_INFINITY + 1u, top, greedy);
     if cuts_by_count && top_k < SLICES {
@@ -145,7 +152,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
     if !greedy && top_p < 1.0 {
         var own = 0.0;
         for (var index = thread; index < row.live_tokens; index += THREADS) {
-            let key = token_key(row.index, live_token(index));
+            let key = token_key(row, live_token(index));
             own += select(0.0, weight(row, key), key >= lowest);
         }
         masses[thread] = own;
@@ -164,7 +171,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
     var own_token = NOT_FINITE;
     for (var index = thread; index < row.live_tokens; index += THREADS) {
         let token = live_token(index);
-        let key = token_key(row.index, token);
+        let key = token_key(row, token);
         if key >= lowest {
             let score = sortable(bitcast<u32>(log_weight(row, key) + select(gumbel(noise_key, token), 0.0, greedy)));
             if score > own_score {

@@ -2,4 +2,5 @@
 
 pub mod golden;
 pub mod kernels;
+pub mod shaping;
 pub mod speculation;

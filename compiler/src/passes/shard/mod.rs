@@ -232,11 +232,12 @@ impl Sharder<'_, '_> {
             Op::Binary(Binary::Add) => node.inputs.iter().all(partial),
             _ => false,
         };
-        if node.op == Op::Sample {
-            let logits = self.on_first_rank(node.inputs[0]);
+        if matches!(node.op, Op::Sample | Op::Score) {
+            let inputs: Vec<_> =
+                node.inputs.iter().map(|&input| self.on_first_rank(input)).collect();
             let place = (node.scope.as_str(), self.layout.card(stage, 0));
             return Value {
-                nodes: vec![self.new.push(Op::Sample, &[logits], place, &self.parts.resources)],
+                nodes: vec![self.new.push(node.op.clone(), &inputs, place, &self.parts.resources)],
                 is_partial: false,
             };
         }

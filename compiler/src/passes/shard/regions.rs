@@ -53,9 +53,12 @@ pub(super) fn cuts(
             Op::Store(cache) => {
                 kv_heads[region[id.index()]] = Some(resources.caches[cache.0].kv_heads)
             }
-            Op::Norm { .. } | Op::Embed(_) | Op::Concat | Op::Route { .. } | Op::Sample => {
-                whole[region[id.index()]] = true
-            }
+            Op::Norm { .. }
+            | Op::Embed(_)
+            | Op::Concat
+            | Op::Route { .. }
+            | Op::Sample
+            | Op::Score => whole[region[id.index()]] = true,
             _ => {}
         }
     }
@@ -95,7 +98,7 @@ fn regions(graph: &Graph) -> Vec<usize> {
     for (id, node) in graph.iter() {
         let tied = match node.op {
             // The sampler's input is gathered.
-            Op::Linear(_) | Op::ExpertLinear(_) | Op::Sample => &[],
+            Op::Linear(_) | Op::ExpertLinear(_) | Op::Sample | Op::Score => &[],
             Op::Combine => &node.inputs[..1],
             _ => &node.inputs[..],
         };

@@ -18,6 +18,11 @@ __device__ __forceinline__ const unsigned* output_record(const unsigned* step, u
     return step + step[{{ header.outputs_at }}] + output * {{ output.words }};
 }
 
+// Whether an output draws from other logits than the model's.
+__device__ __forceinline__ bool is_shaped(const unsigned* record) {
+    return (record[{{ output.mask_at }}] | record[{{ output.edits + 1 }}] | record[{{ output.own_edits + 1 }}]) != 0;
+}
+
 __device__ __forceinline__ float shuffle_float(float value, unsigned lane) {
     return __uint_as_float(shuffle(__float_as_uint(value), lane));
 }
@@ -69,6 +74,8 @@ __device__ __forceinline__ unsigned sortable(float value) {
     const unsigned bits = __float_as_uint(value);
     return bits > 0x80000000u ? ~bits : bits | 0x80000000u;
 }
+
+__device__ __forceinline__ float unsorted(unsigned key) { return __uint_as_float(key >= 0x80000000u ? key & 0x7fffffffu : ~key); }
 
 __device__ __forceinline__ float norm_scale(float squares, unsigned count, float eps) {
     return rsqrtf(squares / (float)count + eps);

@@ -18,8 +18,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= {{ state_bytes }}, "the slices' maxima come after this");
 
-__device__ __forceinline__ float unsorted(unsigned key) { return __uint_as_float(key >= 0x80000000u ? key & 0x7fffffffu : ~key); }
-
 // These two visit this thread's share of the keys at or above a floor, in rising order of id.
 struct EachSlice {
     const unsigned* slice_keys;
@@ -144,7 +142,7 @@ extern "C" __global__ void __launch_bounds__({{ most_threads }}, 1) sample({{ pa
     const float largest = unsorted(top);
 
     const EachSlice each_slice = {slice_keys, slices};
-    const EachToken each_token = {slice_keys, logits.row(row), slices, slice, vocab};
+    const EachToken each_token = {slice_keys, is_shaped(record) ? shaped.row(row) : logits.row(row), slices, slice, vocab};
     const auto log_weight = [&](unsigned key) { return (unsorted(key) - largest) / temperature; };
 
     unsigned lowest = greedy ? top : MINUS_INFINITY + 1;

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use laguna_compiler::config::ModelConfig;
 use laguna_compiler::format::{Float, Format};
 use laguna_compiler::plan::{Attention, BufferId, CacheHalf, Kernel, Plan, Pool};
-use laguna_compiler::step::{Output, PAGE, Row, Step};
+use laguna_compiler::step::{DRAWN, Edit, Edits, MOST_RANKED, Output, PAGE, Row, Step};
 use laguna_compiler::tensors::{Matrix, Role, VectorId};
 use laguna_compiler::{Layout, Model, Options, Program, Target, compile_shapes};
 
@@ -186,17 +186,39 @@ impl State {
         let mut rows =
             rng.choose_multiple(0..step.rows.len() as u32, self.plan.shape.outputs as usize);
         rng.shuffle(&mut rows);
-        let output = |row| Output {
+        random_outputs(&mut step, &rows, vocab, rng);
+        let words = step.encode(model.ropes());
+        self.cpu.words(BufferId::Step)[..words.len()].copy_from_slice(&words);
+    }
+}
+
+/// Outputs with every mixture of filters, masks, edits and scores.
+fn random_outputs(step: &mut Step, rows: &[u32], vocab: u32, rng: &mut Rng) {
+    let edits = |step: &mut Step, count: usize, rng: &mut Rng| {
+        let mut tokens = rng.choose_multiple(0..vocab, count);
+        tokens.sort_unstable();
+        let edit = |token| Edit::new(token, rng.bool(), 8.0 * rng.f32() - 4.0);
+        step.push_edits(&tokens.into_iter().map(edit).collect::<Vec<_>>())
+    };
+    let shared = edits(step, vocab as usize / 2, rng);
+    for &row in rows {
+        let mask: Vec<u32> = (0..vocab.div_ceil(32)).map(|_| rng.u32(..) | 1).collect();
+        let output = Output {
             row,
             temperature: [0.0, 0.3, 1.0, 2.0][rng.usize(..4)],
             top_k: [0, 1, 2, 20, 500][rng.usize(..5)],
             top_p: [1.0, 0.9, 0.3][rng.usize(..3)],
             min_p: [0.0, 0.1][rng.usize(..2)],
             noise_key: [rng.u32(..), rng.u32(..)],
+            mask_at: if rng.u8(..3) == 0 { step.push_mask(&mask) } else { 0 },
+            edits: if rng.u8(..3) == 0 { shared } else { Edits::default() },
+            own_edits: edits(step, [0, 0, 15][rng.usize(..3)], rng),
+            // Exact products, so that it does not matter whether a device fuses the addition.
+            repetition: [2.0, 0.5],
+            scores: [0, 1, 4, MOST_RANKED.min(vocab) + 1][rng.usize(..4)],
+            scored: if rng.bool() { DRAWN } else { rng.u32(..vocab) },
         };
-        step.outputs = rows.into_iter().map(output).collect();
-        let words = step.encode(model.ropes());
-        self.cpu.words(BufferId::Step)[..words.len()].copy_from_slice(&words);
+        step.outputs.push(output);
     }
 }
 

@@ -142,6 +142,7 @@ impl Buffers {
             Kernel::Group(kernel) => routing::group(kernel, &inputs, &mut out),
             Kernel::SliceMax(kernel) => sample::slice_max(kernel, &inputs, &mut out),
             Kernel::Sample(kernel) => sample::sample(kernel, &inputs, &mut out),
+            Kernel::Score(kernel) => sample::score(kernel, &inputs, &mut out),
             Kernel::Exchange(_) => unreachable!("one card exchanges nothing"),
         }
         self.0.extend(out.0);

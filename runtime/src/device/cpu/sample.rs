@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use laguna_compiler::plan::{Sample, Slices};
-use laguna_compiler::step::{NOT_FINITE, Output};
+use laguna_compiler::plan::{Sample, Score, Slices};
+use laguna_compiler::step::{DRAWN, NOT_FINITE, Output, StepView};
 use rayon::prelude::*;
 
 use super::{Buffers, Inputs};
@@ -21,19 +21,75 @@ fn is_broken(logit: f32) -> bool {
 
 pub(super) fn slice_max(slices: &Slices, inputs: &Inputs, out: &mut Buffers) {
     let key = |&logit: &f32| if is_broken(logit) { u32::MAX } else { sortable(logit) };
-    for row in 0..inputs.active(slices.rows) {
-        let logits = inputs.buffers.row::<f32>(slices.logits, row).chunks(slices.slice as usize);
-        for (largest, slice) in out.row_mut::<u32>(slices.maxima, row).iter_mut().zip(logits) {
-            *largest = slice.iter().map(key).max().unwrap_or(0);
+    let maxima = |logits: &[f32]| -> Vec<u32> {
+        let slices = logits.chunks(slices.slice as usize);
+        slices.map(|slice| slice.iter().map(key).max().unwrap_or(0)).collect()
+    };
+    for (row, output) in inputs.step.outputs.iter().enumerate() {
+        let logits = inputs.buffers.row::<f32>(slices.logits, row);
+        let found = if output.is_shaped() {
+            let shaped = out.row_mut::<f32>(slices.shaped, row);
+            shape(logits, output, &inputs.step, shaped);
+            maxima(shaped)
+        } else {
+            maxima(logits)
+        };
+        out.row_mut::<u32>(slices.maxima, row).copy_from_slice(&found);
+    }
+}
+
+/// A logit that is not finite stays as it is, so that no mask can hide a broken row.
+fn shape(logits: &[f32], output: &Output, step: &StepView, shaped: &mut [f32]) {
+    shaped.copy_from_slice(logits);
+    for edit in [output.edits, output.own_edits].into_iter().flat_map(|list| step.edits(list)) {
+        let logit = logits[edit.token() as usize];
+        let factor = if edit.is_seen() { output.repetition[usize::from(logit > 0.0)] } else { 1.0 };
+        shaped[edit.token() as usize] = logit.mul_add(factor, edit.addend);
+    }
+    for (token, logit) in (0..).zip(shaped) {
+        if logit.is_finite() && !step.allows(output, token) {
+            *logit = f32::NEG_INFINITY;
         }
     }
+}
+
+pub(super) fn score(score: &Score, inputs: &Inputs, out: &mut Buffers) {
+    let rows = out.get_mut::<u32>(score.out.buffer).par_chunks_mut(score.out.stride as usize);
+    rows.zip(inputs.step.outputs).enumerate().for_each(|(row, (stored, output))| {
+        let drawn = inputs.buffers.row::<u32>(score.tokens, row)[0];
+        if output.scores == 0 || drawn == NOT_FINITE {
+            return;
+        }
+        let logits = inputs.buffers.row::<f32>(score.logits, row);
+        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let mass: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
+        let logprob = |token: u32| {
+            (logits[token as usize] - largest - mass.ln() as f32).max(Score::LOWEST).to_bits()
+        };
+        let stored = &mut stored[score.out.offset as usize..];
+        stored[0] = logprob(if output.scored == DRAWN { drawn } else { output.scored });
+        let ranked = likeliest(logits, output.scores as usize - 1);
+        for (pair, token) in stored[1..].chunks_mut(2).zip(ranked) {
+            pair.copy_from_slice(&[token, logprob(token)]);
+        }
+    });
+}
+
+fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
+    let Some(last) = count.checked_sub(1) else { return Vec::new() };
+    let rank = |&token: &u32| (Reverse(sortable(logits[token as usize])), token);
+    let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
+    tokens.select_nth_unstable_by_key(last, rank);
+    tokens.truncate(count);
+    tokens.sort_unstable_by_key(rank);
+    tokens
 }
 
 pub(super) fn sample(sample: &Sample, inputs: &Inputs, out: &mut Buffers) {
     let rows = out.get_mut::<u32>(sample.out.buffer).par_chunks_mut(sample.out.stride as usize);
     rows.zip(inputs.step.outputs).enumerate().for_each(|(row, (stored, output))| {
-        stored[sample.out.offset as usize] =
-            draw(inputs.buffers.row(sample.slices.logits, row), output);
+        let logits = if output.is_shaped() { sample.slices.shaped } else { sample.slices.logits };
+        stored[sample.out.offset as usize] = draw(inputs.buffers.row(logits, row), output);
     });
 }
 

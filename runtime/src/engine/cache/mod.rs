@@ -53,7 +53,7 @@ pub(super) struct Pages {
     reused: usize,
     published: usize,
     /// Lengths at which a later request is likely to branch off.
-    landmarks: Vec<usize>,
+    pub landmarks: Vec<usize>,
 }
 
 impl Pages {
@@ -92,16 +92,17 @@ impl Cache {
         Some(Pages { table_at: self.free_tables.pop()?, ..Pages::default() })
     }
 
-    /// Starts a sequence on the longest cached prefix of all but the last of `tokens`, with
+    /// Starts a sequence on the longest cached prefix of the first `reusable` of `tokens`, with
     /// full-attention pages for the rest, if `spare` more are then still free.
     pub(super) fn open(
         &mut self,
         tokens: &[u32],
+        reusable: usize,
         prefix: &mut Prefix,
         spare: usize,
     ) -> Option<Pages> {
         self.free_tables.last()?;
-        let hashes = self.hashes(&tokens[..tokens.len() - 1], prefix);
+        let hashes = self.hashes(&tokens[..reusable], prefix);
         let (matched, reused) = self.longest_match(hashes);
         let found = |pool: usize, pages: Range<usize>| -> Vec<u32> {
             hashes[pages].iter().filter_map(|&hash| self.pools[pool].find(hash)).collect()

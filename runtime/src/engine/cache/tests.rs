@@ -29,7 +29,7 @@ fn text(runs: &[Range<u32>]) -> Vec<u32> {
 /// Takes a request through the cache as the engine would, and gives the positions that it reused.
 fn serve(cache: &mut Cache, prompt: &[u32], reply: &[u32]) -> usize {
     let (tokens, mut prefix) = ([prompt, reply].concat(), Prefix::default());
-    let mut pages = cache.open(prompt, &mut prefix, 0).unwrap();
+    let mut pages = cache.open(prompt, prompt.len() - 1, &mut prefix, 0).unwrap();
     let (reused, mut length) = (pages.reused(), pages.reused());
     while length < tokens.len() {
         length = if length < prompt.len() { prompt.len().min(length + 64) } else { length + 1 };
@@ -86,7 +86,7 @@ fn the_oldest_prefix_gives_way_from_its_end() {
 fn a_sequence_that_cannot_grow_takes_nothing() {
     let mut cache = cache([4, 8]);
     let open = |cache: &mut Cache, length, spare| {
-        cache.open(&vec![1; length], &mut Prefix::default(), spare)
+        cache.open(&vec![1; length], length - 1, &mut Prefix::default(), spare)
     };
     let (mut first, second) = (open(&mut cache, 32, 0).unwrap(), open(&mut cache, 17, 0).unwrap());
     assert_ne!(first.table_at, second.table_at);

@@ -1,0 +1,173 @@
+//! The policy against simulated text, with costs from tables in place of a clock.
+
+use fastrand::Rng;
+
+use super::*;
+
+/// Milliseconds of each pass at some row counts, between which they grow evenly.
+struct Curves {
+    name: &'static str,
+    draft: &'static [(usize, f64)],
+    verify: &'static [(usize, f64)],
+}
+
+/// Modelled on figures published for XS 2.1 on an RTX 3090, and continued to large batches.
+const GPU: Curves = Curves {
+    name: "a modelled GPU",
+    draft: &[(1, 2.7), (16, 3.0), (128, 6.0)],
+    verify: &[(1, 6.5), (6, 11.8), (8, 13.5), (16, 19.0), (32, 30.0), (128, 80.0)],
+};
+
+const CURVES: [Curves; 1] = [GPU];
+
+fn cost(curve: &[(usize, f64)], rows: usize) -> f64 {
+    let pair = curve.windows(2).find(|pair| pair[1].0 >= rows).unwrap();
+    let ((fewer, low), (more, high)) = (pair[0], pair[1]);
+    (low + (high - low) * (rows as f64 - fewer as f64) / (more - fewer) as f64) / 1000.0
+}
+
+/// At a position: the chance that a draft of it is right, and the drafter's confidence.
+type Text = fn(u32) -> (f64, f32);
+
+const PREDICTABLE: Text = |_| (0.95, 0.9);
+const UNPREDICTABLE: Text = |_| (0.2, 0.2);
+const SURE_AND_WRONG: Text = |_| (0.0, 0.9);
+const MIXED: Text = |at| if at / 40 % 3 == 0 || at % 11 == 0 { (0.3, 0.3) } else { (0.98, 0.97) };
+
+struct Simulation<'a> {
+    curves: &'a Curves,
+    policy: Policy,
+    /// Each sequence's length. The token at a position is that position.
+    sequences: Vec<(u32, Bets)>,
+    rng: Rng,
+    /// By which every cost is multiplied.
+    slowdown: f64,
+    drafting_steps: usize,
+}
+
+impl<'a> Simulation<'a> {
+    fn new(curves: &'a Curves, sequences: u32) -> Self {
+        Self {
+            curves,
+            policy: Policy::default(),
+            sequences: (0..sequences).map(|index| (17 * index, Bets::default())).collect(),
+            rng: Rng::with_seed(1),
+            slowdown: 1.0,
+            drafting_steps: 0,
+        }
+    }
+
+    /// Tokens per second over `steps` steps.
+    fn run(&mut self, text: Text, fixed: Option<usize>, steps: usize) -> f64 {
+        let (tokens, seconds): (Vec<_>, Vec<_>) =
+            (0..steps).map(|_| self.step(text, fixed)).unzip();
+        tokens.iter().sum::<usize>() as f64 / seconds.iter().sum::<f64>()
+    }
+
+    fn step(&mut self, text: Text, fixed: Option<usize>) -> (usize, f64) {
+        let count = self.sequences.len();
+        let rooms = vec![15; count];
+        let situation =
+            Situation { sequences: count, target_rows: count, rooms, ..Default::default() };
+        let mut intent = fixed.is_none().then(|| self.policy.intend(&situation));
+        let depth = intent.as_ref().map(|intent| intent.depth).or(fixed).unwrap();
+        let mut draft = |position: u32| {
+            let (chance, confidence) = text(position);
+            Draft { token: if self.rng.f64() < chance { position } else { u32::MAX }, confidence }
+        };
+        let blocks: Vec<Vec<Draft>> = (self.sequences.iter())
+            .map(|&(length, _)| (length..).take(depth).map(&mut draft).collect())
+            .collect();
+        let widths = match &mut intent {
+            Some(intent) => {
+                let blocks: Vec<&[Draft]> = blocks.iter().map(Vec::as_slice).collect();
+                self.policy.choose(&situation, intent, &blocks)
+            }
+            None => vec![depth; count],
+        };
+
+        let mut gained = 0;
+        for (((length, bets), block), &width) in self.sequences.iter_mut().zip(&blocks).zip(&widths)
+        {
+            let accepted =
+                block[..width].iter().take_while(|draft| draft.token != u32::MAX).count();
+            let tokens: Vec<u32> = (*length..).take(accepted + 1).collect();
+            self.policy.odds.settle(bets, block, &tokens);
+            (*length, gained) = (*length + tokens.len() as u32, gained + tokens.len());
+        }
+        self.drafting_steps += usize::from(depth > 0);
+        let rows = [situation.drafter_rows_at(depth), count + widths.iter().sum::<usize>()];
+        let draft = if depth > 0 { cost(self.curves.draft, rows[0]) } else { 0.0 };
+        let seconds = [draft, cost(self.curves.verify, rows[1])].map(|cost| cost * self.slowdown);
+        // As a clock would see them: with jitter, and now and then a stall.
+        let [draft, verify] = seconds.map(|seconds| {
+            seconds * if self.rng.u8(..50) == 0 { 5.0 } else { 0.9 + 0.2 * self.rng.f64() }
+        });
+        self.policy.record(&situation, (rows[0], draft), (rows[1], verify));
+        (gained, seconds[0] + seconds[1])
+    }
+}
+
+fn best_fixed(curves: &Curves, sequences: u32, text: Text) -> f64 {
+    let rate = |width| Simulation::new(curves, sequences).run(text, Some(width), 3000);
+    (0..=15).map(rate).fold(0.0, f64::max)
+}
+
+#[test]
+fn from_a_cold_start_it_comes_within_5_percent_of_the_best_fixed_width() {
+    let loads = CURVES.iter().map(|curves| (curves, 1)).chain([(&GPU, 3), (&GPU, 8)]);
+    for (curves, sequences) in loads {
+        for (index, text) in
+            [PREDICTABLE, UNPREDICTABLE, SURE_AND_WRONG, MIXED].into_iter().enumerate()
+        {
+            let adaptive = Simulation::new(curves, sequences).run(text, None, 3000);
+            let share = adaptive / best_fixed(curves, sequences, text);
+            println!("{}, {sequences} sequences, text {index}: {share:.3}", curves.name);
+            assert!(share >= 0.95);
+        }
+    }
+}
+
+#[test]
+fn on_mixed_text_it_beats_every_fixed_width() {
+    let adaptive = Simulation::new(&GPU, 1).run(MIXED, None, 3000);
+    assert!(adaptive > 1.05 * best_fixed(&GPU, 1, MIXED));
+}
+
+#[test]
+fn it_stops_drafting_warns_probes_and_starts_again() {
+    let mut simulation = Simulation::new(&GPU, 1);
+    simulation.run(PREDICTABLE, None, 300);
+    assert!(!simulation.policy.odds.has_warned());
+
+    simulation.run(SURE_AND_WRONG, None, 2000);
+    assert!(simulation.policy.odds.has_warned());
+    simulation.drafting_steps = 0;
+    simulation.run(SURE_AND_WRONG, None, 1000);
+    assert!((1..50).contains(&simulation.drafting_steps), "{}", simulation.drafting_steps);
+
+    simulation.run(PREDICTABLE, None, 1000);
+    assert!(simulation.run(PREDICTABLE, None, 3000) >= 0.95 * best_fixed(&GPU, 1, PREDICTABLE));
+}
+
+#[test]
+fn a_machine_that_changes_its_speed_does_not_mislead_it() {
+    for text in [PREDICTABLE, UNPREDICTABLE] {
+        for slowdown in [0.25, 4.0] {
+            let mut simulation = Simulation::new(&GPU, 1);
+            simulation.run(text, None, 300);
+            simulation.slowdown = slowdown;
+            let share = slowdown * simulation.run(text, None, 1500) / best_fixed(&GPU, 1, text);
+            assert!(share >= 0.95, "{slowdown}: {share}");
+        }
+    }
+}
+
+#[test]
+fn no_sequence_is_given_more_drafts_than_it_has_room_for() {
+    let mut simulation = Simulation::new(&GPU, 2);
+    simulation.run(PREDICTABLE, None, 200);
+    let situation = |rooms| Situation { sequences: 2, target_rows: 2, rooms, ..Default::default() };
+    assert_eq!(simulation.policy.intend(&situation(vec![0, 0])).reason, Reason::NoRoom);
+    assert_eq!(simulation.policy.intend(&situation(vec![2, 0])).depth, 2);
+}
