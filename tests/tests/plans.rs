@@ -37,8 +37,8 @@ fn weight_bytes_read(plan: &Plan) -> f64 {
 fn a_one_row_step_of_s_takes_ten_launches_a_layer() {
     let plan =
         program(&config("s-2.1-w8a16"), None, &Target::DESKTOP, &[1], |_| {}).plans.remove(0);
-    // The embedding, a dense layer, 47 sparse ones, the head and the sampler; at the full context.
-    assert_eq!(plan.launches.len(), 1 + 7 + 47 * 10 + 3);
+    // The embedding, a dense layer, 47 sparse ones, the head, the sampler and scores; at full context.
+    assert_eq!(plan.launches.len(), 1 + 7 + 47 * 10 + 4);
     assert!(plan.launches.len() <= 10 * 48 + 8);
     assert_eq!((weight_bytes_read(&plan) / 1e7).round(), 1212.0);
 }
@@ -174,7 +174,7 @@ fn generated_wgsl() {
             .into_iter()
             .map(|shader| (shader.name, shader.source))
             .collect();
-    assert_eq!(by_template.len(), 10);
+    assert_eq!(by_template.len(), 11);
     for (name, source) in by_template {
         insta::assert_snapshot!(format!("{name}.wgsl"), source);
     }

@@ -99,7 +99,7 @@ pub fn check_random_shapes(setup: Setup, first_seed: u64, count: u64) -> Option<
         findings.extend(assert_agree(setup, &random_case(seed))?);
     }
     let kernels: BTreeSet<&str> = findings.iter().map(|finding| finding.kernel).collect();
-    assert_eq!(kernels.len(), 10, "not every kernel ran: {kernels:?}");
+    assert_eq!(kernels.len(), 11, "not every kernel ran: {kernels:?}");
     for kernel in ["experts", "map"] {
         let overflows_f16 = |finding: &Finding| finding.kernel == kernel && finding.peak > 65_504.0;
         assert!(findings.iter().any(overflows_f16), "no outlier reached {kernel}");
