@@ -27,6 +27,7 @@ mod dummy;
 mod engine;
 #[cfg(feature = "hub")]
 mod hub;
+mod repack;
 #[doc(hidden)]
 pub mod trace;
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use laguna_compiler::Tiling;
-use laguna_compiler::format::Format;
+use laguna_compiler::format::{COLUMN_ALIGNMENT, Codes, Field, Format, Quantised};
 use laguna_compiler::plan::Access::{Read, Write};
 use laguna_compiler::plan::{Embed, Family, Matmul, TileSource, Weights};
 use serde_json::{Value, json};
@@ -25,8 +25,8 @@ pub(crate) fn embed(embed: &Embed, tiling: &Tiling) -> Specialised {
 pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
     let Weights { columns, parts } = &matmul.weights;
     // This sets the order of a dot product's sum, so it must not depend on the number of rows.
-    let most_words = parts.iter().map(|part| code_words(part.format, *columns)).max().unwrap_or(1);
-    let lanes = tiling.lanes.min(most_words.next_power_of_two());
+    let chunks = parts.iter().map(|part| columns.div_ceil(chunk_columns(part.format)));
+    let lanes = tiling.lanes.min(chunks.max().unwrap_or(1).next_power_of_two());
     let (template, threads, block) = match matmul.family {
         Family::Decode => ("matmul_decode", tiling.threads, 4 * tiling.threads / lanes),
         Family::Prefill => ("matmul_prefill", PREFILL_THREADS, PREFILL_BLOCK),
@@ -64,9 +64,9 @@ pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
     binder.finish(template, matmul.rows, threads, [blocks, tiles, 1], values)
 }
 
-/// The 16-byte words that hold a row's codes.
-fn code_words(format: Format, columns: u32) -> u32 {
-    (columns * format.bits()).div_ceil(128)
+/// The columns that a thread loads at once: a 16-byte word of wide codes, or 32 narrow ones.
+fn chunk_columns(format: Format) -> u32 {
+    if format.bits() < 8 { COLUMN_ALIGNMENT } else { 128 / format.bits() }
 }
 
 /// The `sources` and `parts` of the templates, and how many blocks of `block` rows they make.
@@ -107,24 +107,41 @@ fn weights(binder: &mut Binder, weights: &Weights, block: u32) -> (Value, u32) {
 
 fn source(name: String, format: Format, columns: u32) -> Value {
     let layout = format.row_layout(columns);
-    let int = match format {
-        Format::Float(_) => Value::Null,
-        Format::Int(int) => json!({
-            "words_per_group": code_words(format, int.group),
-            "scale": int.scale.to_string(),
-            "scale_bytes": int.scale.bytes(),
-            "scales_at": layout.scales_at,
-            "zero_points": int.zero_points,
-            "zeros_at": layout.zeros_at,
-        }),
-    };
     json!({
         "name": name,
         "format": format.to_string(),
         "bits": format.bits(),
-        "quads": 32 / format.bits(),
-        "words": code_words(format, columns),
-        "row_words": layout.bytes / 16,
-        "int": int,
+        "quads": chunk_columns(format) / 4,
+        "chunks": columns.div_ceil(chunk_columns(format)),
+        "code_words": layout.code_bytes / 16,
+        "high_at": layout.high_at / 4,
+        "side_quarters": layout.side_bytes / 4,
+        "extras_bit": layout.extras_at * 8,
+        "quantised": match format {
+            Format::Float(_) => Value::Null,
+            Format::Quantised(quantised) => describe(quantised),
+        },
     })
+}
+
+fn describe(quantised: Quantised) -> Value {
+    let field = |field: Field| json!({ "bits": field.bits, "columns": field.columns, "straddles": field.straddles() });
+    let mut values = json!({
+        "planes": quantised.planes(),
+        "zero": quantised.zero(),
+        "minimums": quantised.has_minimums(),
+        "scale": field(quantised.scale_field()),
+        "extra": quantised.extra_field().map(field),
+        "codes": quantised.codes.kind(),
+        "scales": quantised.scales.kind(),
+    });
+    if let Codes::Table(codebook) = quantised.codes {
+        // The levels become codes of 8 bits, four to a word.
+        let (levels, step) = codebook.levels();
+        let codes = levels.map(|level| level.cast_unsigned() ^ 0x80);
+        values["table"] =
+            codes.as_chunks().0.iter().map(|&four| u32::from_le_bytes(four)).collect();
+        (values["zero"], values["step"]) = (0x80.into(), step.into());
+    }
+    values
 }

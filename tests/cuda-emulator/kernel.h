@@ -125,12 +125,14 @@ inline unsigned pack_f16(float first, float second) {
 
 inline float widen_f16(unsigned bits) { return emulated::f16_to_float(bits); }
 inline unsigned subtract_bf16x2(unsigned a, unsigned b) { return emulated::subtract_bf16x2(a, b); }
+inline unsigned multiply_bf16x2(unsigned a, unsigned b) { return emulated::multiply_bf16x2(a, b); }
 
 inline unsigned permute_bytes(unsigned a, unsigned b, unsigned selector) {
     return emulated::permute_bytes(a, b, selector);
 }
 
 inline float mul(float a, float b) { return a * b; }
+inline float divide(float a, float b) { return a * (1.0f / b); }
 inline unsigned char* dynamic_shared() { return emulated::dynamic_shared; }
 
 // How the emulator calls the kernel.

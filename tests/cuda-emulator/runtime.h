@@ -51,6 +51,7 @@ float f16_to_float(unsigned short bits);
 unsigned short float_to_f16(float value);
 unsigned pack_bf16(float low, float high);
 unsigned subtract_bf16x2(unsigned a, unsigned b);
+unsigned multiply_bf16x2(unsigned a, unsigned b);
 unsigned permute_bytes(unsigned a, unsigned b, unsigned selector);
 
 }  // namespace emulated

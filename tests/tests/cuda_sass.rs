@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use laguna_compiler::format::{Float, Format, Quantised};
+use laguna_compiler::format::{Float, Format};
 use laguna_compiler::plan::{Family, Kernel, Plan};
 use laguna_compiler::tensors::Role;
 use laguna_compiler::{Layout, Options, compile_shapes};
@@ -19,12 +19,12 @@ const H100: Card =
 
 /// The plans of S with its drafter, whole and cut as a rig would cut it, and of XS with 4-bit experts and an f32 cache.
 fn real_plans(card: &Card) -> Vec<Plan> {
-    let int4 = Quantised { bits: 4, group: 32, scale: Float::Bf16, zero_points: true };
+    let int4 = Format::int(4, 32, Float::Bf16, true);
     let models = [
         ("s-2.1-w8a16", Some(config("s-2.1-dflash")), None, Float::F16, 1),
         ("s-2.1-w8a16", Some(config("s-2.1-dflash")), None, Float::F16, 4),
         ("s-2.1-w8a16", Some(config("s-2.1-dflash")), None, Float::F16, 8),
-        ("xs-2.1", None, Some(Format::Int(int4)), Float::F32, 1),
+        ("xs-2.1", None, Some(int4), Float::F32, 1),
     ];
     let plans = models.map(|(name, drafter, expert_format, cache_element, tensor)| {
         let (blueprint, mut formats) =

@@ -1,10 +1,10 @@
 //! The forms of the CUDA kernels that only larger shapes select, on the emulator against the CPU.
 
-use laguna_compiler::format::{Float, Format, Quantised};
+use laguna_compiler::format::{Float, Format};
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
 use laguna_runtime::device::check::{self, Case};
-use laguna_tests::checks::kernels::assert_agree;
+use laguna_tests::checks::kernels::{assert_agree, check_each_format};
 use laguna_tests::{Setup, exhaustive, on_emulator};
 use serde_json::{Value, json};
 
@@ -24,7 +24,7 @@ fn one_layer(changes: Value) -> Value {
 }
 
 fn int(bits: u32, zero_points: bool) -> Format {
-    Format::Int(Quantised { bits, group: 32, scale: Float::Bf16, zero_points })
+    Format::int(bits, 32, Float::Bf16, zero_points)
 }
 
 /// These matmuls have a block for each of the 82 multiprocessors even at 32 rows a warp.
@@ -34,18 +34,32 @@ fn matmuls_that_give_a_warp_two_tiles_of_weights() {
         "hidden_size": 672, "vocab_size": 2700,
         "moe_intermediate_size": 200, "shared_expert_intermediate_size": 200,
     }));
-    let format = |matrix: &Matrix| match matrix.module.contains(".experts.") {
-        true if matrix.module.ends_with("down_proj") => int(8, false),
-        true => int(4, true),
-        false => Format::Float(Float::Bf16),
-    };
     let checks = |kernel: &Kernel| matches!(kernel, Kernel::Matmul(matmul) if matmul.experts.is_some() || matmul.rows.outputs);
+    let mut formats = vec![[int(4, true), int(8, false)]];
+    if exhaustive() {
+        formats.extend(Format::NAMED.as_chunks().0.iter().map(|[(_, a), (_, b)]| [*a, *b]));
+    }
     on_emulator(&[], || {
-        let decode = Case::new("decode", config.clone(), Family::Decode, Some(0..11));
-        let prefill = Case::new("prefill", config.clone(), Family::Prefill, Some(0..70));
-        for case in [decode, Case { rows: 256, ..prefill }] {
-            assert_agree(Setup::CUDA, &Case { format: Box::new(format), checks, ..case });
+        for &[gate_and_up, down] in &formats {
+            let format = move |matrix: &Matrix| match matrix.module.contains(".experts.") {
+                true if matrix.module.ends_with("down_proj") => down,
+                true => gate_and_up,
+                false => Format::Float(Float::Bf16),
+            };
+            let decode = Case::new("decode", config.clone(), Family::Decode, Some(0..11));
+            let prefill = Case::new("prefill", config.clone(), Family::Prefill, Some(0..70));
+            for case in [decode, Case { rows: 256, ..prefill }] {
+                assert_agree(Setup::CUDA, &Case { format: Box::new(format), checks, ..case });
+            }
         }
+    });
+}
+
+#[test]
+fn each_weight_format() {
+    on_emulator(&[], || {
+        check_each_format(Setup::CUDA, Family::Decode)?;
+        check_each_format(Setup::CUDA, Family::Prefill)
     });
 }
 

@@ -5,7 +5,9 @@ use fastrand::Rng;
 use laguna_compiler::Tiling;
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_runtime::device::check::Case;
-use laguna_tests::checks::kernels::{assert_agree, check_random_shapes, random_config};
+use laguna_tests::checks::kernels::{
+    assert_agree, check_each_format, check_random_shapes, random_config,
+};
 use laguna_tests::{Setup, best_adapter, skip};
 use serde_json::json;
 
@@ -25,6 +27,12 @@ fn random_shapes_with_subgroups() {
     let Some(size) = adapter.subgroup_size() else { return skip("the adapter has no subgroups") };
     let tiling = Tiling { subgroups: true, lanes: size.min(Tiling::GPU.lanes), ..Tiling::GPU };
     check_random_shapes(Setup { tiling: Some(tiling), ..Setup::WGPU }, 210, 2);
+}
+
+#[test]
+fn each_weight_format_in_portable_tiles_of_a_real_gpu() {
+    check_each_format(Setup::GPU_TILES, Family::Decode);
+    check_each_format(Setup::GPU_TILES, Family::Prefill);
 }
 
 /// Past the 65,535 loop iterations after which Debian's lavapipe stops an invocation.

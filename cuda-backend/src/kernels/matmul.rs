@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use laguna_compiler::format::{COLUMN_ALIGNMENT, Format};
+use laguna_compiler::format::{
+    COLUMN_ALIGNMENT, Codes, Field, Float, Format, Quantised, RowLayout,
+};
 use laguna_compiler::plan::{BufferId, Embed, Family, Matmul, TileSource, View, Weights};
 use serde_json::{Value, json};
 
@@ -76,9 +78,12 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
     let (template, shared_bytes) = match matmul.family {
         Family::Decode => ("matmul_decode", WARPS * ring_bytes),
         Family::Prefill => {
-            // Two units of activations, each as a high and a low plane of bf16; at the end, the sums.
+            // Two units of activations, each as a high and a low plane of bf16, with two totals for
+            // each token if there are minimums; at the end, the sums.
             let tokens = 8 * shape.token_tiles;
-            let activation_bytes = 2 * 2 * tokens * COLUMN_ALIGNMENT * 2;
+            let has_minimums = |format: &Format| matches!(format, Format::Quantised(quantised) if quantised.has_minimums());
+            let total_bytes = if formats.iter().any(has_minimums) { 2 * 4 } else { 0 };
+            let activation_bytes = 2 * tokens * (2 * COLUMN_ALIGNMENT * 2 + total_bytes);
             let result_bytes = 4 * tokens * (shape.block_rows() + 4);
             ("matmul_prefill", result_bytes.max(WARPS * ring_bytes + activation_bytes))
         }
@@ -159,28 +164,58 @@ impl Shape {
     /// A stage is about 2 KiB of codes: a cache line of each of 16 rows, or half of one of 32.
     /// Three such stages leave room for two or three blocks on an SM of sm_86.
     fn ring(&self, format: Format) -> Ring {
-        let row_bytes = if self.warp_tiles == 1 { 128 } else { 64 };
-        let unit_bytes = COLUMN_ALIGNMENT * format.bits() / 8;
-        let stage_units = (row_bytes / unit_bytes).max(1);
-        let field_words = match format {
-            Format::Float(_) => 0,
-            Format::Int(int) => 1 + u32::from(int.zero_points),
+        let (rows, row_bytes) = (16 * self.warp_tiles, 128 / self.warp_tiles);
+        let (planes, side_words) = match format {
+            Format::Float(_) => ([format.bits(), 0], 0),
+            Format::Quantised(quantised) => (quantised.planes(), side_words(quantised)),
         };
-        // A stage of 4-bit codes keeps prefill busy for long, and its scales take much room.
-        let stages = if self.family == Family::Prefill && format.bits() == 4 { 2 } else { 3 };
-        let rows = 16 * self.warp_tiles;
-        let stage_bytes = stage_units * ((rows + 1) * unit_bytes + rows * 4 * field_words);
+        let unit_bytes = planes.map(|bits| COLUMN_ALIGNMENT * bits / 8);
+        let stage_units = (row_bytes / unit_bytes[0].max(16)).max(1);
+        let stage_bytes =
+            stage_units * ((rows + 1) * (unit_bytes[0] + unit_bytes[1]) + rows * 4 * side_words);
+        // A stage of narrow codes keeps prefill busy for long, and its side data takes much room.
+        let two_do = self.family == Family::Prefill || stage_bytes > 4 << 10;
+        let stages = if format.bits() < 8 && two_do { 2 } else { 3 };
         Ring { stage_units, stages, bytes: stages * stage_bytes }
     }
 }
 
-/// The arguments of the templates' `Format`.
+/// The words that a stage keeps for each 32 columns of a row: the more of those that hold its
+/// fields, and of the scales and minimums that are made from them.
+fn side_words(quantised: Quantised) -> u32 {
+    let copied = 1
+        + u32::from(quantised.extra_field().is_some())
+        + u32::from(quantised.scale_field().straddles());
+    copied.max(COLUMN_ALIGNMENT.div_ceil(quantised.group) << u32::from(quantised.has_minimums()))
+}
+
+/// What the templates' `Format` is made from.
 fn describe(format: Format) -> Value {
-    let (float, group, zero_points) = match format {
-        Format::Float(float) => (float, 0, false),
-        Format::Int(int) => (int.scale, int.group, int.zero_points),
+    let quantised = match format {
+        Format::Float(float) => return json!({ "float": float.name(), "bits": format.bits() }),
+        Format::Quantised(quantised) => quantised,
     };
-    json!({ "bits": format.bits(), "float": float.to_string(), "group": group, "zero_points": zero_points })
+    let field = |field: Field| json!({ "bits": field.bits, "columns": field.columns });
+    let mut values = json!({
+        "planes": quantised.planes(),
+        "codes": quantised.codes.kind(),
+        "scales": quantised.scales.kind(),
+        "zero": quantised.zero(),
+        "minimums": quantised.has_minimums(),
+        "scale": field(quantised.scale_field()),
+        "extra": quantised.extra_field().map(field),
+        "straddles": quantised.scale_field().straddles(),
+        "side_words": side_words(quantised),
+    });
+    if let Codes::Table(codebook) = quantised.codes {
+        // The low bytes of the entries in bf16, and then the high ones, four to a word.
+        let (levels, step) = codebook.levels();
+        let entries = levels.map(|level| Float::Bf16.narrow(f32::from(level) * step));
+        let bytes = [0, 8].map(|shift| entries.map(|entry| (entry >> shift) as u8));
+        let words = bytes.as_flattened().as_chunks().0.iter();
+        values["table"] = words.map(|&four| u32::from_le_bytes(four)).collect();
+    }
+    values
 }
 
 /// The position of `item` in `known`, and whether it had to be added.
@@ -241,11 +276,17 @@ fn weights(
 }
 
 fn declare_layout(parameters: &mut Parameters, name: &str, format: Format, columns: u32) {
-    let layout = format.row_layout(columns);
-    parameters.word(&format!("{name}_scales_at"), layout.scales_at);
-    parameters.word(&format!("{name}_zeros_at"), layout.zeros_at);
-    parameters.word(&format!("{name}_bytes"), layout.bytes);
-    parameters.local(format!(
-        "const RowLayout {name} = {{{name}_scales_at, {name}_zeros_at, {name}_bytes}};"
-    ));
+    let RowLayout { high_at, code_bytes, extras_at, side_bytes, .. } = format.row_layout(columns);
+    let fields = [
+        ("high_at", high_at),
+        ("code_bytes", code_bytes),
+        ("extras_at", extras_at),
+        ("side_bytes", side_bytes),
+    ];
+    let names = fields.map(|(field, value)| {
+        let name = format!("{name}_{field}");
+        parameters.word(&name, value);
+        name
+    });
+    parameters.local(format!("const RowLayout {name} = {{{}}};", names.join(", ")));
 }

@@ -3,16 +3,18 @@
 
 use std::ops::Range;
 
-use laguna_compiler::format::{COLUMN_ALIGNMENT, Format, Quantised, field};
+use laguna_compiler::format::{COLUMN_ALIGNMENT, Format};
 use laguna_compiler::tensors::{Matrix, Shard};
 use safetensors::Dtype;
 
 use super::Checkpoint;
 use super::files::Tensor;
 use crate::LoadError;
+use crate::repack::{Encoding, Source};
 
 pub(crate) struct StoredMatrix<'a> {
     pub format: Format,
+    source: Source<'a>,
     /// Where the matrix starts among the rows of its tensors.
     first_row: usize,
     codes: Plane<'a>,
@@ -83,8 +85,18 @@ impl<'a> StoredMatrix<'a> {
     }
 
     fn plain(weight: Tensor<'a>, first_row: usize) -> Result<Self, LoadError> {
-        let (format, codes) = (Format::Float(weight.float()?), Plane::new(weight));
-        Ok(Self { format, first_row, codes, scales: None, zero_points: None, shape: None })
+        let (codes, columns) = (Plane::new(weight), *weight.shape.last().unwrap_or(&1) as u32);
+        let source =
+            Source { codes: weight.bytes, columns, encoding: Encoding::Float(weight.float()?) };
+        Ok(Self {
+            format: source.format(),
+            source,
+            first_row,
+            codes,
+            scales: None,
+            zero_points: None,
+            shape: None,
+        })
     }
 
     /// compressed-tensors' `pack-quantized`.
@@ -118,14 +130,17 @@ impl<'a> StoredMatrix<'a> {
             zero_points.expect_type(Dtype::I32)?;
             zero_points.expect_shape(&[(rows * bits).div_ceil(32), groups])?;
         }
-        let (bits, group, scale) = (bits as u32, group as u32, scales.float()?);
+        let encoding = Encoding::Int {
+            bits: bits as u32,
+            group: group as u32,
+            scale: scales.float()?,
+            scales: scales.bytes,
+            zero_points: zero_points.map(|tensor| tensor.bytes),
+        };
+        let source = Source { codes: codes.bytes, columns: matrix.columns, encoding };
         Ok(Self {
-            format: Format::Int(Quantised {
-                bits,
-                group,
-                scale,
-                zero_points: zero_points.is_some(),
-            }),
+            format: source.format(),
+            source,
             first_row: matrix.rows.start as usize,
             codes: Plane::new(codes),
             scales: Some(Plane::new(scales)),
@@ -144,42 +159,9 @@ impl<'a> StoredMatrix<'a> {
 
     /// Writes a shard's rows in the device's layout, each into the next of `out`, which are zeroed.
     pub(crate) fn pack<'b>(&self, shard: &Shard, out: impl Iterator<Item = &'b mut [u8]>) {
-        let (layout, bits) =
-            (shard.format.row_layout(shard.columns.len() as u32), self.format.bits());
+        self.source.repack(self.first_row, shard, out);
         let rows =
             self.first_row + shard.rows.start as usize..self.first_row + shard.rows.end as usize;
-        let codes = (shard.columns.start * bits / 8) as usize
-            ..(shard.columns.end * bits).div_ceil(8) as usize;
-        // For each of the shard's groups, the stored one that it lies in.
-        let groups: Vec<usize> = match (self.format, shard.format) {
-            (Format::Int(stored), Format::Int(cut)) => shard
-                .columns
-                .clone()
-                .step_by(cut.group as usize)
-                .map(|column| (column / stored.group) as usize)
-                .collect(),
-            _ => Vec::new(),
-        };
-
-        for (row, out) in rows.clone().zip(out) {
-            out[..codes.len()].copy_from_slice(&self.codes.rows(row..row + 1)[codes.clone()]);
-            if let Some(scales) = self.scales {
-                let (stored, size) = (scales.rows(row..row + 1), scales.tensor.dtype.bitsize() / 8);
-                for (scale, &group) in
-                    out[layout.scales_at as usize..].chunks_mut(size).zip(&groups)
-                {
-                    scale.copy_from_slice(&stored[group * size..][..size]);
-                }
-            }
-            if let Some(zero_points) = self.zero_points {
-                let per_word = 32 / bits as usize;
-                let words = Plane::new(zero_points).rows(row / per_word..row / per_word + 1);
-                for (bit, &group) in (0..).step_by(bits as usize).zip(&groups) {
-                    out[layout.zeros_at as usize + bit / 8] |=
-                        field(&words[4 * group..], row % per_word, bits) << (bit % 8);
-                }
-            }
-        }
         for plane in [Some(self.codes), self.scales].into_iter().flatten() {
             plane.tensor.release(plane.rows(rows.clone()));
         }
@@ -198,64 +180,4 @@ fn fused_experts(module: &str) -> Option<(String, usize, usize, usize)> {
         other => (other, 0, 1),
     };
     Some((format!("{mlp}.experts.{tensor}"), expert.parse().ok()?, half, halves))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::path::Path;
-
-    use laguna_compiler::format::Float;
-    use laguna_compiler::tensors::{MatrixId, Role};
-
-    use super::*;
-
-    #[test]
-    fn repacked_rows_decode_to_exactly_what_compressed_tensors_gives() {
-        let folder = tempfile::tempdir().unwrap();
-        let vectors = Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("../tests/data/golden/vectors/expected.safetensors");
-        std::fs::copy(vectors, folder.path().join("model.safetensors")).unwrap();
-        std::fs::write(folder.path().join("config.json"), "{}").unwrap();
-        let checkpoint = Checkpoint::open(folder.path()).unwrap();
-
-        for module in ["int4_asym_g32", "int8_asym_g32", "int8_channel", "int4_g128"] {
-            let dequantised = checkpoint.files.get(&format!("{module}.dequantised")).unwrap();
-            let (rows, columns) = (dequantised.shape[0] as u32, dequantised.shape[1] as u32);
-            let matrix = Matrix {
-                role: Role::Target,
-                module: module.into(),
-                stored_rows: rows,
-                rows: 0..rows,
-                columns,
-            };
-            let stored = StoredMatrix::find(&checkpoint, &matrix).unwrap();
-            let mut expected = vec![0.0; (rows * columns) as usize];
-            Float::F32.decode(dequantised.bytes, &mut expected);
-            let Format::Int(int) = stored.format else { panic!("{module} is quantised") };
-
-            // The whole, and a shard that starts inside a row and inside a group.
-            for (format, first_row, first_column) in
-                [(int, 0, 0), (Quantised { group: 32, ..int }, 3, 32)]
-            {
-                let (format, width) = (Format::Int(format), columns - first_column);
-                let shard = Shard {
-                    matrix: MatrixId(0),
-                    rows: first_row..rows,
-                    columns: first_column..columns,
-                    format,
-                };
-                let row_bytes = format.row_layout(width).bytes as usize;
-                let mut packed = vec![0; shard.rows.len() * row_bytes];
-                stored.pack(&shard, packed.chunks_mut(row_bytes));
-                for (row, expected) in packed
-                    .chunks(row_bytes)
-                    .zip(expected.chunks(columns as usize).skip(first_row as usize))
-                {
-                    let mut decoded = vec![f32::NAN; width as usize];
-                    format.decode_row(row, &mut decoded);
-                    assert_eq!(decoded, expected[first_column as usize..], "{module}");
-                }
-            }
-        }
-    }
 }

@@ -124,7 +124,7 @@ pub(super) struct Declared {
     plain: Float,
     ignored: Vec<Pattern>,
     /// A group size of 0 stands for a scale per channel.
-    groups: Vec<(Vec<Pattern>, Quantised)>,
+    groups: Vec<(Vec<Pattern>, Format)>,
 }
 
 impl Declared {
@@ -137,12 +137,12 @@ impl Declared {
         };
         let group = |(_, group): (_, &Value)| {
             let weights = &group["weights"];
-            let format = Quantised {
-                bits: weights["num_bits"].as_u64().unwrap_or(8) as u32,
-                group: weights["group_size"].as_u64().unwrap_or(0) as u32,
-                scale: plain,
-                zero_points: weights["symmetric"] == false,
-            };
+            let format = Format::int(
+                weights["num_bits"].as_u64().unwrap_or(8) as u32,
+                weights["group_size"].as_u64().unwrap_or(0) as u32,
+                plain,
+                weights["symmetric"] == false,
+            );
             Ok((Pattern::list(&group["targets"])?, format))
         };
         let groups = groups(&config[KEY]).map(group).collect::<Result<_, String>>()?;
@@ -151,8 +151,8 @@ impl Declared {
 
     /// Without its zero points, an asymmetric matrix would pass for a symmetric one.
     pub(super) fn has_zero_points(&self, matrix: &Matrix) -> bool {
-        self.groups.iter().any(|(_, format)| format.zero_points)
-            && matches!(self.format(matrix), Format::Int(int) if int.zero_points)
+        self.groups.iter().any(|(_, format)| format.has_zero_points())
+            && self.format(matrix).has_zero_points()
     }
 
     pub(super) fn format(&self, matrix: &Matrix) -> Format {
@@ -162,11 +162,13 @@ impl Declared {
         let matching =
             self.groups.iter().filter_map(|(targets, format)| Some((rank(targets)?, *format)));
         match matching.min_by_key(|&(rank, _)| rank).filter(|_| rank(&self.ignored).is_none()) {
-            Some((_, format)) if format.group == 0 => Format::Int(Quantised {
-                group: matrix.columns.next_multiple_of(COLUMN_ALIGNMENT),
-                ..format
-            }),
-            Some((_, format)) => Format::Int(format),
+            Some((_, Format::Quantised(format))) if format.group == 0 => {
+                Format::Quantised(Quantised {
+                    group: matrix.columns.next_multiple_of(COLUMN_ALIGNMENT),
+                    ..format
+                })
+            }
+            Some((_, format)) => format,
             None => Format::Float(self.plain),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use laguna_compiler::format::{BUNDLE_ROWS, RowLayout};
 use laguna_compiler::plan::BufferId;
 use laguna_compiler::tensors::{Shard, Tensors, VectorId};
 use laguna_compiler::{Program, Upload};
@@ -39,12 +40,12 @@ fn upload_vectors<'a>(
     Ok(())
 }
 
-fn row_bytes(upload: &Upload) -> usize {
-    upload.shards[0].format.row_layout(upload.shards[0].columns.len() as u32).bytes as usize
+fn bytes(upload: &Upload) -> u64 {
+    layout(upload).matrix_bytes((upload.shards.len() * upload.shards[0].rows.len()) as u32)
 }
 
-fn bytes(upload: &Upload) -> u64 {
-    (upload.shards.len() * upload.shards[0].rows.len()) as u64 * row_bytes(upload) as u64
+fn layout(upload: &Upload) -> RowLayout {
+    upload.shards[0].format.row_layout(upload.shards[0].columns.len() as u32)
 }
 
 pub(super) fn upload(
@@ -58,13 +59,17 @@ pub(super) fn upload(
         Progress { loaded_bytes: 0, total_bytes: program.uploads.iter().map(bytes).sum() };
     let mut piece = Vec::new();
     for upload in &program.uploads {
-        let (row_bytes, rows) = (row_bytes(upload), upload.shards[0].rows.len() as u32);
+        let (layout, rows) = (layout(upload), upload.shards[0].rows.len() as u32);
+        let row_bytes = layout.bytes as usize;
         let stride = upload.shards.len() * row_bytes;
-        let rows_per_piece = (PIECE_BYTES / stride).max(1) as u32;
+        let rows_per_piece = ((PIECE_BYTES / stride).max(1) as u32).next_multiple_of(BUNDLE_ROWS);
         for start in (0..rows).step_by(rows_per_piece as usize) {
             let end = rows.min(start + rows_per_piece);
             piece.clear();
-            piece.resize((end - start) as usize * stride, 0);
+            piece.resize(
+                layout.matrix_bytes((end - start) * upload.shards.len() as u32) as usize,
+                0,
+            );
             for (turn, shard) in upload.shards.iter().enumerate() {
                 let shard = Shard {
                     rows: shard.rows.start + start..shard.rows.start + end,
@@ -73,6 +78,7 @@ pub(super) fn upload(
                 let own_rows = piece.chunks_mut(row_bytes).skip(turn).step_by(upload.shards.len());
                 weights.matrices[shard.matrix.0 as usize].pack(&shard, own_rows);
             }
+            layout.bundle(&mut piece);
             device.write(
                 upload.card,
                 upload.buffer,
@@ -93,9 +99,9 @@ pub(super) fn fill_randomly(
     tensors: &Tensors,
     mut report: impl FnMut(Progress),
 ) -> Result<(), DeviceError> {
-    /// More than a router has, so that no two experts score alike; and prime, so that no two
-    /// matrices start alike.
-    const DISTINCT_ROWS: usize = 521;
+    /// More than a router has, so that no two experts score alike; and a prime number of bundles, so
+    /// that no two matrices start alike.
+    const DISTINCT_ROWS: u32 = 131 * BUNDLE_ROWS;
     let ones =
         vec![1.0; tensors.vectors.iter().map(|vector| vector.len as usize).max().unwrap_or(0)];
     upload_vectors(device, program, |id| &ones[..tensors[id].len as usize])?;
@@ -107,9 +113,12 @@ pub(super) fn fill_randomly(
     for run in program.uploads.chunk_by(|a, b| a.buffer == b.buffer && kind(a) == kind(b)) {
         let (Upload { card, buffer, offset, .. }, (format, columns)) = (&run[0], kind(&run[0]));
         let pattern: &mut Vec<u8> = patterns.entry((format, columns)).or_insert_with(|| {
-            (0..DISTINCT_ROWS).flat_map(|_| random_row(format, columns, 1.0, &mut rng)).collect()
+            let rows = (0..DISTINCT_ROWS).flat_map(|_| random_row(format, columns, 1.0, &mut rng));
+            let mut rows: Vec<u8> = rows.collect();
+            layout(&run[0]).bundle(&mut rows);
+            rows
         });
-        pattern.rotate_left(7 * row_bytes(&run[0]));
+        pattern.rotate_left(layout(&run[0]).matrix_bytes(2 * BUNDLE_ROWS) as usize);
         let total: u64 = run.iter().map(bytes).sum();
         let mut filled = total.min(pattern.len() as u64);
         device.write(*card, *buffer, *offset, &pattern[..filled as usize])?;

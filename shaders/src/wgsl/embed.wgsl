@@ -14,9 +14,8 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
 {% for part in parts %}
 {% set source = sources[part.source] %}
     {{ "" if loop.first else "} else " }}if token - {{ part.first_row }}u < {{ part.rows }}u {
-        let row_at = {{ part.at }}u + (token - {{ part.first_row }}u) * {{ source.row_words }}u;
-        let word = quad / {{ source.quads }}u;
-        values = decode{{ part.source }}({{ source.name }}[row_at + word], quad % {{ source.quads }}u, affine{{ part.source }}(row_at, word));
+        let stored = find_row{{ part.source }}({{ part.at }}u, token - {{ part.first_row }}u);
+        values = decode{{ part.source }}(load{{ part.source }}(stored, quad / {{ source.quads }}u), quad % {{ source.quads }}u);
 {% endfor %}
     } else {
         return;

@@ -1,53 +1,127 @@
-{# For each source of weights (a buffer and a format): how to turn a 16-byte word into floats. #}
+{# For each source of weights (a buffer and a format): how to find a row, load a chunk of it, and
+   turn that into floats. compiler/src/format/layout.rs has the layout. #}
 // Indexing a vector by a variable would send it to memory on some GPUs.
 fn quarter(word: vec4<u32>, index: u32) -> u32 {
     let half = select(word.xy, word.zw, index >= 2u);
     return select(half.x, half.y, index % 2u == 1u);
 }
 
-{% for source in sources %}
-{% set s = loop.index0 %}
-// {{ source.format }}: the scale and the zero point of a word of the row that starts at `row_at`.
-fn affine{{ s }}(row_at: u32, word: u32) -> vec2<f32> {
-{% if source.int %}
-    let group = word / {{ source.int.words_per_group }}u;
-    let scale_byte = {{ source.int.scales_at }}u + group * {{ source.int.scale_bytes }}u;
-    let scale_bits = {{ source.name }}[row_at + scale_byte / 16u][scale_byte / 4u % 4u] >> (scale_byte % 4u * 8u);
-{% if source.int.scale == "bf16" %}
-    let scale = bitcast<f32>(scale_bits << 16u);
-{% elif source.int.scale == "f16" %}
-    let scale = unpack2x16float(scale_bits).x;
-{% else %}
-    let scale = bitcast<f32>(scale_bits);
-{% endif %}
-{% if source.int.zero_points %}
-    let zero_bit = {{ source.int.zeros_at * 8 }}u + group * {{ source.bits }}u;
-    let zero_bits = {{ source.name }}[row_at + zero_bit / 128u][zero_bit / 32u % 4u] >> (zero_bit % 32u);
-    return vec2(scale, f32(zero_bits & {{ 2 ** source.bits - 1 }}u));
-{% else %}
-    return vec2(scale, {{ 2 ** (source.bits - 1) }}.0);
-{% endif %}
-{% else %}
-    return vec2(1.0, 0.0);
-{% endif %}
+// Codes 4 * quad to 4 * quad + 3 of 32, from a plane of fewer than 8 bits.
+fn plane_codes(plane: vec4<u32>, quad: u32, bits: u32) -> vec4<u32> {
+    let word = quarter(plane, quad * bits / 8u) >> (quad * bits % 8u * 2u);
+    return (vec4(word) >> vec4(0u, 16u, bits, 16u + bits)) & vec4((1u << bits) - 1u);
 }
 
-// Weights 4 * quad to 4 * quad + 3 of a word.
-fn decode{{ s }}(word: vec4<u32>, quad: u32, affine: vec2<f32>) -> vec4<f32> {
+// Bytes 0 and 2 as FP8 numbers, divided by 256.
+fn widen_e4m3(bytes: u32) -> vec2<f32> {
+    return unpack2x16float(((bytes & 0x00800080u) << 8u) | ((bytes & 0x007f007fu) << 7u));
+}
+
+// Where a row's codes start, in 16-byte words, and its side data, in 4-byte ones.
+struct StoredRow { codes: u32, side: u32 }
+
+// A 16-byte word of wide codes, or 32 narrow ones. For each half, weight = code * scale + offset.
+struct Chunk { low: vec4<u32>, high: vec2<u32>, scales: vec2<f32>, offsets: vec2<f32> }
+
+{% for source in sources %}
+{% set s = loop.index0 %}
+{% set q = source.quantised %}
+// {{ source.format }}
+fn find_row{{ s }}(matrix: u32, row: u32) -> StoredRow {
+    let side = 4u * (matrix + ((row | 3u) + 1u) * {{ source.code_words }}u) + row * {{ source.side_quarters }}u;
+    return StoredRow(matrix + row * {{ source.code_words }}u + row / 4u * {{ source.side_quarters }}u, side);
+}
+
+{% if q %}
+fn load_quarter{{ s }}(at: u32) -> u32 { return {{ source.name }}[at / 4u][at % 4u]; }
+
+{% endif %}
+fn load{{ s }}(row: StoredRow, index: u32) -> Chunk {
+    var chunk: Chunk;
+{% if source.bits < 4 %}
+    let word = {{ source.name }}[row.codes + index / 2u];
+    chunk.low = select(word.xyxy, word.zwzw, index % 2u == 1u);
+{% else %}
+    chunk.low = {{ source.name }}[row.codes + index];
+{% endif %}
+{% if q %}
+{% for i in range(q.planes[1]) %}
+    chunk.high[{{ i }}] = load_quarter{{ s }}(4u * row.codes + {{ source.high_at + i }}u + index * {{ q.planes[1] }}u);
+{% endfor %}
+{% set columns = 4 * source.quads %}
+{% set groups = 2 if q.scale.columns < columns else 1 %}
+    let scale_bit = index / {{ groups * q.scale.columns // columns }}u * {{ groups * q.scale.bits }}u;
+    var fields = load_quarter{{ s }}(row.side + scale_bit / 32u) >> (scale_bit % 32u);
+{% if q.scale.straddles %}
+    let last = load_quarter{{ s }}(row.side + (scale_bit + {{ groups * q.scale.bits - 1 }}u) / 32u);
+    fields |= (last << 1u) << (31u - scale_bit % 32u);
+{% endif %}
+{% if q.extra %}
+    let extra_bit = {{ source.extras_bit }}u + index / {{ q.extra.columns // columns }}u * {{ q.extra.bits }}u;
+    let extra = load_quarter{{ s }}(row.side + extra_bit / 32u) >> (extra_bit % 32u);
+{% endif %}
+{% if q.scales == "bf16" %}
+    chunk.scales = vec2(bitcast<f32>(fields << 16u));
+{% elif q.scales == "f16" %}
+    chunk.scales = unpack2x16float(fields).xx;
+{% elif q.scales == "f32" %}
+    chunk.scales = vec2(bitcast<f32>(fields));
+{% else %}
+    let halves = vec2(fields, fields >> {{ (groups - 1) * q.scale.bits }}u) & vec2({{ 2 ** q.scale.bits - 1 }}u);
+{% if q.scales == "e4m3" %}
+    chunk.scales = widen_e4m3(halves.x | (halves.y << 16u)) * (256.0 / bitcast<f32>(extra));
+{% elif q.minimums %}
+    let factors = unpack2x16float(extra);
+    chunk.scales = factors.x * vec2<f32>(halves & vec2({{ 2 ** (q.scale.bits // 2) - 1 }}u));
+    chunk.offsets = -factors.y * vec2<f32>(halves >> vec2({{ q.scale.bits // 2 }}u));
+{% else %}
+    chunk.scales = unpack2x16float(extra).x * (vec2<f32>(halves) - {{ 2 ** (q.scale.bits - 1) }}.0);
+{% endif %}
+{% endif %}
+{% if q.codes == "table" %}
+    chunk.scales *= {{ q.step }};
+{% endif %}
+{% if q.codes == "e4m3" %}
+    chunk.scales *= 256.0;
+{% elif q.codes == "zero_points" %}
+    chunk.offsets = chunk.scales * -f32(extra & {{ 2 ** source.bits - 1 }}u);
+{% elif not q.minimums %}
+    chunk.offsets = chunk.scales * -{{ q.zero }}.0;
+{% endif %}
+{% endif %}
+    return chunk;
+}
+
+// Weights 4 * quad to 4 * quad + 3 of a chunk.
+fn decode{{ s }}(chunk: Chunk, quad: u32) -> vec4<f32> {
+{% if q and q.codes == "e4m3" %}
+    let bytes = quarter(chunk.low, quad);
+    return vec4(widen_e4m3(bytes), widen_e4m3(bytes >> 8u)).xzyw * chunk.scales.x;
+{% elif q %}
 {% if source.bits == 8 %}
-    let codes = (vec4(quarter(word, quad)) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
-    return (vec4<f32>(codes) - affine.y) * affine.x;
-{% elif source.bits == 4 %}
-    let codes = (vec4(quarter(word, quad / 2u) >> (quad % 2u * 16u)) >> vec4(0u, 4u, 8u, 12u)) & vec4(15u);
-    return (vec4<f32>(codes) - affine.y) * affine.x;
+    var codes = (vec4(quarter(chunk.low, quad)) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+{% else %}
+    var codes = plane_codes(chunk.low, quad, {{ q.planes[0] }}u);
+{% endif %}
+{% if q.planes[1] %}
+    codes |= plane_codes(chunk.high.xyxy, quad, {{ q.planes[1] }}u) << vec4({{ q.planes[0] }}u);
+{% endif %}
+{% if q.codes == "table" %}
+    let odd_word = (codes & vec4(4u)) != vec4(0u);
+    let first = select(vec4({{ q.table[0] }}u), vec4({{ q.table[1] }}u), odd_word);
+    let second = select(vec4({{ q.table[2] }}u), vec4({{ q.table[3] }}u), odd_word);
+    codes = (select(first, second, codes >= vec4(8u)) >> (codes % 4u * 8u)) & vec4(255u);
+{% endif %}
+    let affine = select(vec2(chunk.scales.x, chunk.offsets.x), vec2(chunk.scales.y, chunk.offsets.y), {{ "quad >= 4u" if q.scale.columns == 16 else "false" }});
+    return fma(vec4<f32>(codes), affine.xxxx, affine.yyyy);
 {% elif source.format == "bf16" %}
-    let pairs = select(word.xy, word.zw, quad == 1u);
+    let pairs = select(chunk.low.xy, chunk.low.zw, quad == 1u);
     return bitcast<vec4<f32>>(vec4(pairs.x << 16u, pairs.x & 0xffff0000u, pairs.y << 16u, pairs.y & 0xffff0000u));
 {% elif source.format == "f16" %}
-    let pairs = select(word.xy, word.zw, quad == 1u);
+    let pairs = select(chunk.low.xy, chunk.low.zw, quad == 1u);
     return vec4(unpack2x16float(pairs.x), unpack2x16float(pairs.y));
 {% else %}
-    return bitcast<vec4<f32>>(word);
+    return bitcast<vec4<f32>>(chunk.low);
 {% endif %}
 }
 

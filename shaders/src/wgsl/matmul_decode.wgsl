@@ -1,5 +1,5 @@
 // Decode matmul. LANES neighbouring threads share four rows of the weights and read consecutive
-// 16-byte words of each. A word is decoded once and feeds every row of the tile.
+// chunks of each. A chunk is decoded once and feeds every row of the tile.
 {% include "matmul_common" %}
 
 {% include "lanes" %}
@@ -25,19 +25,20 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 {% for source in sources %}
 {% set s = loop.index0 %}
     if part.source == {{ s }}u {
-        let at = part.at + weight_rows * {{ source.row_words }}u;
-        for (var word = lane; word < {{ source.words }}u; word += LANES) {
 {% for c in "xyzw" %}
-            let word_{{ c }} = {{ source.name }}[at.{{ c }} + word];
-            let affine_{{ c }} = affine{{ s }}(at.{{ c }}, word);
+        let row_{{ c }} = find_row{{ s }}(part.at, weight_rows.{{ c }});
+{% endfor %}
+        for (var chunk = lane; chunk < {{ source.chunks }}u; chunk += LANES) {
+{% for c in "xyzw" %}
+            let chunk_{{ c }} = load{{ s }}(row_{{ c }}, chunk);
 {% endfor %}
 {% set unrolled = [unroll, source.quads] | min %}
             for (var first_quad = 0u; first_quad < {{ source.quads }}u; first_quad += {{ unrolled }}u) {
 {% for q in range(unrolled) %}
                 {
                     let q = first_quad + {{ q }}u;
-                    let quad = word * {{ source.quads }}u + q;
-                    let w = transpose(mat4x4({% for c in "xyzw" %}decode{{ s }}(word_{{ c }}, q, affine_{{ c }}){{ "" if loop.last else ", " }}{% endfor %}));
+                    let quad = chunk * {{ source.quads }}u + q;
+                    let w = transpose(mat4x4({% for c in "xyzw" %}decode{{ s }}(chunk_{{ c }}, q){{ "" if loop.last else ", " }}{% endfor %}));
 {% if norm %}
                     let gain = load_gain(quad);
 {% endif %}

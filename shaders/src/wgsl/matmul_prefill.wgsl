@@ -41,17 +41,15 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 {% endfor %}
 {% for source in sources %}
 {% set s = loop.index0 %}
-{% set words = 8 // source.quads %}
+{% set chunks = 8 // source.quads %}
         if part.source == {{ s }}u {
-            for (var item = thread; item < BLOCK * {{ words }}u; item += THREADS) {
-                let row = item / {{ words }}u;
-                let at = part.at + min(part.start + row, part.rows - 1u) * {{ source.row_words }}u;
-                let word = slab * {{ words }}u + item % {{ words }}u;
-                let codes = {{ source.name }}[at + word];
-                let affine = affine{{ s }}(at, word);
-                let place = item % {{ words }}u * {{ source.quads }}u * BLOCK + row % 4u * 16u + row / 4u;
+            for (var item = thread; item < BLOCK * {{ chunks }}u; item += THREADS) {
+                let row = item / {{ chunks }}u;
+                let stored = find_row{{ s }}(part.at, min(part.start + row, part.rows - 1u));
+                let chunk = load{{ s }}(stored, slab * {{ chunks }}u + item % {{ chunks }}u);
+                let place = item % {{ chunks }}u * {{ source.quads }}u * BLOCK + row % 4u * 16u + row / 4u;
 {% for q in range(source.quads) %}
-                weight_tile[place + {{ q }}u * BLOCK] = decode{{ s }}(codes, {{ q }}u, affine);
+                weight_tile[place + {{ q }}u * BLOCK] = decode{{ s }}(chunk, {{ q }}u);
 {% endfor %}
             }
         }

@@ -42,6 +42,10 @@ unsigned subtract_bf16x2(unsigned a, unsigned b) {
     return pack_bf16(bf16_to_float(a) - bf16_to_float(b), bf16_to_float(a >> 16) - bf16_to_float(b >> 16));
 }
 
+unsigned multiply_bf16x2(unsigned a, unsigned b) {
+    return pack_bf16(bf16_to_float(a) * bf16_to_float(b), bf16_to_float(a >> 16) * bf16_to_float(b >> 16));
+}
+
 unsigned permute_bytes(unsigned a, unsigned b, unsigned selector) {
     unsigned long long bytes = (unsigned long long)b << 32 | a;
     unsigned result = 0;

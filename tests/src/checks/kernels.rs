@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use fastrand::Rng;
-use laguna_compiler::format::{Float, Format, Quantised};
-use laguna_compiler::plan::Family;
+use laguna_compiler::format::{Float, Format};
+use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
+use laguna_runtime::device::Device;
 use laguna_runtime::device::check::{self, Case, Finding};
 use serde_json::{Value, json};
 
@@ -22,12 +23,11 @@ fn random_format(rng: &mut Rng, columns: u32) -> Format {
         return Format::Float(float);
     }
     let group = pick(rng, &[32, 64, 96, columns.next_multiple_of(32)]);
-    Format::Int(Quantised {
-        bits: pick(rng, &[4, 8]),
-        group,
-        scale: float,
-        zero_points: rng.bool(),
-    })
+    match rng.u8(..6) {
+        0 => Format::fp8(group, float),
+        1 | 2 => pick(rng, &Format::NAMED).1,
+        _ => Format::int(pick(rng, &[4, 8]), group, float, rng.bool()),
+    }
 }
 
 /// One sparse layer, of sizes that are mostly multiples of nothing.
@@ -82,15 +82,18 @@ pub fn random_case(seed: u64) -> Case {
 }
 
 pub fn assert_agree(setup: Setup, case: &Case) -> Option<Vec<Finding>> {
-    let findings =
-        pollster::block_on(check::run(setup.device()?.as_mut(), case)).expect("the case runs");
+    Some(agreeing_findings(setup.device()?.as_mut(), case))
+}
+
+fn agreeing_findings(device: &mut dyn Device, case: &Case) -> Vec<Finding> {
+    let findings = pollster::block_on(check::run(device, case)).expect("the case runs");
     let describe = |finding: &Finding| {
         Some(format!("{}: {}", finding.launch, finding.outcome.as_ref().err()?))
     };
     let failures: Vec<String> = findings.iter().filter_map(describe).collect();
     assert!(failures.is_empty(), "{}, {}:\n{}", case.name, case.config, failures.join("\n"));
     assert!(!findings.is_empty());
-    Some(findings)
+    findings
 }
 
 pub fn check_random_shapes(setup: Setup, first_seed: u64, count: u64) -> Option<()> {
@@ -105,4 +108,36 @@ pub fn check_random_shapes(setup: Setup, first_seed: u64, count: u64) -> Option<
         assert!(findings.iter().any(overflows_f16), "no outlier reached {kernel}");
     }
     Some(())
+}
+
+/// The embedding and the experts' gate and up, in each format. Rows of 800 columns are more than a
+/// block, a stage of a kernel's pipeline or a warp's share, and a whole number of none of them.
+pub fn check_each_format(setup: Setup, family: Family) -> Option<()> {
+    let config = json!({
+        "model_type": "laguna", "num_hidden_layers": 1, "mlp_only_layers": [], "rope_theta": 10_000,
+        "vocab_size": 70, "hidden_size": 800, "head_dim": 8, "layer_types": ["full_attention"],
+        "num_key_value_heads": 1, "num_attention_heads": 1, "num_experts": 3, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 21, "shared_expert_intermediate_size": 21,
+    });
+    let (rows, checks): (u32, fn(&Kernel) -> bool) = match family {
+        Family::Decode => (2, |kernel| matches!(kernel, Kernel::Embed(_)) || is_paired(kernel)),
+        Family::Prefill => (20, is_paired),
+    };
+    // The random shapes have plenty of the first three, and the same kernels read Q8_0 and Q4_0.
+    let is_distinct = |name: &str| !["bf16", "int8", "int4", "q8_0", "q4_0"].contains(&name);
+    let mut device = setup.device()?;
+    for (name, format) in
+        Format::NAMED.into_iter().filter(|(name, _)| exhaustive() || is_distinct(name))
+    {
+        let case = Case::new(name, config.clone(), family, Some(0..rows));
+        agreeing_findings(
+            device.as_mut(),
+            &Case { format: Box::new(move |_| format), checks, ..case },
+        );
+    }
+    Some(())
+}
+
+fn is_paired(kernel: &Kernel) -> bool {
+    matches!(kernel, Kernel::Matmul(matmul) if matmul.paired)
 }

@@ -12,7 +12,7 @@ use std::ops::Range;
 use regions::Cut;
 
 use super::merge::without_dead_nodes;
-use crate::format::{COLUMN_ALIGNMENT, Format, Quantised};
+use crate::format::{COLUMN_ALIGNMENT, Format};
 use crate::ir::{CacheId, Graph, Node, NodeId, Op, Resources};
 use crate::plan::{Binary, CacheLayer, Output};
 use crate::tensors::{MatrixId, Shard};
@@ -88,8 +88,8 @@ impl Parts<'_> {
     fn matrix(&mut self, matrix: MatrixId, rows: Range<u32>, columns: Range<u32>) -> MatrixId {
         let whole = &self.model.tensors()[matrix];
         let format = match self.formats[matrix.0 as usize] {
-            Format::Int(int) if columns != (0..whole.columns) => {
-                Format::Int(regrouped(int, &columns))
+            Format::Quantised(quantised) if columns != (0..whole.columns) => {
+                Format::Quantised(quantised.cut(&columns))
             }
             format => format,
         };
@@ -108,22 +108,6 @@ impl Parts<'_> {
             CacheId(self.resources.caches.len() - 1)
         })
     }
-}
-
-/// The largest groups into which `columns` of a row fall without mixing two of the row's own.
-/// Scales are then repeated, which loses nothing.
-fn regrouped(int: Quantised, columns: &Range<u32>) -> Quantised {
-    if columns.start / int.group == (columns.end - 1) / int.group {
-        return Quantised {
-            group: (columns.len() as u32).next_multiple_of(COLUMN_ALIGNMENT),
-            ..int
-        };
-    }
-    let sizes = (1..=int.group / COLUMN_ALIGNMENT).rev().map(|words| words * COLUMN_ALIGNMENT);
-    let group = sizes
-        .into_iter()
-        .find(|&size| int.group.is_multiple_of(size) && columns.start.is_multiple_of(size));
-    Quantised { group: group.expect("cuts fall on whole words"), ..int }
 }
 
 /// A value of the original graph, on the cards of one stage.
@@ -260,7 +244,12 @@ impl Sharder<'_, '_> {
         let (own_cut, (input_cut, input_width)) =
             (self.cuts[id.index()], input.unwrap_or((None, 0)));
         // Each card looks up some columns of the embedding.
-        let gathers = matches!(node.op, Op::Embed(_)) && ranks > 1 && width >= ranks;
+        let narrowest = |table: MatrixId| match self.parts.formats[table.0 as usize] {
+            Format::Float(_) => 1,
+            Format::Quantised(_) => COLUMN_ALIGNMENT,
+        };
+        let gathers =
+            ranks > 1 && matches!(node.op, Op::Embed(table) if width >= ranks * narrowest(table));
         let share = |cut: Option<Cut>, width, rank| {
             cut.map_or(0..width, |cut| cut.share(width, rank, ranks))
         };
@@ -295,26 +284,5 @@ impl Sharder<'_, '_> {
         let makes_terms =
             matches!(node.op, Op::Linear(_) | Op::ExpertLinear(_)) && input_cut.is_some();
         Value { nodes, is_partial: keeps_terms || makes_terms }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::format::Float;
-
-    #[test]
-    fn a_cut_inside_a_group_makes_smaller_groups() {
-        let group = |group, columns| {
-            regrouped(
-                Quantised { bits: 4, group, scale: Float::Bf16, zero_points: false },
-                &columns,
-            )
-            .group
-        };
-        assert_eq!(group(128, 128..384), 128);
-        assert_eq!(group(128, 64..128), 64);
-        assert_eq!(group(128, 96..192), 32);
-        assert_eq!(group(1024, 320..670), 352);
     }
 }

@@ -124,7 +124,7 @@ fn check_columns(
     let aligned =
         (0..ranks).all(|rank| cut.share(width, rank, ranks).start.is_multiple_of(COLUMN_ALIGNMENT));
     let mut matrices = graph[reader].op.matrices().filter(|_| !aligned);
-    match matrices.find(|id| matches!(formats[id.0 as usize], Format::Int(_))) {
+    match matrices.find(|id| matches!(formats[id.0 as usize], Format::Quantised(_))) {
         Some(id) => Err(format!(
             "the {width} columns of {} are quantised, and cut only at multiples of {COLUMN_ALIGNMENT}",
             resources.tensors[id].module,

@@ -87,7 +87,7 @@ fn by_work(kernel: Kernel) -> Vec<Kernel> {
     }
     let (mut low, mut high) = (Vec::new(), Vec::new());
     for part in &weights.parts {
-        // On a whole tile of the prefill kernel, which also keeps pairs together.
+        // On a whole tile of the prefill kernel, which also keeps pairs and bundles together.
         let kept = (part.rows.len() as u32 / 2).next_multiple_of(64);
         let cut = part.rows.end.min(part.rows.start + kept.max(64));
         let row_bytes = part.format.row_layout(weights.columns).bytes;

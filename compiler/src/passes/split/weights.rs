@@ -57,13 +57,13 @@ impl Placement {
     ) -> Vec<Part> {
         let (matrix, format) = (&context.resources.tensors[unit[0]], context.format(unit[0]));
         let interleaved = unit.len() as u32;
-        let row_bytes = u64::from(interleaved * format.row_layout(matrix.columns).bytes);
-        let limit = context.target.split_bytes;
-        let rows_per_buffer = (limit / row_bytes).clamp(1, u64::from(matrix.row_count())) as u32;
+        let (layout, limit) = (format.row_layout(matrix.columns), context.target.split_bytes);
+        let fitting = layout.rows_within(limit) / u64::from(interleaved);
+        let rows_per_buffer = fitting.clamp(1, u64::from(matrix.row_count())) as u32;
 
         let place = |start: u32| {
             let rows = start..matrix.row_count().min(start + rows_per_buffer);
-            let bytes = rows.len() as u64 * row_bytes;
+            let bytes = layout.matrix_bytes(rows.len() as u32 * interleaved);
             let open = self.weight_buffers[first_buffer..].last();
             if open.is_none_or(|used| used + bytes > limit) {
                 self.weight_buffers.push(0);
@@ -91,7 +91,7 @@ impl Placement {
     }
 }
 
-/// Extends `part` by the rows of `next`, if they follow it in memory.
+/// Extends `part` by the rows of `next`, if they follow it in memory with no padding between.
 fn append_rows(part: &mut Part, next: &Part, columns: u32) -> bool {
     let bytes = part.rows.len() as u64 * u64::from(part.format.row_layout(columns).bytes);
     let follows =

@@ -1,42 +1,109 @@
-// Stored rows of weights. A unit is 32 columns of a row, which share a scale.
+// Stored rows of weights, as compiler/src/format describes them. A unit is 32 columns of a row.
 constexpr unsigned UNIT = 32;
 
-enum class Float { f32, f16, bf16 };
+// The type of plain weights, or of scales.
+enum class Numbers { f32, f16, bf16, e4m3, integer };
+enum class Codes { plain, integer, zero_points, table, e4m3 };
 
 struct RowLayout {
-    unsigned scales_at, zeros_at, bytes;
+    unsigned high_at, code_bytes, extras_at, side_bytes;
+
+    __device__ __forceinline__ unsigned bytes() const { return code_bytes + side_bytes; }
 };
 
-// GROUP is 0 where the weights are floats of type FLOAT. Otherwise that is the type of the scales.
-template <unsigned BITS_, Float FLOAT_, unsigned GROUP_, bool ZERO_POINTS_> struct Format {
-    static constexpr unsigned BITS = BITS_, GROUP = GROUP_;
-    static constexpr Float FLOAT = FLOAT_;
-    static constexpr bool QUANTISED = GROUP != 0, ZERO_POINTS = ZERO_POINTS_;
-    static constexpr unsigned FLOAT_BITS = FLOAT == Float::f32 ? 32 : 16;
-    static constexpr unsigned GROUP_UNITS = QUANTISED ? GROUP / UNIT : 1;
+// weight = (code - zero) * scale + offset
+struct Affine {
+    unsigned zero;
+    float scale, offset;
+};
 
-    // Bits from the start of a row to a unit's scale, and to its zero point.
-    static __device__ __forceinline__ unsigned scale_bit(RowLayout layout, unsigned unit) {
-        return 8 * layout.scales_at + unit / GROUP_UNITS * FLOAT_BITS;
+// The float in the low bits of `bits`.
+__device__ __forceinline__ float widen(Numbers type, unsigned bits) {
+    if (type == Numbers::f32) return __uint_as_float(bits);
+    if (type == Numbers::bf16) return __uint_as_float(bits << 16);
+    return type == Numbers::f16 ? widen_f16(bits) : mul(widen_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7), 256.0f);
+}
+
+template <class D> struct Format : D {
+    static constexpr bool QUANTISED = D::CODES != Codes::plain;
+    static constexpr bool TWO_LEVELS = D::NUMBERS == Numbers::e4m3 || D::NUMBERS == Numbers::integer;
+    static constexpr unsigned UNIT_GROUPS = D::GROUP < UNIT ? 2 : 1;
+    // The words that hold a unit's fields: that of its scales, of its extra, and of its scales' end.
+    static constexpr unsigned FIELD_WORDS = QUANTISED + (D::EXTRA_BITS != 0) + D::STRADDLES;
+
+    // Bytes from a matrix to a row's codes, and to its side data. Rows lie in bundles of four.
+    static __device__ __forceinline__ unsigned codes_at(RowLayout layout, unsigned row) {
+        return row * layout.code_bytes + (QUANTISED ? (row & ~3u) * layout.side_bytes : 0);
     }
 
-    static __device__ __forceinline__ unsigned zero_bit(RowLayout layout, unsigned unit) {
-        return 8 * layout.zeros_at + unit / GROUP_UNITS * BITS;
+    static __device__ __forceinline__ unsigned side_at(RowLayout layout, unsigned row) {
+        return ((row | 3) + 1) * layout.code_bytes + row * layout.side_bytes;
     }
 
-    // The float, or the code, at `bit` of a row, from the aligned word that holds it.
-    static __device__ __forceinline__ float float_at(unsigned word, unsigned bit) {
-        if (FLOAT == Float::f32) return __uint_as_float(word);
-        return FLOAT == Float::f16 ? widen_f16(word >> bit % 32) : __uint_as_float(word >> bit % 32 << 16);
+    // Bits from a row's side data to a unit's first scale, and to its extra.
+    static __device__ __forceinline__ unsigned scale_bit(unsigned unit) {
+        return unit / (UNIT_GROUPS * D::GROUP / UNIT) * UNIT_GROUPS * D::SCALE_BITS;
     }
 
-    static __device__ __forceinline__ unsigned code_at(unsigned word, unsigned bit) {
-        return word >> bit % 32 & (BITS == 4 ? 15 : 255);
+    static __device__ __forceinline__ unsigned extra_bit(RowLayout layout, unsigned unit) {
+        return 8 * layout.extras_at + unit / (D::EXTRA_COLUMNS / UNIT) * D::EXTRA_BITS;
     }
 
-    static constexpr unsigned MIDDLE_CODE = BITS == 4 ? 8 : 128;
+    // Bytes from a row's side data to one of a unit's FIELD_WORDS.
+    static __device__ __forceinline__ unsigned field_word_at(RowLayout layout, unsigned unit, unsigned index) {
+        const unsigned last = index == 2 ? UNIT_GROUPS * D::SCALE_BITS - 1 : 0;
+        return (index == 1 ? extra_bit(layout, unit) : scale_bit(unit) + last) / 32 * 4;
+    }
+
+    // Of one of a unit's groups, from the unit's FIELD_WORDS.
+    static __device__ __forceinline__ Affine affine(RowLayout layout, unsigned unit, unsigned group, const unsigned (&words)[3]) {
+        const unsigned shift = scale_bit(unit) % 32, extra = words[1] >> extra_bit(layout, unit) % 32;
+        const unsigned fields = D::STRADDLES ? (unsigned)(((unsigned long long)words[2] << 32 | words[0]) >> shift) : words[0] >> shift;
+        if constexpr (!TWO_LEVELS) {
+            return {D::CODES == Codes::zero_points ? extra % (1u << D::EXTRA_BITS) : D::ZERO, widen(D::NUMBERS, fields), 0.0f};
+        } else {
+            constexpr unsigned LEVELS = 1u << (D::MINIMUMS ? D::SCALE_BITS / 2 : D::SCALE_BITS);
+            const unsigned field = fields >> group * D::SCALE_BITS, scale = field % LEVELS;
+            if (D::NUMBERS == Numbers::e4m3) return {D::ZERO, divide(widen(Numbers::e4m3, scale), __uint_as_float(extra)), 0.0f};
+            if (!D::MINIMUMS) return {D::ZERO, mul(widen_f16(extra), (float)((int)scale - (int)LEVELS / 2)), 0.0f};
+            return {D::ZERO, mul(widen_f16(extra), (float)scale), mul(-widen_f16(extra >> 16), (float)(field / LEVELS % LEVELS))};
+        }
+    }
+
+    // The table's entries for the low four nibbles, as pairs of bf16: of 0 and 2, and of 1 and 3.
+    static __device__ __forceinline__ uint2 look_up(unsigned nibbles) {
+        const unsigned within = nibbles & 0x7777, which = 0x3210 | (nibbles & 0x8888) >> 1;
+        const unsigned low = permute_bytes(permute_bytes(D::TABLE0, D::TABLE1, within), permute_bytes(D::TABLE2, D::TABLE3, within), which);
+        const unsigned high = permute_bytes(permute_bytes(D::TABLE4, D::TABLE5, within), permute_bytes(D::TABLE6, D::TABLE7, within), which);
+        return {permute_bytes(low, high, 0x6240), permute_bytes(low, high, 0x7351)};
+    }
+};
+
+// What a description leaves unsaid.
+struct Plain {
+    static constexpr Codes CODES = Codes::plain;
+    static constexpr unsigned HIGH_BITS = 0, ZERO = 0, GROUP = UNIT, SCALE_BITS = 0, EXTRA_COLUMNS = UNIT, EXTRA_BITS = 0, SIDE_WORDS = 0;
+    static constexpr bool MINIMUMS = false, STRADDLES = false;
 };
 
 {% for format in formats %}
-using Format{{ loop.index0 }} = Format<{{ format.bits }}, Float::{{ format.float }}, {{ format.group }}, {{ "true" if format.zero_points else "false" }}>;
+struct Description{{ loop.index0 }} : Plain {
+{% if format.float %}
+    static constexpr Numbers NUMBERS = Numbers::{{ format.float }};
+    static constexpr unsigned LOW_BITS = {{ format.bits }};
+{% else %}
+    static constexpr Codes CODES = Codes::{{ format.codes }};
+    static constexpr Numbers NUMBERS = Numbers::{{ format.scales }};
+    static constexpr unsigned LOW_BITS = {{ format.planes[0] }}, HIGH_BITS = {{ format.planes[1] }}, ZERO = {{ format.zero }};
+    static constexpr unsigned GROUP = {{ format.scale.columns }}, SCALE_BITS = {{ format.scale.bits }}, SIDE_WORDS = {{ format.side_words }};
+    static constexpr bool MINIMUMS = {{ "true" if format.minimums else "false" }}, STRADDLES = {{ "true" if format.straddles else "false" }};
+{% if format.extra %}
+    static constexpr unsigned EXTRA_COLUMNS = {{ format.extra.columns }}, EXTRA_BITS = {{ format.extra.bits }};
+{% endif %}
+{% for word in format.table | default([]) %}
+    static constexpr unsigned TABLE{{ loop.index0 }} = {{ word }}u;
+{% endfor %}
+{% endif %}
+};
+using Format{{ loop.index0 }} = Format<Description{{ loop.index0 }}>;
 {% endfor %}

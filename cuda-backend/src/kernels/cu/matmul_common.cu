@@ -28,58 +28,90 @@ struct Part {
     unsigned format, first_row, rows;
     RowLayout layout;
 
+    // `row` is the first of a bundle.
     __device__ __forceinline__ WarpRows from(unsigned row) const {
-        return {first + min(row, rows - 1) * layout.bytes, row < rows ? min(rows - row, WARP_ROWS) : 0, layout};
+        return {first + min(row, rows - 1) * layout.bytes(), row < rows ? min(rows - row, WARP_ROWS) : 0, layout};
     }
 };
 
 // A thread's eight columns of a unit, with zeros past the row's end. Where there is no such row or
 // unit, it leaves `out` as it is.
-__device__ __forceinline__ void load_columns(float (&out)[8], const float* row, unsigned unit, unsigned columns) {
+template <class F> __device__ __forceinline__ void load_columns(float (&out)[8], const float* row, unsigned unit, unsigned columns) {
     if (!row || unit * UNIT >= columns) return;
-    const unsigned first = unit * UNIT + threadIdx.x % 4 * 8;
-{% if ragged %}
-    if (first + 8 > columns) {
 #pragma unroll
-        for (unsigned i = 0; i < 8; i++) out[i] = first + i < columns ? row[first + i] : 0.0f;
-        return;
-    }
+    for (unsigned half = 0; half < 2; half++) {
+        const unsigned first = unit * UNIT + own_column<F>(half);
+{% if ragged %}
+        if (first + 4 > columns) {
+#pragma unroll
+            for (unsigned i = 0; i < 4; i++) out[4 * half + i] = first + i < columns ? row[first + i] : 0.0f;
+            continue;
+        }
 {% endif %}
-    load_floats(out, row + first);
-    load_floats(out + 4, row + first + 4);
+        load_floats(out + 4 * half, row + first);
+    }
 }
 
 // Eight activations as pairs of bf16.
 struct Activations {
     uint4 high, low;
+    // For formats with minimums, the sums of each group's activations: [group][token of the lane's two].
+    float totals[4];
 };
 
-// The norm's gains go on the input, and its scale on the finished dot product.
-__device__ __forceinline__ Activations split_activations(const float (&x)[8], const float (&gains)[8], float& squares) {
+// The norm's gains go on the input, and its scale on the finished dot product. The whole warp calls this.
+template <class F> __device__ __forceinline__ Activations split_activations(const float (&x)[8], const float (&gains)[8], float& squares) {
     unsigned high[4], low[4];
+    float pair_sums[4];
 #pragma unroll
     for (unsigned i = 0; i < 4; i++) {
-        const float first = x[2 * i], second = x[2 * i + 1];
-        if (NORM) squares = fmaf(second, second, fmaf(first, first, squares));
-        split_bf16(NORM ? mul(first, gains[2 * i]) : first, NORM ? mul(second, gains[2 * i + 1]) : second, high[i], low[i]);
+        float first = x[2 * i], second = x[2 * i + 1];
+        if (NORM) {
+            squares = fmaf(second, second, fmaf(first, first, squares));
+            first = mul(first, gains[2 * i]);
+            second = mul(second, gains[2 * i + 1]);
+        }
+        split_bf16(first, second, high[i], low[i]);
+        pair_sums[i] = first + second;
     }
-    return {uint4{high[0], high[1], high[2], high[3]}, uint4{low[0], low[1], low[2], low[3]}};
+    Activations split = {uint4{high[0], high[1], high[2], high[3]}, uint4{low[0], low[1], low[2], low[3]}, {}};
+    if constexpr (F::MINIMUMS) {
+        // One mma with ones for weights adds up across lanes, and leaves each total beside its
+        // token's sums. With two groups, rows 0 to 7 pick the first and the others the second.
+        constexpr unsigned FIRST = F::UNIT_GROUPS == 1 ? 0x3f803f80u : 0x3f80u, SECOND = 0x3f800000u;
+        const unsigned ones[4] = {FIRST, SECOND, FIRST, SECOND};
+        unsigned sums_high, sums_low;
+        split_bf16(pair_sums[0] + pair_sums[1], pair_sums[2] + pair_sums[3], sums_high, sums_low);
+        mma_bf16(split.totals, ones, sums_high, sums_low);
+    }
+    return split;
 }
 
+// Of both mma of a unit, or of those from FIRST to before END.
+template <unsigned FIRST = 0, unsigned END = 2>
 __device__ __forceinline__ void add_products(float (&sums)[4], const unsigned (&weights)[2][4], uint4 x) {
-    mma_bf16(sums, weights[0], x.x, x.y);
-    mma_bf16(sums, weights[1], x.z, x.w);
+    if (FIRST == 0) mma_bf16(sums, weights[0], x.x, x.y);
+    if (END == 2) mma_bf16(sums, weights[1], x.z, x.w);
+}
+
+template <class F, unsigned GROUP> __device__ __forceinline__ void add_group(float (&sums)[4], const WeightFragments& weights, const Activations& x) {
+    constexpr unsigned END = GROUP + 2 / F::UNIT_GROUPS;
+    float unscaled[4] = {};
+    add_products<GROUP, END>(unscaled, weights.high, x.low);
+    add_products<GROUP, END>(unscaled, weights.high, x.high);
+#pragma unroll
+    for (unsigned i = 0; i < 4; i++) {
+        sums[i] = fmaf(unscaled[i], weights.scales[GROUP][i / 2], sums[i]);
+        if (F::MINIMUMS) sums[i] = fmaf(x.totals[2 * GROUP + i % 2], weights.offsets[GROUP][i / 2], sums[i]);
+    }
 }
 
 template <class F> __device__ __forceinline__ void add_unit(float (&sums)[4], const WeightFragments& weights, const Activations& x) {
     if constexpr (F::QUANTISED) {
-        float unscaled[4] = {};
-        add_products(unscaled, weights.high, x.low);
-        add_products(unscaled, weights.high, x.high);
-#pragma unroll
-        for (unsigned i = 0; i < 4; i++) sums[i] = fmaf(unscaled[i], weights.scales[i / 2], sums[i]);
+        add_group<F, 0>(sums, weights, x);
+        if constexpr (F::UNIT_GROUPS == 2) add_group<F, 1>(sums, weights, x);
     } else {
-        if (F::FLOAT != Float::bf16) add_products(sums, weights.low, x.high);
+        if (F::NUMBERS != Numbers::bf16) add_products(sums, weights.low, x.high);
         add_products(sums, weights.high, x.low);
         add_products(sums, weights.high, x.high);
     }

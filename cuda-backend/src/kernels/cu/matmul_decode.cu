@@ -10,13 +10,14 @@ constexpr unsigned ROUND = 2;
 template <class Stream>
 __device__ __forceinline__ void accumulate(Sums& sums, float (&squares)[TOKEN_TILES], Stream stream,
                                            const float* const (&inputs)[TOKEN_TILES], const float* gains, unsigned tokens, unsigned columns) {
+    using F = typename Stream::Stored;
     float x[ROUND][TOKEN_TILES][8] = {}, unit_gains[ROUND][8] = {};
     const auto load = [&](unsigned first) {
 #pragma unroll
         for (unsigned i = 0; i < ROUND; i++) {
-            if (NORM) load_columns(unit_gains[i], gains, first + i, columns);
+            if (NORM) load_columns<F>(unit_gains[i], gains, first + i, columns);
 #pragma unroll
-            for (unsigned n = 0; n < TOKEN_TILES; n++) load_columns(x[i][n], inputs[n], first + i, columns);
+            for (unsigned n = 0; n < TOKEN_TILES; n++) load_columns<F>(x[i][n], inputs[n], first + i, columns);
         }
     };
     stream.start();
@@ -30,7 +31,7 @@ __device__ __forceinline__ void accumulate(Sums& sums, float (&squares)[TOKEN_TI
         for (unsigned i = 0; i < ROUND && first + i < stream.end_unit; i++) {
 #pragma unroll
             for (unsigned n = 0; n < TOKEN_TILES; n++) {
-                if (n == 0 || 8 * n < tokens) split[i][n] = split_activations(x[i][n], unit_gains[i], squares[n]);
+                if (n == 0 || 8 * n < tokens) split[i][n] = split_activations<F>(x[i][n], unit_gains[i], squares[n]);
             }
         }
         load(first + ROUND);
@@ -42,7 +43,7 @@ __device__ __forceinline__ void accumulate(Sums& sums, float (&squares)[TOKEN_TI
                 const WeightFragments weights = stream.read(first + i, m);
 #pragma unroll
                 for (unsigned n = 0; n < TOKEN_TILES; n++) {
-                    if (n == 0 || 8 * n < tokens) add_unit<typename Stream::Stored>(sums[m][n], weights, split[i][n]);
+                    if (n == 0 || 8 * n < tokens) add_unit<F>(sums[m][n], weights, split[i][n]);
                 }
             }
         }
@@ -55,8 +56,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, 3) matmul_decode({{ p
 {% include "matmul_work" %}
 
     const unsigned share = warp % column_warps, first = warp / column_warps * WARP_ROWS;
-    const unsigned share_units = (units + column_warps - 1) / column_warps;
-    const unsigned first_unit = share * share_units, end_unit = min(units, first_unit + share_units);
     const WarpRows rows = part.from(first);
     const float* inputs[TOKEN_TILES];
 #pragma unroll
@@ -66,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, 3) matmul_decode({{ p
     float squares[TOKEN_TILES] = {};
 {% for format in formats %}
     if (rows.count != 0 && part.format == {{ loop.index0 }}) {
-        accumulate(sums, squares, Stream{{ loop.index0 }}{rows, ring, first_unit, end_unit}, inputs, gains, tile.count, columns);
+        accumulate(sums, squares, Stream{{ loop.index0 }}::of_share(rows, ring, units, share, column_warps), inputs, gains, tile.count, columns);
     }
 {% endfor %}
 

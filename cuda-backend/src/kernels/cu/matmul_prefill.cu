@@ -9,28 +9,33 @@ constexpr unsigned TOKENS = 8 * TOKEN_TILES;
 constexpr unsigned TOKENS_AT_ONCE = WARPS * WARP / 4;
 constexpr unsigned OWN_TOKENS = (TOKENS + TOKENS_AT_ONCE - 1) / TOKENS_AT_ONCE;
 constexpr unsigned PLANE_BYTES = TOKENS * UNIT * 2;
+// After the planes, for formats with minimums: the `totals` of the first four lanes of each tile of tokens.
+constexpr unsigned TOTALS_BYTES = TOKEN_TILES * 4 * 16;
 
 template <class Stream>
 __device__ __forceinline__ void accumulate(Sums& sums, float (&squares)[OWN_TOKENS], Stream stream, unsigned units,
                                            const float* const (&inputs)[OWN_TOKENS], const float* gains, unsigned tokens, unsigned columns) {
+    using F = typename Stream::Stored;
     float x[OWN_TOKENS][8] = {}, unit_gains[8] = {};
     const auto load = [&](unsigned unit) {
-        if (NORM) load_columns(unit_gains, gains, unit, columns);
+        if (NORM) load_columns<F>(unit_gains, gains, unit, columns);
 #pragma unroll
-        for (unsigned i = 0; i < OWN_TOKENS; i++) load_columns(x[i], inputs[i], unit, columns);
+        for (unsigned i = 0; i < OWN_TOKENS; i++) load_columns<F>(x[i], inputs[i], unit, columns);
     };
     stream.start();
     load(0);
 #pragma unroll 1
     for (unsigned unit = 0; unit < units; unit++) {
         unsigned char* const planes = dynamic_shared() + WARPS * RING_BYTES + unit % 2 * 2 * PLANE_BYTES;
+        unsigned char* const totals = dynamic_shared() + WARPS * RING_BYTES + 4 * PLANE_BYTES + unit % 2 * TOTALS_BYTES + threadIdx.x % 4 * 16;
 #pragma unroll
         for (unsigned i = 0; i < OWN_TOKENS; i++) {
             const unsigned at = 16 * (i * WARPS * WARP + threadIdx.x);
             if (at >= PLANE_BYTES) break;
-            const Activations split = split_activations(x[i], unit_gains, squares[i]);
+            const Activations split = split_activations<F>(x[i], unit_gains, squares[i]);
             store16(planes + at, split.high);
             store16(planes + PLANE_BYTES + at, split.low);
+            if (F::MINIMUMS && threadIdx.x % WARP < 4) store_floats(totals + at / (16 * WARP) * 64, split.totals);
         }
         load(unit + 1);
         stream.advance(unit);
@@ -45,9 +50,10 @@ __device__ __forceinline__ void accumulate(Sums& sums, float (&squares)[OWN_TOKE
             // An expert's tile is seldom full. Going by pairs leaves enough mma between branches.
             if (n % 2 == 0 && 8 * n >= tokens) break;
             const unsigned char* const at = planes + 16 * (n * WARP + threadIdx.x % WARP);
-            const Activations split = {load16(at), load16(at + PLANE_BYTES)};
+            Activations split = {load16(at), load16(at + PLANE_BYTES), {}};
+            if (F::MINIMUMS) load_floats(split.totals, totals + n * 64);
 #pragma unroll
-            for (unsigned m = 0; m < WARP_TILES; m++) add_unit<typename Stream::Stored>(sums[m][n], weights[m], split);
+            for (unsigned m = 0; m < WARP_TILES; m++) add_unit<F>(sums[m][n], weights[m], split);
         }
     }
     copy_wait<0>();

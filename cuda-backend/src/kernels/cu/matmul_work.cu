@@ -15,7 +15,7 @@
 {% for part in parts %}
     if (const unsigned start = (blockIdx.y - {{ part.first_block }}) * block_rows; start < {{ part.rows }} && tile.expert - {{ part.first_expert }} < {{ part.experts }}) {
         const RowLayout layout = layout{{ part.format }};
-        const unsigned at = {{ part.offset }} + (tile.expert - {{ part.first_expert }}) * {{ part.expert_stride }} + start * layout.bytes;
+        const unsigned at = {{ part.offset }} + (tile.expert - {{ part.first_expert }}) * {{ part.expert_stride }} + start * layout.bytes();
         part = {{ "{" }}{{ part.buffer }} + at, {{ part.format }}, {{ part.first_row }} + start, {{ part.rows }} - start, layout};
     }
 {% endfor %}

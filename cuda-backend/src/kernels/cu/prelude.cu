@@ -63,6 +63,10 @@ __device__ __forceinline__ void load_floats(float* out, const void* at) {
     out[3] = __uint_as_float(words.w);
 }
 
+__device__ __forceinline__ void store_floats(void* at, const float* values) {
+    store16(at, uint4{__float_as_uint(values[0]), __float_as_uint(values[1]), __float_as_uint(values[2]), __float_as_uint(values[3])});
+}
+
 // Two floats as pairs of bf16 whose sums keep 16 bits of each.
 __device__ __forceinline__ void split_bf16(float first, float second, unsigned& high, unsigned& low) {
     high = pack_bf16(first, second);

@@ -100,6 +100,13 @@ __device__ __forceinline__ unsigned subtract_bf16x2(unsigned a, unsigned b) {
     return difference;
 }
 
+// a b, in each half. Subnormals are kept.
+__device__ __forceinline__ unsigned multiply_bf16x2(unsigned a, unsigned b) {
+    unsigned product;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+    return product;
+}
+
 // Byte i of the result is the byte that nibble i of `selector` names: 0 to 3 of a, 4 to 7 of b.
 __device__ __forceinline__ unsigned permute_bytes(unsigned a, unsigned b, unsigned selector) {
     return __byte_perm(a, b, selector);
@@ -107,6 +114,9 @@ __device__ __forceinline__ unsigned permute_bytes(unsigned a, unsigned b, unsign
 
 // A product that is never contracted with a sum, so that it rounds alike in every kernel.
 __device__ __forceinline__ float mul(float a, float b) { return __fmul_rn(a, b); }
+
+// Within two units in the last place, for a divisor under 2^126.
+__device__ __forceinline__ float divide(float a, float b) { return __fdividef(a, b); }
 
 // The block's dynamic shared memory, aligned to 16 bytes.
 __device__ __forceinline__ unsigned char* dynamic_shared() {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use laguna_compiler::format::{Float, Format, Quantised};
+use laguna_compiler::format::{Float, Format};
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
 use serde_json::{Value, json};
@@ -71,7 +71,7 @@ impl Case {
 const BF16: Format = Format::Float(Float::Bf16);
 
 fn int(bits: u32, group: u32, zero_points: bool) -> Format {
-    Format::Int(Quantised { bits, group, scale: Float::Bf16, zero_points })
+    Format::int(bits, group, Float::Bf16, zero_points)
 }
 
 /// A built-in model cut down to a dense full layer and a sparse sliding one, with `changes` made.
@@ -85,6 +85,10 @@ fn laguna(name: &str, changes: Value) -> Value {
         config[key] = value.clone();
     }
     config
+}
+
+fn reads_weights(kernel: &Kernel) -> bool {
+    matches!(kernel, Kernel::Matmul(_) | Kernel::Embed(_))
 }
 
 fn is_expert_matmul(kernel: &Kernel) -> bool {
@@ -118,6 +122,9 @@ pub fn real_cases() -> Vec<Case> {
         Case::new("S 2.1 W4A16, verify, f32 cache", s(), Family::Decode, [1020..1028, 3..8]);
     let largest =
         Case::new("S 2.1 BF16, experts in the largest binding", s(), Family::Decode, Some(0..1));
+    let gguf = Case::new("XS 2.1 Q4_K_M, verify", xs(), Family::Decode, Some(0..4));
+    let fp4 = Case::new("XS 2.1 NVFP4, prefill", xs(), Family::Prefill, Some(0..20));
+    let fp8 = Case::new("XS 2.1 FP8, one row", xs(), Family::Decode, Some(0..1));
     vec![
         Case::new("S 2.1 W8A16, one row", s(), Family::Decode, Some(4200..4201))
             .with_experts_in(int(8, 32, false)),
@@ -125,5 +132,19 @@ pub fn real_cases() -> Vec<Case> {
         Case::new("XS 2.1 INT4, prefill", xs(), Family::Prefill, Some(500..540))
             .with_experts_in(int(4, 128, false)),
         Case { checks: is_expert_matmul, ..largest },
+        Case { format: Box::new(q4_k_m), checks: reads_weights, ..gguf },
+        Case { checks: is_expert_matmul, ..fp4 }.with_experts_in(Format::NVFP4),
+        Case { checks: is_expert_matmul, ..fp8 }.with_experts_in(Format::fp8(128, Float::Bf16)),
     ]
+}
+
+/// A mixture of types such as GGUF files have.
+fn q4_k_m(matrix: &Matrix) -> Format {
+    match matrix.module.rsplit('.').next() {
+        Some("gate") => Format::Float(Float::F32),
+        Some("lm_head" | "v_proj") => Format::Q6_K,
+        Some("down_proj") => Format::Q5_K,
+        Some("o_proj") => Format::Q8_0,
+        _ => Format::Q4_K,
+    }
 }

@@ -134,13 +134,16 @@ impl State {
             let distinct: Vec<Vec<u8>> = (0..count.min(DISTINCT_ROWS))
                 .map(|_| random_row(format, matrix.columns, gain(matrix), rng))
                 .collect();
-            let range = upload.offset as usize..upload.offset as usize + count * distinct[0].len();
+            let layout = format.row_layout(matrix.columns);
+            let range = upload.offset as usize
+                ..(upload.offset + layout.matrix_bytes(count as u32)) as usize;
             let bytes: &mut [u8] = cast_slice_mut(self.cpu.words(upload.buffer));
             for (index, row) in bytes[range.clone()].chunks_mut(distinct[0].len()).enumerate() {
                 row.copy_from_slice(
                     distinct.get(index).unwrap_or_else(|| &distinct[rng.usize(..distinct.len())]),
                 );
             }
+            layout.bundle(&mut bytes[range.clone()]);
             self.weights.push((upload.buffer, range));
         }
     }

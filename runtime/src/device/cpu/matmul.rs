@@ -11,12 +11,10 @@ use super::{Buffers, Inputs, dot, normalise};
 const BLOCK: u32 = 16;
 
 fn decode(inputs: &Inputs, part: &Part, expert: u32, row: u32, out: &mut [f32]) {
-    let row_bytes = u64::from(part.format.row_layout(out.len() as u32).bytes);
-    let start = part.offset
-        + u64::from(expert - part.experts.start) * part.expert_stride
-        + u64::from(row - part.rows.start) * row_bytes;
-    part.format
-        .decode_row(&inputs.buffers.get(part.buffer)[start as usize..][..row_bytes as usize], out);
+    let start = part.offset + u64::from(expert - part.experts.start) * part.expert_stride;
+    let matrix = &inputs.buffers.get(part.buffer)[start as usize..];
+    let layout = part.format.row_layout(out.len() as u32);
+    part.format.decode(layout.row(matrix, row - part.rows.start), out);
 }
 
 pub(super) fn embed(embed: &Embed, inputs: &Inputs, out: &mut Buffers) {

@@ -1,0 +1,128 @@
+//! Turns the rows of a checkpoint's matrix into a device's, without loss.
+//!
+//! The readers of checkpoints check shapes and lengths. Here they are taken for granted.
+
+mod ggml;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use ggml::Ggml;
+use laguna_compiler::format::{Float, Format, RowWriter, read_bits};
+use laguna_compiler::tensors::Shard;
+use rayon::prelude::*;
+
+/// A matrix as a checkpoint stores it.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a> {
+    /// Rows of [`row_bytes`](Self::row_bytes) each.
+    pub codes: &'a [u8],
+    pub columns: u32,
+    pub encoding: Encoding<'a>,
+}
+
+/// What a source's codes mean. A `group` is a multiple of 32 columns, and may be the whole row.
+#[derive(Clone, Copy)]
+pub(crate) enum Encoding<'a> {
+    Float(Float),
+    Ggml(Ggml),
+    /// compressed-tensors' `pack-quantized`. Scales are `[rows][groups]`. Zero points are
+    /// `[rows / per word][groups]` words: packed down the rows, unlike the codes.
+    Int {
+        bits: u32,
+        group: u32,
+        scale: Float,
+        scales: &'a [u8],
+        zero_points: Option<&'a [u8]>,
+    },
+    /// Scales are `[rows / block_rows][groups]`.
+    Fp8 {
+        block_rows: u32,
+        group: u32,
+        scale: Float,
+        scales: &'a [u8],
+    },
+    /// Scales are `[rows][columns / 16]`, in FP8, and are divided by the global one.
+    Nvfp4 {
+        scales: &'a [u8],
+        global_scale: f32,
+    },
+}
+
+impl Source<'_> {
+    pub(crate) fn format(&self) -> Format {
+        match self.encoding {
+            Encoding::Float(float) => Format::Float(float),
+            Encoding::Ggml(ggml) => ggml.format(),
+            Encoding::Int { bits, group, scale, zero_points, .. } => {
+                Format::int(bits, group, scale, zero_points.is_some())
+            }
+            Encoding::Fp8 { group, scale, .. } => Format::fp8(group, scale),
+            Encoding::Nvfp4 { .. } => Format::NVFP4,
+        }
+    }
+
+    pub(crate) fn row_bytes(&self) -> usize {
+        let bits = self.columns as usize * self.format().bits() as usize;
+        match self.encoding {
+            Encoding::Ggml(ggml) => {
+                (self.columns / ggml.block_weights()) as usize * ggml.block_bytes() as usize
+            }
+            Encoding::Int { .. } => 4 * bits.div_ceil(32),
+            _ => bits.div_ceil(8),
+        }
+    }
+
+    /// Writes a shard's rows, which count from `first_row`, each into the next of `out`. Those are zeroed.
+    pub(crate) fn repack<'b>(
+        &self,
+        first_row: usize,
+        shard: &Shard,
+        out: impl Iterator<Item = &'b mut [u8]>,
+    ) {
+        /// Fewer rows are not worth waking a thread for.
+        const TASK_ROWS: usize = 64;
+        let rows: Vec<_> = shard.rows.clone().zip(out).collect();
+        (rows.into_par_iter().with_min_len(TASK_ROWS))
+            .for_each(|(row, out)| self.repack_row(first_row + row as usize, shard, out));
+    }
+
+    fn repack_row(&self, row: usize, shard: &Shard, out: &mut [u8]) {
+        let stored = &self.codes[row * self.row_bytes()..][..self.row_bytes()];
+        let (start, bits) = (shard.columns.start, shard.format.bits());
+        let packed = || {
+            &stored[(start * bits / 8) as usize..(shard.columns.end * bits).div_ceil(8) as usize]
+        };
+        let Format::Quantised(format) = shard.format else {
+            return out[..packed().len()].copy_from_slice(packed());
+        };
+        let mut writer = RowWriter::new(format, shard.columns.len() as u32, out);
+        // Where the group of one of the shard's columns is, in a tensor with a row of groups for `row`.
+        let index = |row: usize, group: u32, column: u32| {
+            row * self.columns.div_ceil(group) as usize + ((start + column) / group) as usize
+        };
+        let scale_bits = format.scale_field().bits;
+        match self.encoding {
+            Encoding::Float(_) => unreachable!("a shard has its matrix's kind of format"),
+            Encoding::Ggml(ggml) => ggml.repack(stored, start, &mut writer),
+            Encoding::Int { group, scales, zero_points, .. } => {
+                writer.packed_codes(packed());
+                writer.scales(|column| read_bits(scales, index(row, group, column), scale_bits));
+                let (words, per_word) = (zero_points.unwrap_or_default(), 32 / bits as usize);
+                writer.extras(|column| {
+                    let word = index(row / per_word, group, column);
+                    read_bits(words, word * per_word + row % per_word, bits)
+                });
+            }
+            Encoding::Fp8 { block_rows, group, scales, .. } => {
+                writer.packed_codes(packed());
+                let row = row / block_rows as usize;
+                writer.scales(|column| read_bits(scales, index(row, group, column), scale_bits));
+            }
+            Encoding::Nvfp4 { scales, global_scale } => {
+                writer.packed_codes(packed());
+                writer.scales(|column| scales[index(row, format.group, column)].into());
+                writer.extras(|_| global_scale.to_bits());
+            }
+        }
+    }
+}
