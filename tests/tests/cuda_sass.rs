@@ -10,44 +10,55 @@ use laguna_compiler::{Layout, Options, compile_shapes};
 use laguna_cuda::kernels::{Card, Emitter, Source, target};
 use laguna_cuda::nvrtc;
 use laguna_runtime::{Blueprint, Settings};
-use laguna_tests::{config, skip};
+use laguna_tests::{config, exhaustive, skip};
 
 const RTX_3090: Card =
     Card { compute_capability: (8, 6), multiprocessors: 82, shared_bytes: 99 << 10 };
 const H100: Card =
     Card { compute_capability: (9, 0), multiprocessors: 132, shared_bytes: 227 << 10 };
+/// The templates that are kernels.
+const KINDS: usize = 12;
+
+/// A model's plans for a few kinds of step, with a `format` in place of some that its config declares.
+fn plans(
+    card: &Card,
+    (name, drafter): (&str, Option<&str>),
+    format: impl Fn(&str) -> Option<Format>,
+    adjust: impl FnOnce(Options) -> Options,
+) -> Vec<Plan> {
+    let (blueprint, mut formats) =
+        Blueprint::from_configs(&config(name), drafter.map(config).as_deref())
+            .expect("valid configs");
+    for (declared, matrix) in formats.iter_mut().zip(&blueprint.model.tensors().matrices) {
+        *declared = format(&matrix.module).unwrap_or(*declared);
+    }
+    let options = adjust(Settings::default().options(&blueprint).expect("valid settings"));
+    let draft = drafter.map(|_| (Role::Drafter, Family::Decode, 8));
+    let decode = [1, 8, 16].map(|rows| (Role::Target, Family::Decode, rows));
+    let prefill = [64, options.prefill_rows].map(|rows| (Role::Target, Family::Prefill, rows));
+    let shapes: Vec<_> = (draft.into_iter().chain(decode).chain(prefill))
+        .map(|(role, family, rows)| options.step_shape(role, family, rows))
+        .collect();
+    compile_shapes(&blueprint.model, &formats, &target(card), &options, &shapes)
+        .expect("it compiles")
+        .plans
+}
 
 /// The plans of S with its drafter, whole and cut as a rig would cut it, and of XS with 4-bit experts and an f32 cache.
 fn real_plans(card: &Card) -> Vec<Plan> {
-    let int4 = Format::int(4, 32, Float::Bf16, true);
-    let models = [
-        ("s-2.1-w8a16", Some(config("s-2.1-dflash")), None, Float::F16, 1),
-        ("s-2.1-w8a16", Some(config("s-2.1-dflash")), None, Float::F16, 4),
-        ("s-2.1-w8a16", Some(config("s-2.1-dflash")), None, Float::F16, 8),
-        ("xs-2.1", None, Some(int4), Float::F32, 1),
-    ];
-    let plans = models.map(|(name, drafter, expert_format, cache_element, tensor)| {
-        let (blueprint, mut formats) =
-            Blueprint::from_configs(&config(name), drafter.as_deref()).expect("valid configs");
-        for (format, matrix) in formats.iter_mut().zip(&blueprint.model.tensors().matrices) {
-            if matrix.module.contains(".experts.") {
-                *format = expert_format.unwrap_or(*format);
-            }
-        }
-        let options = Settings::default().options(&blueprint).expect("valid settings");
-        let options =
-            Options { cache_element, layout: Layout { tensor, ..Layout::one_card() }, ..options };
-        let draft = drafter.map(|_| (Role::Drafter, Family::Decode, 8));
-        let decode = [1, 8, 16].map(|rows| (Role::Target, Family::Decode, rows));
-        let prefill = [64, options.prefill_rows].map(|rows| (Role::Target, Family::Prefill, rows));
-        let shapes: Vec<_> = (draft.into_iter().chain(decode).chain(prefill))
-            .map(|(role, family, rows)| options.step_shape(role, family, rows))
-            .collect();
-        compile_shapes(&blueprint.model, &formats, &target(card), &options, &shapes)
-            .expect("it compiles")
-            .plans
+    let s = [1, 4, 8].map(|tensor| {
+        let cut = |options| Options { layout: Layout { tensor, ..Layout::one_card() }, ..options };
+        plans(card, ("s-2.1-w8a16", Some("s-2.1-dflash")), |_| None, cut)
     });
-    plans.concat()
+    let int4 = |module: &str| {
+        module.contains(".experts.").then_some(Format::int(4, 32, Float::Bf16, true))
+    };
+    let f32_cache = |options| Options { cache_element: Float::F32, ..options };
+    [s.concat(), plans(card, ("xs-2.1", None), int4, f32_cache)].concat()
+}
+
+fn kernels(plans: Vec<Plan>) -> impl Iterator<Item = Kernel> {
+    plans.into_iter().flat_map(|plan| plan.launches).map(|launch| launch.kernel)
 }
 
 fn disassemble(cubin: &[u8]) -> Option<String> {
@@ -58,7 +69,8 @@ fn disassemble(cubin: &[u8]) -> Option<String> {
     Some(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-fn check_machine_code(card: &Card) {
+/// Compiles each of the `kernels`, which must be of so many `kinds`.
+fn check_machine_code(card: &Card, kernels: impl Iterator<Item = Kernel>, kinds: usize) {
     if let Err(problem) = nvrtc::version() {
         return skip(&problem);
     }
@@ -66,13 +78,12 @@ fn check_machine_code(card: &Card) {
         return skip("nvdisasm is not on the PATH");
     }
     let mut emitter = Emitter::new(card);
-    let launches = real_plans(card).into_iter().flat_map(|plan| plan.launches);
-    for launch in launches.filter(|launch| !matches!(launch.kernel, Kernel::Exchange(_))) {
-        let dispatch = emitter.emit(&launch.kernel);
-        assert!(dispatch.shared_bytes <= RTX_3090.shared_bytes, "{}", launch.scope);
+    for kernel in kernels.filter(|kernel| !matches!(kernel, Kernel::Exchange(_))) {
+        let dispatch = emitter.emit(&kernel);
+        assert!(dispatch.shared_bytes <= RTX_3090.shared_bytes, "{}", kernel.detail());
     }
     let names: BTreeSet<&str> = emitter.sources().iter().map(|source| source.name).collect();
-    assert_eq!(names.len(), 11, "not every kernel is here: {names:?}");
+    assert_eq!(names.len(), kinds, "not every kernel is here: {names:?}");
 
     for Source { name, text } in emitter.sources() {
         let compiled = nvrtc::compile(name, text, card.compute_capability)
@@ -93,12 +104,31 @@ fn check_machine_code(card: &Card) {
 
 #[test]
 fn every_kernel_compiles_for_sm_86_onto_tensor_cores_without_spills() {
-    check_machine_code(&RTX_3090);
+    check_machine_code(&RTX_3090, kernels(real_plans(&RTX_3090)), KINDS);
 }
 
 #[test]
 fn every_kernel_compiles_for_sm_90_onto_tensor_cores_without_spills() {
-    check_machine_code(&H100);
+    check_machine_code(&H100, kernels(real_plans(&H100)), KINDS);
+}
+
+/// Unless the run is exhaustive, only the experts' gate and up, in the formats that need the most registers.
+#[test]
+fn each_weight_format_compiles_without_spills() {
+    for (name, format) in Format::NAMED {
+        if exhaustive() || ["q2_k", "q5_k", "nvfp4"].contains(&name) {
+            println!("{name}");
+            let plans = plans(&RTX_3090, ("xs-2.1", None), |_| Some(format), |options| options);
+            let chosen = kernels(plans).filter(|kernel| match kernel {
+                Kernel::Matmul(matmul) => {
+                    exhaustive()
+                        || (matmul.paired && matmul.experts.is_some() && matmul.tile_rows >= 16)
+                }
+                other => matches!(other, Kernel::Embed(_)),
+            });
+            check_machine_code(&RTX_3090, chosen, 3);
+        }
+    }
 }
 
 #[test]
