@@ -5,6 +5,7 @@ mod bench;
 mod device;
 mod doctor;
 mod dump;
+mod inspect;
 mod model;
 mod plan;
 mod run;
@@ -33,8 +34,10 @@ enum Command {
     Run(run::Args),
     /// Write the logits and experts for a list of token ids, to compare with another engine
     Dump(dump::Args),
-    /// Show what a step launches and reads, and what fits on a rig, from config.json alone
+    /// Show what a step launches and reads, and what fits on a rig, without reading weights
     Plan(plan::Args),
+    /// Show what a checkpoint holds, and the template and stop tokens that would be used
+    Inspect(inspect::Args),
     /// Time prefill, decode steps and each kernel
     Bench(bench::Args),
     /// List the devices, and check every kernel on each against the CPU
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Dump(args) => dump::main(args),
         Command::Plan(args) => plan::main(args),
+        Command::Inspect(args) => inspect::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Doctor(args) => doctor::main(args),
     };

@@ -1,7 +1,7 @@
 //! The flags that name a model and set up its engine, which the commands share.
 
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -11,7 +11,7 @@ use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
 use laguna_compiler::format::Format;
 use laguna_runtime::{
-    Blueprint, Checkpoint, Engine, OpenDevice, Precision, Progress, Settings, Storage, locate,
+    Blueprint, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress, Settings, Storage,
 };
 use pollster::block_on;
 
@@ -21,7 +21,7 @@ use crate::device::DeviceArgs;
 enum LoadFormat {
     /// The checkpoint's weights
     Auto,
-    /// Random weights, made on the device; only config.json is read
+    /// Random weights, made on the device; only the config and the headers are read
     Dummy,
 }
 
@@ -47,11 +47,11 @@ fn card_count() -> RangedU64ValueParser<usize> {
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct EngineArgs {
-    /// A folder with config.json and safetensors files, or a huggingface.co id. Where no weights are read, s-2.1
-    /// and xs-2.1 stand for the real models' dimensions
+    /// A GGUF file, a folder with config.json and safetensors, or a huggingface.co id: ORG/REPO, or ORG/REPO:Q4_K_M
+    /// for a GGUF. Where no weights are read, s-2.1 and xs-2.1 stand for the real models' dimensions
     #[arg(help_heading = "Arguments")]
     model: String,
-    /// The model's DFlash drafter: a folder or a huggingface.co id
+    /// The model's DFlash drafter, in any of the same forms
     #[arg(long, value_name = "PATH")]
     pub draft: Option<String>,
     /// Drafts verified in each step, at most 15 [default: 7]
@@ -95,6 +95,9 @@ pub(crate) struct EngineArgs {
     layers: Option<NonZeroU32>,
     #[command(flatten)]
     pub device: DeviceArgs,
+    /// Found once, so that the text files and the weights are of the same upload.
+    #[arg(skip)]
+    files: OnceLock<ModelFiles>,
 }
 
 impl EngineArgs {
@@ -103,9 +106,13 @@ impl EngineArgs {
         &self.model
     }
 
-    /// The model's local folder, downloaded first if need be.
-    pub(crate) fn folder(&self) -> Result<PathBuf> {
-        Ok(locate(&self.model)?)
+    /// The model's files, downloaded first if need be.
+    pub(crate) fn files(&self) -> Result<ModelFiles> {
+        if let Some(files) = self.files.get() {
+            return Ok(files.clone());
+        }
+        let files = ModelFiles::locate(&self.model)?;
+        Ok(self.files.get_or_init(|| files).clone())
     }
 
     pub(crate) fn settings(&self) -> Settings {
@@ -171,9 +178,9 @@ impl EngineArgs {
                 self.weights.is_none() && self.layers.is_none(),
                 "--weights and --layers need --load-format dummy"
             );
-            let target = Checkpoint::open(&self.folder()?)?;
-            let drafter =
-                self.draft.as_deref().map(|name| Checkpoint::open(&locate(name)?)).transpose()?;
+            let target = Checkpoint::from_files(&self.files()?)?;
+            let open_drafter = |name| Checkpoint::from_files(&ModelFiles::locate_drafter(name)?);
+            let drafter = self.draft.as_deref().map(open_drafter).transpose()?;
             block_on(Engine::new(open()?, &target, drafter.as_ref(), settings, show))
         };
         bar.finish_and_clear();

@@ -1,13 +1,13 @@
 //! `laguna-rt serve`: the HTTP server.
 
 use std::num::NonZero;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use clap::ValueEnum;
-use laguna_runtime::Engine;
+use laguna_runtime::{Engine, ModelFiles};
 use laguna_server::{BoxError, ModelSource, ReasoningField, Server, ServerOptions};
 
 use crate::model::EngineArgs;
@@ -93,7 +93,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     options.step_timeout = args.step_timeout;
     let server = Server::bind(&args.host, args.port)?;
     if let Some(method) = &args.quantization {
-        check_quantization(&args.engine.folder()?.join("config.json"), method)?;
+        check_quantization(&args.engine.files()?, method)?;
     }
     let result = server.run(args.engine, options);
     // A hung driver can also block in its exit handler, and then no supervisor would restart us.
@@ -104,10 +104,8 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     Ok(result?)
 }
 
-fn check_quantization(config: &Path, expected: &str) -> anyhow::Result<()> {
-    let read = || anyhow::Ok(fs::read_to_string(config)?.parse::<serde_json::Value>()?);
-    let members = read().with_context(|| format!("cannot read {}", config.display()))?;
-    let found = members["quantization_config"]["quant_method"].as_str().unwrap_or("none");
+fn check_quantization(files: &ModelFiles, expected: &str) -> anyhow::Result<()> {
+    let found = files.quantization_method()?.unwrap_or("none".into());
     ensure!(
         found == expected,
         "--quantization is {expected}, but the checkpoint's is {found}; leave the flag out"
@@ -120,8 +118,8 @@ impl ModelSource for EngineArgs {
         EngineArgs::name(self)
     }
 
-    fn folder(&self) -> Result<PathBuf, BoxError> {
-        Ok(EngineArgs::folder(self)?)
+    fn files(&self) -> Result<ModelFiles, BoxError> {
+        Ok(EngineArgs::files(self)?)
     }
 
     fn load(&self) -> Result<Engine, BoxError> {

@@ -4,7 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use laguna_tests::{Tensors, best_adapter, config, golden, max_difference, rewrite_tensors};
+use laguna_tests::{
+    Tensors, best_adapter, config, copy_of, golden, max_difference, rewrite_tensors,
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -59,15 +61,6 @@ fn scratch() -> TempDir {
 
 fn assert_model_refused(model: &Path, causes: &[&str]) {
     assert_refused(&mut dump(model, "[2, 5]", &scratch()), causes);
-}
-
-fn copy_of(name: &str) -> TempDir {
-    let copy = scratch();
-    for entry in fs::read_dir(case(name)).expect("a folder").flatten() {
-        let bytes = fs::read(entry.path()).expect("a readable file");
-        fs::write(copy.path().join(entry.file_name()), bytes).expect("room for a copy");
-    }
-    copy
 }
 
 /// A copy of a case, with the config's value at a JSON pointer replaced or added.

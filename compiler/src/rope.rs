@@ -23,6 +23,11 @@ pub(crate) enum Scaling {
     Llama3 { factor: f64, trained: f64, low: f64, high: f64 },
 }
 
+/// What YaRN multiplies cos and sin by, for a context stretched by `factor`.
+pub(crate) fn yarn_magnitude(factor: f64) -> f64 {
+    1.0 + 0.1 * factor.max(1.0).ln()
+}
+
 impl Rope {
     /// Rounds to f32 where the reference code does: at far positions, a frequency's last bit shows.
     pub(crate) fn new(rotated: u32, theta: f64, scaling: Scaling) -> Self {
@@ -56,6 +61,11 @@ impl Rope {
             _ => 1.0,
         };
         Self { frequencies: (0..rotated / 2).map(frequency).collect(), magnitude }
+    }
+
+    /// Divides each frequency by its own factor, which is how GGUF stores Llama 3's scaling.
+    pub fn slow_down(&mut self, factors: &[f32]) {
+        self.frequencies.iter_mut().zip(factors).for_each(|(rate, factor)| *rate /= factor);
     }
 
     /// How many leading channels of a head are rotated.

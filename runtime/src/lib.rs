@@ -32,8 +32,8 @@ mod repack;
 pub mod trace;
 
 #[doc(hidden)]
-pub use checkpoint::{Blueprint, Storage, builtin_drafter};
-pub use checkpoint::{Checkpoint, locate};
+pub use checkpoint::{Blueprint, Storage, Summary, TensorGroup, builtin_drafter};
+pub use checkpoint::{Checkpoint, ModelFiles};
 pub use device::{Backend, DeviceError, DeviceSettings, OpenDevice};
 #[doc(hidden)]
 pub use engine::{Candidate, Fitting, StepTiming};

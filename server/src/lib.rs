@@ -27,3 +27,5 @@ pub use error::{BoxError, Error};
 pub use http::{ReasoningField, Server, ServerOptions};
 pub use model::ModelSource;
 pub use sampling::SamplingOptions;
+#[doc(hidden)]
+pub use text::TextSummary;

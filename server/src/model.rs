@@ -1,10 +1,9 @@
 //! A loaded model, as seen from outside the engine's thread.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use laguna_runtime::{Engine, Limits, Request, RequestError};
+use laguna_runtime::{Engine, Limits, ModelFiles, Request, RequestError};
 
 use crate::BoxError;
 use crate::generation::{Choice, Event, Job};
@@ -12,14 +11,14 @@ use crate::metrics::Metrics;
 use crate::text::TextModel;
 use crate::worker::Intake;
 
-/// Where a model comes from. `folder` and `load` are called once, in that order, on the thread that
+/// Where a model comes from. `files` and `load` are called once, in that order, on the thread that
 /// will drive the engine; both may block.
 pub trait ModelSource: Send + 'static {
     /// What clients call the model.
     fn name(&self) -> &str;
 
-    /// The local folder with the tokenizer, the configs and the chat template.
-    fn folder(&self) -> Result<PathBuf, BoxError>;
+    /// Where the tokenizer, the configs and the chat template are.
+    fn files(&self) -> Result<ModelFiles, BoxError>;
 
     /// An engine that is ready to step.
     fn load(&self) -> Result<Engine, BoxError>;

@@ -110,7 +110,7 @@ impl Worker {
         let watched = watchdog.clone();
         let load_and_run = move || {
             // The text files come first: a mistake in them should not wait for the weights.
-            let text = TextModel::load_with(&source.folder().map_err(Error::Load)?, &overrides)?;
+            let text = TextModel::load_with(&source.files().map_err(Error::Load)?, &overrides)?;
             let engine = source.load().map_err(Error::Load)?;
             let limits = engine.limits();
             metrics.announce(limits.draft_width);

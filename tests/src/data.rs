@@ -20,8 +20,21 @@ pub fn published(path: &str) -> Option<PathBuf> {
     Some(Path::new(&root?).join(path))
 }
 
-/// The folder of a golden case.
+/// A copy of a committed case, to be changed.
+pub fn copy_of(case: &str) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().expect("a temporary folder");
+    for entry in std::fs::read_dir(committed("golden").join(case)).expect("a folder").flatten() {
+        let bytes = std::fs::read(entry.path()).expect("a readable file");
+        std::fs::write(copy.path().join(entry.file_name()), bytes).expect("room for a copy");
+    }
+    copy
+}
+
+/// The folder of a golden case. Those that llama.cpp wrote are called `gguf/NAME`.
 pub fn golden(case: &str) -> Option<PathBuf> {
+    if let Some(name) = case.strip_prefix("gguf/") {
+        return published(&format!("golden-gguf/{name}"));
+    }
     let path = format!("golden/{case}");
     Some(committed(&path)).filter(|folder| folder.is_dir()).or_else(|| published(&path))
 }
@@ -44,9 +57,23 @@ impl Tensors {
         Self(file.iter().map(own).collect())
     }
 
-    /// What a golden case must compute.
+    pub fn write(&self, path: &Path) {
+        let views = self.0.iter().map(|(name, (dtype, shape, bytes))| {
+            (name, TensorView::new(*dtype, shape.clone(), bytes).expect("the bytes fit the shape"))
+        });
+        safetensors::serialize_to_file(views, None, path).expect("room for weights");
+    }
+
+    /// What a golden case must compute. A GGUF that only repackages another case has that one's.
     pub fn expected(folder: &Path) -> Self {
-        Self::read(&folder.join("expected.safetensors"))
+        const FILE: &str = "expected.safetensors";
+        let name = folder.file_name().and_then(|name| name.to_str()).expect("a case's folder");
+        let source = match name.strip_suffix("-split") {
+            _ if folder.join(FILE).exists() => folder.to_owned(),
+            Some(whole) => folder.with_file_name(whole),
+            None => committed("golden").join(name),
+        };
+        Self::read(&source.join(FILE))
     }
 
     pub fn ids(&self, name: &str) -> Vec<u32> {
@@ -71,11 +98,7 @@ pub fn rewrite_tensors(folder: &Path, change: impl FnOnce(&mut Tensors)) -> temp
     std::fs::write(copy.path().join("config.json"), config).expect("room for a config");
     let mut tensors = Tensors::read(&folder.join("model.safetensors"));
     change(&mut tensors);
-    let views = tensors.0.iter().map(|(name, (dtype, shape, bytes))| {
-        (name, TensorView::new(*dtype, shape.clone(), bytes).expect("the bytes fit the shape"))
-    });
-    safetensors::serialize_to_file(views, None, &copy.path().join("model.safetensors"))
-        .expect("room for weights");
+    tensors.write(&copy.path().join("model.safetensors"));
     copy
 }
 

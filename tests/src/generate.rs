@@ -40,3 +40,10 @@ pub fn generate(
     assert_eq!(engine.load().cache_usage, 0.0, "pages have leaked");
     results
 }
+
+/// A model's logits for some fixed tokens, on the CPU: to tell whether two checkpoints are alike.
+pub fn logits(model: &std::path::Path) -> Vec<f32> {
+    let mut engine = crate::Setup::CPU.engine(model, None, |s| s.inspect = true).expect("a CPU");
+    let tokens: Vec<u32> = (0..24).map(|position| position * 37 % 384).collect();
+    pollster::block_on(engine.inspect(&tokens, &[])).expect("valid tokens").logits
+}

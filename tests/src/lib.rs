@@ -5,13 +5,15 @@ mod data;
 mod devices;
 mod emulator;
 mod generate;
+mod gguf;
 
 use std::io::Write;
 
-pub use data::{Tensors, config, golden, max_difference, published, rewrite_tensors};
+pub use data::{Tensors, config, copy_of, golden, max_difference, published, rewrite_tensors};
 pub use devices::{Kind, Setup, best_adapter};
 pub use emulator::{emulated_command, emulator_counts, log_on_emulator, on_emulator};
-pub use generate::{Generated, generate};
+pub use generate::{Generated, generate, logits};
+pub use gguf::Gguf;
 
 fn is_set(variable: &str) -> bool {
     std::env::var(variable).is_ok_and(|value| value == "1")

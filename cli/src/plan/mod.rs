@@ -10,7 +10,7 @@ use laguna_compiler::plan::{Cost, Family, Kernel, Plan};
 use laguna_compiler::predict::CardModel;
 use laguna_compiler::step::DECODE_ROWS;
 use laguna_compiler::tensors::Role;
-use laguna_compiler::{Program, Target, compile_shapes};
+use laguna_compiler::{Footprint, Program, Target, compile_shapes};
 use laguna_runtime::device::names;
 use laguna_runtime::{Fitting, builtin_drafter, human_bytes};
 use laguna_shaders::Emitter;
@@ -73,25 +73,28 @@ pub(crate) fn main(args: Args) -> Result<()> {
         options.max_model_len
     );
 
-    let cards = match &args.rig {
-        Some(rig) => rig.cards(),
-        None => args.engine.device.describe(&settings)?,
-    };
-    let fitting = Fitting::new(&blueprint, &formats, &cards, &settings)?;
-    let candidates = fitting.survey()?;
-    let chosen = fitting.choose(&candidates)?.clone();
     let has_layout = settings.tensor_parallel_size.or(settings.pipeline_parallel_size).is_some();
     let is_named = args.rig.is_some() || args.engine.device.backend.is_some();
-    if is_named || has_layout {
-        options.layout = chosen.layout.clone();
+    let (mut device, mut target) = unnamed_device(&args.engine.device);
+    let mut survey = None;
+    // A stage of compilation, for no cards in particular, needs no layout.
+    if args.emit.is_none() || is_named || has_layout {
+        let cards = match &args.rig {
+            Some(rig) => rig.cards(),
+            None => args.engine.device.describe(&settings)?,
+        };
+        let fitting = Fitting::new(&blueprint, &formats, &cards, &settings)?;
+        let candidates = fitting.survey()?;
+        let chosen = fitting.choose(&candidates)?.clone();
+        if is_named || has_layout {
+            options.layout = chosen.layout.clone();
+        }
+        if is_named {
+            (device, target) = (names(&cards), cards[0].target);
+        }
+        let model = CardModel::find(&cards[0].name);
+        survey = Some(Survey { cards: names(&cards), model, candidates, chosen });
     }
-    let (device, target) = if is_named {
-        (names(&cards), cards[0].target)
-    } else {
-        unnamed_device(&args.engine.device)
-    };
-    let survey =
-        Survey { cards: names(&cards), model: CardModel::find(&cards[0].name), candidates, chosen };
 
     let family = if args.rows <= DECODE_ROWS { Family::Decode } else { Family::Prefill };
     let draft =
@@ -108,10 +111,13 @@ pub(crate) fn main(args: Args) -> Result<()> {
         Some(Emit::Wgsl) => shaders(&program, &target)?,
         None if args.json => {
             let mut report = as_json(&program, &device, context);
-            survey.add_json(&mut report);
+            survey.inspect(|survey| survey.add_json(&mut report));
             format!("{report:#}\n")
         }
-        None => as_text(&program, &device, context) + &survey.as_text(),
+        None => {
+            as_text(&program, &device, context)
+                + &survey.iter().map(Survey::as_text).collect::<String>()
+        }
     };
     Ok(stdout().write_all(text.as_bytes())?)
 }
@@ -137,12 +143,6 @@ fn shaders(program: &Program, target: &Target) -> Result<String> {
         }
     }
     Ok(text)
-}
-
-/// Bytes of weights, of the cache, and of everything else.
-fn memory(program: &Program) -> [u64; 3] {
-    let footprint = program.footprint();
-    [footprint.weights, footprint.cache, footprint.workspace]
 }
 
 struct Figures {
@@ -191,7 +191,7 @@ fn as_json(program: &Program, device: &str, context: u32) -> Value {
             "kernels": figures.launches.iter().map(launch).collect::<Value>(),
         })
     };
-    let [weights, cache, workspace] = memory(program);
+    let Footprint { weights, cache, workspace } = program.footprint();
     let mut report = json!({
         "device": device, "context": context,
         "memory": { "weight_bytes": weights, "cache_bytes": cache, "workspace_bytes": workspace },
@@ -208,7 +208,8 @@ fn as_json(program: &Program, device: &str, context: u32) -> Value {
 }
 
 fn as_text(program: &Program, device: &str, context: u32) -> String {
-    let [weights, cache, workspace] = memory(program).map(human_bytes);
+    let Footprint { weights, cache, workspace } = program.footprint();
+    let [weights, cache, workspace] = [weights, cache, workspace].map(human_bytes);
     let mut text = format!(
         "For {device}, at a context of {context}; counted from the plan, not measured.\n\
          memory: {weights} of weights, {cache} of cache for one sequence, {workspace} of workspace\n"

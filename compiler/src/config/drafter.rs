@@ -3,18 +3,18 @@
 
 use serde_json::Value;
 
+use super::target::{MAX_LAYERS, MAX_VOCAB};
 use super::{Architecture, ConfigError, DrafterConfig, Keys, ModelConfig};
-use super::{is_drafter, rotary, target};
+use super::{rotary, target};
 use crate::step::DECODE_ROWS;
 
-const DEFAULT_THETA: f64 = 500_000.0;
+pub(super) const DEFAULT_THETA: f64 = 500_000.0;
+pub(super) const MAX_BLOCK_SIZE: u32 = 1024;
 
 impl DrafterConfig {
     pub fn parse(json: &Value) -> Result<Self, ConfigError> {
+        const LAYERS: &str = "num_target_layers";
         let keys = Keys::root(json)?;
-        if !is_drafter(&keys)? {
-            return Err(keys.error("dflash_config", "is missing, so this is not a DFlash drafter"));
-        }
         keys.only("model_type", "laguna")?;
         keys.only("num_experts", 0)?;
         let dflash = keys.child("dflash_config")?;
@@ -25,15 +25,16 @@ impl DrafterConfig {
         }
 
         let mut body = target::dimensions(&keys, Architecture::Laguna)?;
-        body.vocab = keys.get("draft_vocab_size")?.unwrap_or(body.vocab);
+        body.vocab = keys.size("draft_vocab_size", 1..=MAX_VOCAB, Some(body.vocab))?;
         let mlps = vec![target::dense_mlp(&keys)?; target::layer_count(&keys)? as usize];
         let sliding = keys.has("sliding_window");
         body.layers = target::laguna_layers(&keys, &body, mlps, sliding, Some(DEFAULT_THETA))?;
         Ok(Self {
-            block_size: dflash.size("block_size", 2..=1024, keys.get("block_size")?)?,
-            mask_token: dflash.size("mask_token_id", 0..=body.vocab.saturating_sub(1), None)?,
+            block_size: dflash.size("block_size", 2..=MAX_BLOCK_SIZE, keys.get("block_size")?)?,
+            mask_token: dflash.size("mask_token_id", 0..=body.vocab - 1, None)?,
             captures: captures(&keys, &dflash)?,
-            target_layers: dflash.get("num_target_layers")?,
+            target_layers: (dflash.has(LAYERS).then(|| dflash.size(LAYERS, 1..=MAX_LAYERS, None)))
+                .transpose()?,
             body,
         })
     }
@@ -47,6 +48,13 @@ impl DrafterConfig {
     pub fn shorten_target(&mut self, layers: u32) {
         self.captures.iter_mut().for_each(|layer| *layer = (*layer).min(layers - 1));
         self.target_layers = None;
+    }
+
+    /// A target that this drafter fits, for looking at the drafter on its own.
+    pub fn stand_in_target(&self) -> ModelConfig {
+        let layers = self.captures.iter().max().map_or(1, |last| last + 1);
+        let layers = self.target_layers.unwrap_or(layers) as usize;
+        ModelConfig { layers: vec![self.body.layers[0].clone(); layers], ..self.body.clone() }
     }
 
     /// Checks that this drafter was made for a target of these dimensions.
@@ -75,17 +83,25 @@ impl DrafterConfig {
 }
 
 fn captures(keys: &Keys, dflash: &Keys) -> Result<Vec<u32>, ConfigError> {
-    // This spelling counts layers' inputs, so each id is one more than that of the output.
     const INPUTS: &str = "eagle_aux_hidden_state_layer_ids";
-    let captures: Vec<u32> = if dflash.has("target_layer_ids") || !keys.has(INPUTS) {
-        dflash.require("target_layer_ids")?
+    if dflash.has("target_layer_ids") || !keys.has(INPUTS) {
+        layer_list(dflash, "target_layer_ids")
     } else {
-        let inputs: Vec<u32> = keys.require(INPUTS)?;
-        let outputs: Option<_> = inputs.iter().map(|layer| layer.checked_sub(1)).collect();
-        outputs.ok_or_else(|| keys.error(INPUTS, "has 0, which is no layer's output"))?
-    };
-    if !(1..=64).contains(&captures.len()) {
-        return Err(dflash.error("target_layer_ids", "must name 1 to 64 layers"));
+        outputs_before(keys, INPUTS)
     }
-    Ok(captures)
+}
+
+/// For a list that counts layers' inputs, where each id is one more than that of the output.
+pub(super) fn outputs_before(keys: &Keys, key: &str) -> Result<Vec<u32>, ConfigError> {
+    let outputs: Option<_> =
+        layer_list(keys, key)?.iter().map(|layer| layer.checked_sub(1)).collect();
+    outputs.ok_or_else(|| keys.error(key, "has 0, which is no layer's output"))
+}
+
+fn layer_list(keys: &Keys, key: &str) -> Result<Vec<u32>, ConfigError> {
+    let layers: Vec<u32> = keys.require(key)?;
+    if !(1..=64).contains(&layers.len()) || layers.iter().any(|&layer| layer > MAX_LAYERS) {
+        return Err(keys.error(key, format_args!("must name 1 to 64 layers, up to {MAX_LAYERS}")));
+    }
+    Ok(layers)
 }

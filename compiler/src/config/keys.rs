@@ -17,7 +17,11 @@ pub(super) struct Keys<'a> {
 impl<'a> Keys<'a> {
     pub(super) fn root(json: &'a Value) -> Result<Self, ConfigError> {
         let object = json.as_object().ok_or(ConfigError("expected a JSON object".into()))?;
-        Ok(Self { object, prefix: String::new() })
+        Ok(Self::new(object, String::new()))
+    }
+
+    pub(super) fn new(object: &'a Map<String, Value>, prefix: String) -> Self {
+        Self { object, prefix }
     }
 
     pub(super) fn value(&self, key: &str) -> Option<&'a Value> {
@@ -54,7 +58,17 @@ impl<'a> Keys<'a> {
         range: RangeInclusive<u32>,
         default: Option<u32>,
     ) -> Result<u32, ConfigError> {
-        let size = self.get(key)?.or(default).ok_or_else(|| self.error(key, "is missing"))?;
+        self.within(key, self.get(key)?.or(default), range)
+    }
+
+    /// Checks a count that was found under `key`.
+    pub(super) fn within(
+        &self,
+        key: &str,
+        size: Option<u32>,
+        range: RangeInclusive<u32>,
+    ) -> Result<u32, ConfigError> {
+        let size = size.ok_or_else(|| self.error(key, "is missing"))?;
         if !range.contains(&size) {
             let (least, most) = range.into_inner();
             return Err(self.error(key, format_args!("is {size}; supported: {least} to {most}")));

@@ -1,7 +1,8 @@
-//! `config.json`, read into what the model files need. Options that would change the mathematics
-//! and are not implemented are refused by name.
+//! `config.json` or a GGUF header, read into what the model files need. Options that would change
+//! the mathematics and are not implemented are refused by name.
 
 mod drafter;
+pub mod gguf;
 mod keys;
 mod rotary;
 mod target;
@@ -64,6 +65,13 @@ pub enum Mlp {
     Sparse(Experts),
 }
 
+impl Mlp {
+    /// 0 for a dense layer.
+    pub fn expert_count(self) -> u32 {
+        if let Self::Sparse(experts) = self { experts.count } else { 0 }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Experts {
     pub count: u32,
@@ -89,18 +97,64 @@ pub struct DrafterConfig {
     target_layers: Option<u32>,
 }
 
-impl ModelConfig {
-    /// Reads the config of a target model.
+/// What a checkpoint holds.
+#[derive(Clone, Debug)]
+pub enum Config {
+    Target(ModelConfig),
+    Drafter(DrafterConfig),
+}
+
+impl Config {
+    /// Reads a `config.json`.
     pub fn parse(json: &Value) -> Result<Self, ConfigError> {
         let keys = Keys::root(json)?;
         if is_drafter(&keys)? {
-            return Err(ConfigError(
+            DrafterConfig::parse(json).map(Self::Drafter)
+        } else {
+            target::parse(&keys).map(Self::Target)
+        }
+    }
+
+    pub fn into_target(self) -> Result<ModelConfig, ConfigError> {
+        match self {
+            Self::Target(config) => Ok(config),
+            Self::Drafter(_) => Err(ConfigError(
                 "this is a DFlash drafter, which cannot run alone: name its target as the model \
                  and pass this one with --draft"
                     .into(),
-            ));
+            )),
         }
-        target::parse(&keys)
+    }
+
+    pub fn into_drafter(self) -> Result<DrafterConfig, ConfigError> {
+        match self {
+            Self::Drafter(config) => Ok(config),
+            Self::Target(_) => Err(ConfigError(
+                "this is a whole model, not a DFlash drafter: pass --draft the DFlash checkpoint \
+                 that was made for the target"
+                    .into(),
+            )),
+        }
+    }
+
+    /// The checkpoint's own layers and their dimensions.
+    pub fn body(&self) -> &ModelConfig {
+        match self {
+            Self::Target(body) | Self::Drafter(DrafterConfig { body, .. }) => body,
+        }
+    }
+
+    pub fn body_mut(&mut self) -> &mut ModelConfig {
+        match self {
+            Self::Target(body) | Self::Drafter(DrafterConfig { body, .. }) => body,
+        }
+    }
+}
+
+impl ModelConfig {
+    /// Reads the `config.json` of a target model.
+    pub fn parse(json: &Value) -> Result<Self, ConfigError> {
+        Config::parse(json)?.into_target()
     }
 
     /// Decides each gate that the config leaves open from the rows of that layer's `g_proj`.

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{ConfigError, Keys};
-use crate::rope::{Rope, Scaling};
+use crate::rope::{Rope, Scaling, yarn_magnitude};
 
 /// The table of one kind of layer. `default_theta` serves if the config names none.
 pub(super) fn parse(
@@ -96,7 +96,7 @@ fn scaling(own: &Keys, root: &Keys) -> Result<Scaling, ConfigError> {
 
 /// Early uploads say 1.0 where later uploads of the same weights hold the derived value.
 fn attention_factor(stated: Option<f64>, factor: f64) -> f64 {
-    let derived = 1.0 + 0.1 * factor.max(1.0).ln();
+    let derived = yarn_magnitude(factor);
     if stated == Some(1.0) && factor > 1.0 {
         tracing::warn!(
             "the config's YaRN attention_factor of 1.0 is most likely stale; using {derived:.4}, \

@@ -7,10 +7,14 @@ use super::{Architecture, ConfigError, Experts, Gate, Keys, Layer, Mlp, ModelCon
 
 /// Bounds a matrix's columns, so that a thread that reads a whole row stays under the 65,535 loop
 /// iterations after which some drivers silently stop.
-const MAX_WIDTH: u32 = 1 << 16;
+pub(super) const MAX_WIDTH: u32 = 1 << 16;
 /// The router keeps a score, and grouping two counters, for each expert in workgroup memory.
-const MAX_EXPERTS: u32 = 1024;
-const MAX_HEADS: u32 = 512;
+pub(super) const MAX_EXPERTS: u32 = 1024;
+pub(super) const MAX_HEADS: u32 = 512;
+pub(super) const MAX_LAYERS: u32 = 1024;
+pub(super) const MAX_VOCAB: u32 = 1 << 19;
+/// A position must be exact as an f32.
+pub(super) const MAX_POSITIONS: u32 = 1 << 24;
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
@@ -43,7 +47,7 @@ pub(super) fn parse(keys: &Keys) -> Result<ModelConfig, ConfigError> {
 }
 
 pub(super) fn layer_count(keys: &Keys) -> Result<u32, ConfigError> {
-    keys.size("num_hidden_layers", 1..=1024, None)
+    keys.size("num_hidden_layers", 1..=MAX_LAYERS, None)
 }
 
 pub(super) fn dense_mlp(keys: &Keys) -> Result<Mlp, ConfigError> {
@@ -52,6 +56,14 @@ pub(super) fn dense_mlp(keys: &Keys) -> Result<Mlp, ConfigError> {
 
 fn heads(keys: &Keys) -> Result<u32, ConfigError> {
     keys.size("num_attention_heads", 1..=MAX_HEADS, None)
+}
+
+pub(super) fn head_dim(keys: &Keys, key: &str, default: Option<u32>) -> Result<u32, ConfigError> {
+    let head_dim = keys.size(key, 8..=256, default)?;
+    if head_dim % 8 != 0 {
+        return Err(keys.error(key, format_args!("is {head_dim}, not a multiple of 8")));
+    }
+    Ok(head_dim)
 }
 
 /// Everything but the layers.
@@ -66,19 +78,15 @@ pub(super) fn dimensions(
 
     let hidden = keys.size("hidden_size", 1..=MAX_WIDTH, None)?;
     let llama_heads = (architecture == Architecture::Llama).then(|| heads(keys)).transpose()?;
-    let head_dim = keys.size("head_dim", 8..=256, llama_heads.map(|heads| hidden / heads))?;
-    if head_dim % 8 != 0 {
-        return Err(keys.error("head_dim", format_args!("is {head_dim}, not a multiple of 8")));
-    }
+    let head_dim = head_dim(keys, "head_dim", llama_heads.map(|heads| hidden / heads))?;
     Ok(ModelConfig {
         architecture,
-        vocab: keys.size("vocab_size", 1..=1 << 19, None)?,
+        vocab: keys.size("vocab_size", 1..=MAX_VOCAB, None)?,
         hidden,
         head_dim,
         kv_heads: keys.size("num_key_value_heads", 1..=MAX_HEADS, llama_heads)?,
         norm_eps: keys.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-        // A position must be exact as an f32.
-        max_positions: keys.size("max_position_embeddings", 2..=1 << 24, Some(4096))?,
+        max_positions: keys.size("max_position_embeddings", 2..=MAX_POSITIONS, Some(4096))?,
         tied_embeddings: keys.get("tie_word_embeddings")?.unwrap_or(false),
         layers: Vec::new(),
     })
@@ -124,10 +132,10 @@ pub(super) fn laguna_layers(
     for (index, mlp) in mlps.into_iter().enumerate() {
         let sliding = sliding[index];
         let listed = windows.as_ref().and_then(|windows| windows[index]);
-        let window = match listed.filter(|window| (1..=1 << 24).contains(window)) {
+        let window = match listed.filter(|window| (1..=MAX_POSITIONS).contains(window)) {
             _ if !sliding => None,
             Some(window) => Some(window),
-            None => Some(keys.size("sliding_window", 1..=1 << 24, None)?),
+            None => Some(keys.size("sliding_window", 1..=MAX_POSITIONS, None)?),
         };
         let rope = match &mut ropes[usize::from(sliding)] {
             Some(rope) => rope,
@@ -139,7 +147,12 @@ pub(super) fn laguna_layers(
     Ok(layers)
 }
 
-fn whole_groups(keys: &Keys, key: &str, heads: u32, kv_heads: u32) -> Result<u32, ConfigError> {
+pub(super) fn whole_groups(
+    keys: &Keys,
+    key: &str,
+    heads: u32,
+    kv_heads: u32,
+) -> Result<u32, ConfigError> {
     if heads == 0 || heads > MAX_HEADS || !heads.is_multiple_of(kv_heads) {
         let problem = format!(
             "has {heads} heads; expected a multiple of the {kv_heads} key-value heads, at most \

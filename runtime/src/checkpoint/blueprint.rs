@@ -4,10 +4,12 @@ use std::num::NonZeroU32;
 use std::path::Path;
 
 use laguna_compiler::Model;
-use laguna_compiler::config::{ConfigError, DrafterConfig, ModelConfig};
+use laguna_compiler::config::{DrafterConfig, ModelConfig};
 use laguna_compiler::format::Format;
+use laguna_compiler::tensors::{Matrix, Role};
+use serde_json::json;
 
-use super::{Checkpoint, ConfigFile, Storage};
+use super::{Checkpoint, Declared, ModelFiles, Storage, Weights};
 use crate::LoadError;
 
 /// A target and perhaps a drafter, without their weights.
@@ -18,9 +20,13 @@ pub struct Blueprint {
     pub model: Model,
 }
 
-impl ConfigFile {
-    fn error(&self, error: ConfigError) -> LoadError {
-        LoadError::at(&self.path, error)
+impl Checkpoint {
+    /// From the tensors if they are there, and else from the config.
+    pub(super) fn format(&self, matrix: &Matrix) -> Result<Format, LoadError> {
+        match &self.declared {
+            Some(declared) if !self.has_tensors() => Ok(declared.format(matrix)),
+            _ => Ok(self.matrix(matrix)?.format),
+        }
     }
 }
 
@@ -31,40 +37,45 @@ impl Blueprint {
         target: &Path,
         drafter: Option<&Path>,
     ) -> Result<(Self, Vec<Format>), LoadError> {
-        let drafter = drafter.map(ConfigFile::read).transpose()?;
-        Self::declared(&ConfigFile::read(target)?, drafter.as_ref(), None)
+        let read = |path| Checkpoint::from_config(&ModelFiles::at(path)?);
+        Self::with_formats(&read(target)?, drafter.map(read).transpose()?.as_ref(), None)
     }
 
-    /// The same for folders, huggingface.co ids or built-in names, perhaps with the target in
-    /// another `storage` or cut down to its first `layers`.
+    /// The same for paths, huggingface.co ids or built-in names, of which only the configs and the
+    /// headers are read; perhaps with the target in another `storage` or cut down to its first
+    /// `layers`.
     pub fn from_names(
         target: &str,
         drafter: Option<&str>,
         storage: Option<Storage>,
         layers: Option<NonZeroU32>,
     ) -> Result<(Self, Vec<Format>), LoadError> {
-        let mut target = ConfigFile::named(target)?;
-        if let Some(storage) = storage.filter(|_| target.json.is_object()) {
-            target.json["quantization_config"] = storage.quantization_config();
-            target = ConfigFile::new(target.json, target.path)?;
+        let (mut target, _) = Checkpoint::outline(target, Role::Target)?;
+        if let Some(storage) = storage {
+            let declared = json!({ "quantization_config": storage.quantization_config() });
+            let declared = Declared::new(&declared).map_err(LoadError)?;
+            target = Checkpoint::without_tensors(target.config, target.config_path, Some(declared));
         }
-        Self::declared(&target, drafter.map(ConfigFile::named).transpose()?.as_ref(), layers)
+        let drafter = drafter.map(|name| Checkpoint::outline(name, Role::Drafter)).transpose()?;
+        Self::with_formats(&target, drafter.as_ref().map(|(drafter, _)| drafter), layers)
     }
 
-    fn declared(
-        target: &ConfigFile,
-        drafter: Option<&ConfigFile>,
+    fn with_formats(
+        target: &Checkpoint,
+        drafter: Option<&Checkpoint>,
         layers: Option<NonZeroU32>,
     ) -> Result<(Self, Vec<Format>), LoadError> {
-        let blueprint = Self::new(target, drafter, |config, drafter| {
-            let Some(layers) = layers else { return };
-            config.layers.truncate(layers.get() as usize);
-            drafter.into_iter().for_each(|drafter| drafter.shorten_target(layers.get()));
-        })?;
-        let files = [target, drafter.unwrap_or(target)];
-        let matrices = blueprint.model.tensors().matrices.iter();
-        let formats =
-            matrices.map(|matrix| files[matrix.role as usize].declared.format(matrix)).collect();
+        let blueprint = Self::new(target, drafter, layers)?;
+        let tensors = blueprint.model.tensors();
+        let checkpoints = [target, drafter.unwrap_or(target)];
+        let formats = if layers.is_none() && checkpoints.iter().all(|one| one.has_tensors()) {
+            // This refuses all that loading would.
+            let weights = Weights::find(tensors, target, drafter)?;
+            weights.matrices.iter().map(|matrix| matrix.format).collect()
+        } else {
+            let format = |matrix: &Matrix| checkpoints[matrix.role as usize].format(matrix);
+            tensors.matrices.iter().map(format).collect::<Result<_, _>>()?
+        };
         Ok((blueprint, formats))
     }
 
@@ -72,29 +83,24 @@ impl Blueprint {
         target: &Checkpoint,
         drafter: Option<&Checkpoint>,
     ) -> Result<Self, LoadError> {
-        Self::new(&target.config, drafter.map(|drafter| &drafter.config), |config, _| {
-            config.settle_gates(|layer| {
-                let tensor = |part| {
-                    target.files.get(&format!("model.layers.{layer}.self_attn.g_proj.{part}"))
-                };
-                tensor("weight").or_else(|| tensor("weight_packed"))?.shape.first().copied()
-            });
-        })
+        Self::new(target, drafter, None)
     }
 
     fn new(
-        target: &ConfigFile,
-        drafter_file: Option<&ConfigFile>,
-        adjust: impl FnOnce(&mut ModelConfig, Option<&mut DrafterConfig>),
+        target: &Checkpoint,
+        drafting: Option<&Checkpoint>,
+        layers: Option<NonZeroU32>,
     ) -> Result<Self, LoadError> {
-        let mut config = ModelConfig::parse(&target.json).map_err(|error| target.error(error))?;
-
-        let parse =
-            |file: &ConfigFile| DrafterConfig::parse(&file.json).map_err(|error| file.error(error));
-        let mut drafter = drafter_file.map(parse).transpose()?;
-        adjust(&mut config, drafter.as_mut());
+        let blamed = drafting.unwrap_or(target);
+        let config = target.config.clone().into_target();
+        let mut config = config.map_err(|error| target.config_error(error))?;
+        let drafter = drafting.map(|drafter| drafter.config.clone().into_drafter()).transpose();
+        let mut drafter = drafter.map_err(|error| blamed.config_error(error))?;
+        if let Some(layers) = layers {
+            config.layers.truncate(layers.get() as usize);
+            drafter.iter_mut().for_each(|drafter| drafter.shorten_target(layers.get()));
+        }
         let model = Model::new(&config, drafter.as_ref());
-        let model = model.map_err(|error| drafter_file.unwrap_or(target).error(error))?;
-        Ok(Self { config, drafter, model })
+        Ok(Self { model: model.map_err(|error| blamed.config_error(error))?, config, drafter })
     }
 }

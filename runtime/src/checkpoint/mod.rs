@@ -1,151 +1,171 @@
-//! Checkpoints: a folder with `config.json` and safetensors files.
+//! Checkpoints: safetensors files with a `config.json`, or a GGUF.
 
 mod blueprint;
 pub(crate) mod builtin;
 mod files;
+mod folder;
+mod gguf;
 mod matrix;
+pub(crate) mod model_files;
 mod quantization;
+mod safetensors;
+mod summary;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 pub use blueprint::Blueprint;
 pub use builtin::{Storage, builtin_drafter};
-use files::TensorFiles;
-use laguna_compiler::tensors::{Role, Tensors, Vector};
+use files::{Tensor, TensorFiles};
+use laguna_compiler::config::{Architecture, Config, ConfigError, Mlp};
+use laguna_compiler::tensors::{Matrix, Role, Tensors, Vector};
 pub(crate) use matrix::StoredMatrix;
+pub use model_files::ModelFiles;
+use quantization::Declared;
 use serde_json::Value;
+pub use summary::{Summary, TensorGroup};
 
 use crate::LoadError;
 
-/// The local folder of a model: `name` itself if it is one, or else the cached copy of that
-/// huggingface.co id, downloaded first if need be.
-pub fn locate(name: &str) -> Result<PathBuf, LoadError> {
-    find(name, true)
-}
-
-/// Without `weights`, only `config.json` is downloaded.
-fn find(name: &str, weights: bool) -> Result<PathBuf, LoadError> {
-    let path = Path::new(name);
-    if path.is_dir() {
-        return Ok(path.to_owned());
-    }
-    if let Some(folder) = path.parent().filter(|_| path.is_file()) {
-        let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-        let is_part = name.ends_with(".safetensors") || path.ends_with("config.json");
-        let problem = "is not a model: give the folder that holds config.json and the safetensors";
-        return if is_part { Ok(folder.to_owned()) } else { Err(LoadError::at(path, problem)) };
-    }
-    if builtin::config(name).is_some() {
-        return Err(LoadError(format!(
-            "{name} stands for a model's dimensions and has no weights; pass --load-format dummy"
-        )));
-    }
-    let is_word = |part: &str| {
-        part.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    if !name.split_once('/').is_some_and(|(owner, model)| is_word(owner) && is_word(model)) {
-        return Err(LoadError::at(
-            path,
-            "no such folder, and not a huggingface.co id like ORG/NAME",
-        ));
-    }
-    #[cfg(feature = "hub")]
-    return crate::hub::fetch(name, weights)
-        .map_err(|problem| LoadError(format!("{problem} (and {name} is not a local folder)")));
-    #[cfg(not(feature = "hub"))]
-    {
-        let _ = weights;
-        Err(LoadError::at(path, "no such folder, and this build cannot download models"))
-    }
-}
-
-fn read_json(path: &Path) -> Result<Value, LoadError> {
-    let text = std::fs::read_to_string(path).map_err(|error| LoadError::at(path, error))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| LoadError::at(path, format_args!("not valid JSON: {error}")))
-}
-
-/// A folder's `config.json`.
-struct ConfigFile {
-    path: PathBuf,
-    json: Value,
-    declared: quantization::Declared,
-}
-
-impl ConfigFile {
-    fn read(folder: &Path) -> Result<Self, LoadError> {
-        let path = folder.join("config.json");
-        Self::new(read_json(&path)?, path)
-    }
-
-    /// Of a folder, a huggingface.co id or a built-in model.
-    fn named(name: &str) -> Result<Self, LoadError> {
-        match builtin::config(name).filter(|_| !Path::new(name).is_dir()) {
-            Some(json) => Self::new(json, name.into()),
-            None => Self::read(&find(name, false)?),
-        }
-    }
-
-    fn new(json: Value, path: PathBuf) -> Result<Self, LoadError> {
-        let declared = quantization::Declared::new(&json);
-        Ok(Self {
-            declared: declared.map_err(|problem| LoadError::at(&path, problem))?,
-            path,
-            json,
-        })
-    }
-}
-
-/// A target or a drafter on disk, with its files mapped and their headers checked.
+/// A target or a drafter, with its files mapped and their headers checked.
 pub struct Checkpoint {
-    folder: PathBuf,
-    config: ConfigFile,
-    files: TensorFiles,
+    config: Config,
+    /// `config.json`, or the GGUF.
+    config_path: PathBuf,
+    /// What `config.json` says of the formats. `None` for a GGUF.
+    declared: Option<Declared>,
+    /// There are none if only the config has been read.
+    tensors: TensorFiles,
 }
 
 impl Checkpoint {
-    /// Opens a folder. The files must not change until the engine has been built from it.
-    pub fn open(folder: &Path) -> Result<Self, LoadError> {
-        let config = ConfigFile::read(folder)?;
-        Ok(Self { folder: folder.to_owned(), config, files: TensorFiles::open(folder)? })
+    /// Opens the model at a [path](ModelFiles::at). Its files must not change until the engine has
+    /// been built from it.
+    pub fn open(path: &Path) -> Result<Self, LoadError> {
+        Self::from_files(&ModelFiles::at(path)?)
     }
 
-    fn vector(&self, vector: &Vector) -> Result<(String, Vec<f32>), LoadError> {
-        let internal = vector.name.replace(".experts.e_score", ".gate.e_score");
-        let tensor = self.files.get(&vector.name).or_else(|| self.files.get(&internal));
-        let tensor = tensor.ok_or_else(|| self.missing(&vector.name))?;
-        tensor.expect_shape(&[vector.len as usize])?;
-        let mut values = vec![0.0; vector.len as usize];
-        tensor.float()?.decode(tensor.bytes, &mut values);
-        Ok((tensor.name.to_owned(), values))
+    /// The same, for files that have been found.
+    pub fn from_files(files: &ModelFiles) -> Result<Self, LoadError> {
+        let Some(first) = &files.gguf else {
+            return Self::from_config(files)?.with_tensors(safetensors::open(files)?);
+        };
+        let config_path = files.path();
+        let (config, tensors) = gguf::open(&files.folder, first, |keys| {
+            Config::from_gguf(keys).map_err(|error| LoadError::at(&config_path, error))
+        })?;
+        Self::without_tensors(config, config_path, None).with_tensors(tensors)
     }
 
-    fn missing(&self, name: &str) -> LoadError {
-        LoadError::at(&self.folder, format_args!("the tensor {name} is missing"))
+    /// For planning: the headers of a path, a huggingface.co id or a built-in name, with nothing
+    /// large downloaded. Where the safetensors cannot be opened, their config is enough.
+    fn outline(name: &str, role: Role) -> Result<(Self, Option<ModelFiles>), LoadError> {
+        if let Some(json) = builtin::config(name).filter(|_| !Path::new(name).exists()) {
+            return Ok((Self::from_json(&json, name.into())?, None));
+        }
+        let files = ModelFiles::find(name, role)?;
+        if files.gguf.is_some() {
+            return Ok((Self::from_files(&files)?, Some(files)));
+        }
+        let mut checkpoint = Self::from_config(&files)?;
+        match safetensors::open(&files) {
+            Ok(tensors) => checkpoint = checkpoint.with_tensors(tensors)?,
+            Err(error) => tracing::warn!("going by config.json alone, because of {error}"),
+        }
+        Ok((checkpoint, Some(files)))
+    }
+
+    fn from_config(files: &ModelFiles) -> Result<Self, LoadError> {
+        Self::from_json(&files.config()?, files.path_of(model_files::CONFIG))
+    }
+
+    fn from_json(json: &Value, path: PathBuf) -> Result<Self, LoadError> {
+        let declared = Declared::new(json).map_err(|problem| LoadError::at(&path, problem))?;
+        let config = Config::parse(json).map_err(|error| LoadError::at(&path, error))?;
+        Ok(Self::without_tensors(config, path, Some(declared)))
+    }
+
+    fn without_tensors(config: Config, config_path: PathBuf, declared: Option<Declared>) -> Self {
+        Self { config, tensors: TensorFiles::new(config_path.clone()), config_path, declared }
+    }
+
+    /// Lets the tensors settle what the config leaves open.
+    fn with_tensors(mut self, tensors: TensorFiles) -> Result<Self, LoadError> {
+        let prefix = if self.role() == Role::Target { "model." } else { "" };
+        let body = self.config.body_mut();
+        match self.declared {
+            Some(_) => body.settle_gates(|layer| safetensors::gate_rows(&tensors, prefix, layer)),
+            None if body.architecture == Architecture::Llama => gguf::settle_llama(&tensors, body)?,
+            None => body.settle_gates(|layer| gguf::gate_rows(&tensors, layer)),
+        }
+        self.tensors = tensors;
+        self.check_experts().map(|()| self)
+    }
+
+    /// A graph has an entry for each expert, so the files must back their count before it is built.
+    fn check_experts(&self) -> Result<(), LoadError> {
+        let body = self.config.body();
+        for (index, layer) in body.layers.iter().enumerate() {
+            let Mlp::Sparse(experts) = layer.mlp else { continue };
+            self.matrix(&Matrix {
+                role: Role::Target,
+                module: format!("model.layers.{index}.mlp.experts.{}.down_proj", experts.count - 1),
+                stored_rows: body.hidden,
+                rows: 0..body.hidden,
+                columns: experts.width,
+            })?;
+        }
+        Ok(())
+    }
+
+    fn role(&self) -> Role {
+        if matches!(self.config, Config::Target(_)) { Role::Target } else { Role::Drafter }
+    }
+
+    fn has_tensors(&self) -> bool {
+        !self.tensors.files().is_empty()
+    }
+
+    fn config_error(&self, error: ConfigError) -> LoadError {
+        LoadError::at(&self.config_path, error)
+    }
+
+    fn matrix(&self, matrix: &Matrix) -> Result<StoredMatrix<'_>, LoadError> {
+        match &self.declared {
+            Some(declared) => safetensors::matrix(&self.tensors, declared, matrix),
+            None => gguf::matrix(&self.tensors, self.config.body(), matrix),
+        }
+    }
+
+    /// The tensor that holds a vector, and the row of it.
+    fn vector(&self, vector: &Vector) -> Result<(Tensor<'_>, usize), LoadError> {
+        match self.declared {
+            Some(_) => Ok((safetensors::vector(&self.tensors, vector)?, 0)),
+            None => gguf::vector(&self.tensors, &self.config, vector),
+        }
     }
 
     /// A tensor that the model does not read means that it is not the model we take it for.
-    fn check_all_used(&self, used: &HashSet<String>, tied: bool) -> Result<(), LoadError> {
+    fn check_all_used(&self, used: &HashSet<&str>) -> Result<(), LoadError> {
         // Scales for hardware that computes in 8 bits or fewer, and what older exporters add.
         const UNUSED: [&str; 5] =
             [".k_scale", ".v_scale", ".input_scale", ".input_global_scale", ".rotary_emb.inv_freq"];
+        let body = self.config.body();
         let is_spare = |name: &str| {
-            UNUSED.iter().any(|suffix| name.ends_with(suffix)) || (tied && name == "lm_head.weight")
+            UNUSED.iter().any(|suffix| name.ends_with(suffix))
+                || (body.tied_embeddings && name == "lm_head.weight")
+                || (body.architecture == Architecture::Llama && name == gguf::ROPE_FACTORS)
         };
         let left: Vec<&str> =
-            self.files.names().filter(|name| !used.contains(*name) && !is_spare(name)).collect();
+            self.tensors.names().filter(|name| !used.contains(name) && !is_spare(name)).collect();
         let Some(first) = left.iter().min() else { return Ok(()) };
-        let others = if left.len() > 1 {
-            format!(", nor are {} more", left.len() - 1)
-        } else {
-            String::new()
-        };
-        let problem = format!(
-            "the tensor {first} is not part of the model that config.json describes{others}"
-        );
-        Err(LoadError::at(&self.folder, problem))
+        let source = if self.declared.is_some() { "config.json" } else { "the header" };
+        let mut problem =
+            format!("the tensor {first} is not part of the model that {source} describes");
+        if left.len() > 1 {
+            problem += &format!(", nor are {} more", left.len() - 1);
+        }
+        Err(LoadError::at(&self.tensors.path, problem))
     }
 }
 
@@ -159,28 +179,25 @@ pub(crate) struct Weights<'a> {
 impl<'a> Weights<'a> {
     pub(crate) fn find(
         tensors: &Tensors,
-        tied_embeddings: bool,
         target: &'a Checkpoint,
         drafter: Option<&'a Checkpoint>,
     ) -> Result<Self, LoadError> {
-        let checkpoint =
-            |role| if role == Role::Drafter { drafter.unwrap_or(target) } else { target };
+        let checkpoints = [target, drafter.unwrap_or(target)];
         let mut used = [HashSet::new(), HashSet::new()];
         let mut weights = Self { matrices: Vec::new(), vectors: Vec::new() };
         for matrix in &tensors.matrices {
-            let stored = StoredMatrix::find(checkpoint(matrix.role), matrix)?;
-            used[matrix.role as usize].extend(stored.tensor_names().map(str::to_owned));
+            let stored = checkpoints[matrix.role as usize].matrix(matrix)?;
+            used[matrix.role as usize].extend(stored.tensors().map(|tensor| tensor.name));
             weights.matrices.push(stored);
         }
         for vector in &tensors.vectors {
-            let (name, values) = checkpoint(vector.role).vector(vector)?;
-            used[vector.role as usize].insert(name);
-            weights.vectors.push(values);
+            let (tensor, row) = checkpoints[vector.role as usize].vector(vector)?;
+            used[vector.role as usize].insert(tensor.name);
+            weights.vectors.push(tensor.row(row)?);
         }
-        target.check_all_used(&used[Role::Target as usize], tied_embeddings)?;
-        drafter
-            .map(|drafter| drafter.check_all_used(&used[Role::Drafter as usize], false))
-            .transpose()?;
+        for (checkpoint, used) in [Some(target), drafter].into_iter().flatten().zip(&used) {
+            checkpoint.check_all_used(used)?;
+        }
         Ok(weights)
     }
 }

@@ -77,12 +77,7 @@ impl Engine {
         progress: impl FnMut(Progress),
     ) -> Result<Self, LoadError> {
         let blueprint = Blueprint::from_checkpoints(target, drafter)?;
-        let weights = Weights::find(
-            blueprint.model.tensors(),
-            blueprint.config.tied_embeddings,
-            target,
-            drafter,
-        )?;
+        let weights = Weights::find(blueprint.model.tensors(), target, drafter)?;
         let formats: Vec<_> = weights.matrices.iter().map(|matrix| matrix.format).collect();
         let fill = |device: &mut dyn Device, program: &Program| {
             load::upload(device, program, &weights, progress)

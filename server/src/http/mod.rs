@@ -148,7 +148,6 @@ fn new_id(prefix: &str) -> String {
 mod tests {
     use std::io::{Read, Write};
     use std::net::TcpStream;
-    use std::path::PathBuf;
     use std::sync::mpsc;
 
     use super::*;
@@ -162,8 +161,8 @@ mod tests {
             "slow"
         }
 
-        fn folder(&self) -> Result<PathBuf, BoxError> {
-            Ok(crate::test_data::golden())
+        fn files(&self) -> Result<laguna_runtime::ModelFiles, BoxError> {
+            Ok(laguna_runtime::ModelFiles::at(&crate::test_data::golden())?)
         }
 
         fn load(&self) -> Result<laguna_runtime::Engine, BoxError> {

@@ -54,7 +54,7 @@ mod tests {
     use crate::test_data::golden;
 
     fn tokenizer() -> Tokenizer {
-        Tokenizer::load(&golden().join("tokenizer.json"), None).unwrap()
+        crate::text::TextModel::load(&golden()).unwrap().tokenizer
     }
 
     fn pieces(tokenizer: &Tokenizer, tokens: &[u32], skip_special_tokens: bool) -> Vec<String> {

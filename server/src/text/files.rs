@@ -1,18 +1,23 @@
-//! The small files of a checkpoint that concern text.
+//! What concerns text in a checkpoint: its small files, or the keys of its GGUF header.
 
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::path::PathBuf;
 
+use laguna_runtime::ModelFiles;
 use minijinja::Value as Variable;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::Tokenizer;
+use super::gguf::{Vocabulary, get};
 use crate::chat::Json;
 use crate::sampling::top_k_from_signed;
 use crate::{Error, SamplingOptions};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const TOKENIZER: &str = "tokenizer.json";
+const TEMPLATE: &str = "chat_template.jinja";
 
 /// The keys of `tokenizer_config.json` that transformers hands to a chat template.
 const NAMED_TOKENS: [&str; 7] =
@@ -41,24 +46,84 @@ struct GenerationConfig {
     default_chat_template_kwargs: Option<Json>,
 }
 
-/// A file that is absent counts as empty.
+/// A file that is absent counts as empty. A GGUF's keys are put where these files would have them.
+#[derive(Default)]
 pub(super) struct TextFiles {
-    folder: PathBuf,
     config: Config,
     generation: GenerationConfig,
     tokenizer_config: Map<String, Value>,
-    template_file: Option<String>,
+    tokenizer_json: String,
+    /// A chat template, and where it was found.
+    pub(super) template: Option<(String, &'static str)>,
+    /// The files to name in messages.
+    generation_path: PathBuf,
+    tokenizer_path: PathBuf,
 }
 
 impl TextFiles {
-    pub(super) fn read(folder: &Path) -> Result<Self, Error> {
+    pub(super) fn read(files: &ModelFiles) -> Result<Self, Error> {
+        let template_file =
+            || Ok::<_, Error>(read_text(files, TEMPLATE)?.map(|text| (text, TEMPLATE)));
+        if let Some(keys) = files.gguf_keys().map_err(|error| Error::Load(error.into()))? {
+            let invalid = |reason| Error::File { path: files.path(), reason };
+            let mut all = Self::from_gguf(&keys).map_err(invalid)?;
+            // GGUFs of several models often share a folder, so a file there comes second.
+            if all.template.is_none() {
+                all.template = template_file()?;
+            }
+            return Ok(Self { generation_path: files.path(), tokenizer_path: files.path(), ..all });
+        }
+        let (tokenizer_config, tokenizer_path) =
+            (read_json(files, TOKENIZER_CONFIG)?, files.path_of(TOKENIZER));
+        let tokenizer_json = read_text(files, TOKENIZER)?.ok_or_else(|| Error::File {
+            path: tokenizer_path.clone(),
+            reason: "the file is missing, and text cannot be read or written without it".into(),
+        })?;
         Ok(Self {
-            folder: folder.to_owned(),
-            config: read_json(&folder.join("config.json"))?,
-            generation: read_json(&folder.join(GENERATION_CONFIG))?,
-            tokenizer_config: read_json(&folder.join("tokenizer_config.json"))?,
-            template_file: read_text(&folder.join("chat_template.jinja"))?,
+            config: read_json(files, "config.json")?,
+            generation: read_json(files, GENERATION_CONFIG)?,
+            template: template_file()?
+                .or_else(|| Some((template_in(&tokenizer_config)?.to_owned(), TOKENIZER_CONFIG))),
+            tokenizer_config,
+            tokenizer_json,
+            generation_path: files.path_of(GENERATION_CONFIG),
+            tokenizer_path,
         })
+    }
+
+    fn from_gguf(keys: &Map<String, Value>) -> Result<Self, String> {
+        // In the order of `NAMED_TOKENS`, with the format's own spelling.
+        const NAMES: [&str; 7] = ["bos", "eos", "unknown", "seperator", "padding", "cls", "mask"];
+        let vocabulary = Vocabulary::new(keys)?;
+        let mut tokenizer_config = Map::new();
+        for (key, name) in NAMED_TOKENS.into_iter().zip(NAMES) {
+            tokenizer_config
+                .extend(vocabulary.named(name)?.map(|(_, text)| (key.into(), text.into())));
+        }
+        let template =
+            get(keys, "tokenizer.chat_template")?.filter(|source: &&str| !is_stub(source));
+        Ok(Self {
+            config: Config {
+                model_type: get(keys, "general.architecture")?,
+                eos_token_id: Some(TokenIds::Many(vocabulary.end_tokens()?)),
+            },
+            generation: GenerationConfig {
+                temperature: get(keys, "general.sampling.temp")?,
+                top_k: get(keys, "general.sampling.top_k")?,
+                top_p: get(keys, "general.sampling.top_p")?,
+                min_p: get(keys, "general.sampling.min_p")?,
+                ..GenerationConfig::default()
+            },
+            tokenizer_config,
+            tokenizer_json: vocabulary.tokenizer_json()?,
+            template: template.map(|source| (source.to_owned(), "the GGUF's header")),
+            ..Self::default()
+        })
+    }
+
+    pub(super) fn tokenizer(&self) -> Result<Tokenizer, Error> {
+        Tokenizer::parse(&self.tokenizer_json, self.token("bos_token"))
+            .map_err(|reason| Error::File { path: self.tokenizer_path.clone(), reason })
     }
 
     pub(super) fn is_laguna(&self) -> bool {
@@ -81,26 +146,12 @@ impl TextFiles {
     }
 
     pub(super) fn default_sampling(&self) -> Result<SamplingOptions, Error> {
-        let invalid = |reason| Error::File { path: self.folder.join(GENERATION_CONFIG), reason };
+        let invalid = |reason| Error::File { path: self.generation_path.clone(), reason };
         let GenerationConfig { temperature, top_k, top_p, min_p, .. } = self.generation;
         let top_k = top_k.map(top_k_from_signed).transpose().map_err(invalid)?;
         let options = SamplingOptions { temperature, top_k, top_p, min_p, seed: None };
         options.resolve(&options, 0).validate().map_err(|error| invalid(error.to_string()))?;
         Ok(options)
-    }
-
-    pub(super) fn chat_template(&self) -> Option<&str> {
-        if let Some(source) = &self.template_file {
-            return Some(source);
-        }
-        let source = match self.tokenizer_config.get("chat_template")? {
-            Value::Array(named) => &named.iter().find(|one| one["name"] == "default")?["template"],
-            source => source,
-        };
-        // Some checkpoints hold only a pointer to the template file, which is known to be absent.
-        source.as_str().filter(|source| {
-            !(source.contains("include") && source.contains("chat_template.jinja"))
-        })
     }
 
     /// What every rendering of the chat template starts with.
@@ -113,17 +164,26 @@ impl TextFiles {
     }
 }
 
-/// A file's text without its byte order mark; `None` if there is no such file.
-pub(super) fn read_text(path: &Path) -> Result<Option<String>, Error> {
-    match fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(Error::File { path: path.to_owned(), reason: error.to_string() }),
-    }
+fn template_in(tokenizer_config: &Map<String, Value>) -> Option<&str> {
+    let source = match tokenizer_config.get("chat_template")? {
+        Value::Array(named) => &named.iter().find(|one| one["name"] == "default")?["template"],
+        source => source,
+    };
+    source.as_str().filter(|source| !is_stub(source))
 }
 
-fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T, Error> {
-    let Some(text) = read_text(path)? else { return Ok(T::default()) };
+/// Some checkpoints hold only a pointer to the template file, or nothing.
+fn is_stub(source: &str) -> bool {
+    let is_one_tag = source.matches("{%").count() == 1;
+    source.is_empty() || (is_one_tag && source.contains("include") && source.contains(TEMPLATE))
+}
+
+fn read_text(files: &ModelFiles, name: &str) -> Result<Option<String>, Error> {
+    files.text(name).map_err(|error| Error::Load(error.into()))
+}
+
+fn read_json<T: DeserializeOwned + Default>(files: &ModelFiles, name: &str) -> Result<T, Error> {
+    let Some(text) = read_text(files, name)? else { return Ok(T::default()) };
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&text))
-        .map_err(|error| Error::File { path: path.to_owned(), reason: error.to_string() })
+        .map_err(|error| Error::File { path: files.path_of(name), reason: error.to_string() })
 }

@@ -2,11 +2,11 @@
 
 mod detokenizer;
 mod files;
+mod gguf;
 mod stop_strings;
 mod tokenizer;
 
-use std::path::Path;
-
+use laguna_runtime::{ModelFiles, Sampling};
 use minijinja::Value;
 
 pub(crate) use detokenizer::Detokenizer;
@@ -44,13 +44,16 @@ pub(crate) struct TextModel {
 
 impl TextModel {
     #[cfg(test)]
-    pub(crate) fn load(folder: &Path) -> Result<Self, Error> {
-        Self::load_with(folder, &Overrides::default())
+    pub(crate) fn load(path: &std::path::Path) -> Result<Self, Error> {
+        Self::load_with(&ModelFiles::at(path).expect("the path exists"), &Overrides::default())
     }
 
-    pub(crate) fn load_with(folder: &Path, overrides: &Overrides) -> Result<Self, Error> {
-        let files = TextFiles::read(folder)?;
-        let tokenizer = Tokenizer::load(&folder.join("tokenizer.json"), files.token("bos_token"))?;
+    pub(crate) fn load_with(files: &ModelFiles, overrides: &Overrides) -> Result<Self, Error> {
+        Self::new(&TextFiles::read(files)?, overrides)
+    }
+
+    fn new(files: &TextFiles, overrides: &Overrides) -> Result<Self, Error> {
+        let tokenizer = files.tokenizer()?;
         let end_text = files.is_laguna().then_some(LAGUNA_END_OF_TURN);
 
         let mut end_tokens = files.end_token_ids();
@@ -59,7 +62,7 @@ impl TextModel {
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
-        let template = chat_template(&files, overrides);
+        let template = chat_template(files, overrides);
         if let Err(reason) = &template {
             tracing::warn!("{reason}");
         }
@@ -77,8 +80,32 @@ impl TextModel {
     }
 }
 
+/// What a checkpoint's text files come to, for `laguna-rt inspect`.
+#[doc(hidden)]
+pub struct TextSummary {
+    /// Where the chat template comes from, if there is one that compiles.
+    pub template: Option<&'static str>,
+    pub stop_tokens: Vec<(u32, String)>,
+    pub sampling: Sampling,
+}
+
+impl TextSummary {
+    pub fn of(files: &ModelFiles) -> Result<Self, Error> {
+        let files = TextFiles::read(files)?;
+        let model = TextModel::new(&files, &Overrides::default())?;
+        let place = files.template.map_or("built in, for Laguna", |(_, place)| place);
+        let named = |&id: &u32| (id, model.tokenizer.decode(&[id]).unwrap_or_default());
+        Ok(Self {
+            template: model.template.is_ok().then_some(place),
+            stop_tokens: model.end_tokens.iter().map(named).collect(),
+            sampling: model.default_sampling.resolve(&model.default_sampling, 0),
+        })
+    }
+}
+
 fn chat_template(files: &TextFiles, overrides: &Overrides) -> Result<ChatTemplate, String> {
-    let source = match overrides.chat_template.as_deref().or(files.chat_template()) {
+    let own = files.template.as_ref().map(|(source, _)| source.as_str());
+    let source = match overrides.chat_template.as_deref().or(own) {
         Some(source) => source,
         None if files.is_laguna() => {
             tracing::info!(

@@ -1,12 +1,8 @@
 //! Text to token ids and back.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use super::files::read_text;
-use crate::Error;
-
-/// A checkpoint's `tokenizer.json`. Clones share it.
+/// A model's tokenizer. Clones share it.
 #[derive(Clone)]
 pub(crate) struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
@@ -14,18 +10,12 @@ pub(crate) struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(crate) fn load(path: &Path, bos: Option<&str>) -> Result<Self, Error> {
-        let invalid = |reason| Error::File { path: path.to_owned(), reason };
-        let text = read_text(path)?.ok_or_else(|| {
-            invalid("the file is missing, and text cannot be read or written without it".to_owned())
-        })?;
+    /// From the text of a `tokenizer.json`.
+    pub(super) fn parse(json: &str, bos: Option<&str>) -> Result<Self, String> {
         let mut inner: tokenizers::Tokenizer =
-            text.parse().map_err(|error| invalid(format!("not a tokenizer: {error}")))?;
+            json.parse().map_err(|error| format!("not a tokenizer: {error}"))?;
         // Settings left over from training would silently cut or pad prompts.
-        inner
-            .with_padding(None)
-            .with_truncation(None)
-            .map_err(|error| invalid(error.to_string()))?;
+        inner.with_padding(None).with_truncation(None).map_err(|error| error.to_string())?;
         Ok(Self { inner: Arc::new(inner), bos: bos.map(Arc::from) })
     }
 
@@ -62,14 +52,14 @@ impl Tokenizer {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::test_data::golden;
+    use crate::test_data::{folder_with, golden};
+    use crate::text::TextModel;
 
     const BOS: &str = "\u{3008}|EOS|\u{3009}";
 
     #[test]
     fn a_prompt_gets_exactly_one_bos() {
-        let tokenizer = Tokenizer::load(&golden().join("tokenizer.json"), Some(BOS)).unwrap();
+        let tokenizer = TextModel::load(&golden()).unwrap().tokenizer;
         let x = tokenizer.id_of("x").unwrap();
         assert_eq!(tokenizer.encode("x", true).unwrap(), [2, x]);
         assert_eq!(tokenizer.encode(&format!("{BOS}x"), true).unwrap(), [2, x]);
@@ -79,7 +69,9 @@ mod tests {
 
     #[test]
     fn a_missing_file_is_named() {
-        let error = Tokenizer::load(&golden().join("absent.json"), None).err().unwrap().to_string();
-        assert!(error.contains("absent.json: the file is missing"), "{error}");
+        let folder = folder_with(&[]);
+        std::fs::remove_file(folder.path().join("tokenizer.json")).unwrap();
+        let error = TextModel::load(folder.path()).err().unwrap().to_string();
+        assert!(error.contains("tokenizer.json: the file is missing"), "{error}");
     }
 }

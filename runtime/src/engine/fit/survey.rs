@@ -61,8 +61,7 @@ impl Fitting<'_> {
     }
 
     pub(super) fn check_sizes(&self) -> Result<(), LoadError> {
-        let sizes = [self.settings.tensor_parallel_size, self.settings.pipeline_parallel_size];
-        let [tensor, pipeline] = sizes.map(|size| size.unwrap_or(1));
+        let (tensor, pipeline) = self.named_size().unwrap_or((1, 1));
         if (1..=self.cards.len()).contains(&tensor.saturating_mul(pipeline)) {
             return Ok(());
         }
@@ -73,26 +72,31 @@ impl Fitting<'_> {
         )))
     }
 
-    /// Each layout that the model can be cut into, on the first so many cards.
+    /// Each layout that the model can be cut into, on the first so many cards. If one was asked for
+    /// and fits, only those on as many cards, which it is compared with.
     pub fn survey(&self) -> Result<Vec<Candidate>, LoadError> {
         self.check_sizes()?;
         let (cards, layers) = (self.cards.len(), self.blueprint.config.layers.len());
         let sizes = (1..=cards).flat_map(|tensor| {
             (1..=layers.min(cards / tensor)).map(move |pipeline| (tensor, pipeline))
         });
-        let planned: Vec<_> = sizes
-            .collect::<Vec<_>>()
-            .into_par_iter()
-            .map(|size| (size, self.candidate(size)))
-            .collect();
+        let (rivals, others): (Vec<_>, Vec<_>) = sizes.partition(|(tensor, pipeline)| {
+            self.named_size().is_none_or(|named| named.0 * named.1 == tensor * pipeline)
+        });
+        let plan = |sizes: Vec<_>| sizes.into_par_iter().map(|size| (size, self.candidate(size)));
+        let mut planned: Vec<_> = plan(rivals).collect();
+        let mut found = planned.iter().filter_map(|(_, planned)| planned.as_ref().ok());
+        if !found.any(|candidate| candidate.fits && self.allows(&candidate.layout)) {
+            planned.par_extend(plan(others));
+            planned.sort_by_key(|&(size, _)| size);
+        }
 
         let candidates: Vec<Candidate> =
             planned.iter().filter_map(|(_, planned)| planned.clone().ok()).collect();
         if candidates.iter().any(|candidate| self.allows(&candidate.layout)) {
             return Ok(candidates);
         }
-        let tensor = self.settings.tensor_parallel_size.unwrap_or(1);
-        let size = (tensor, self.settings.pipeline_parallel_size.unwrap_or(1));
+        let size = self.named_size().unwrap_or((1, 1));
         let problem = match planned.iter().find(|(planned, _)| *planned == size) {
             Some((_, Err(error))) => error.to_string(),
             _ => format!("the model's {layers} layers cannot make {} stages", size.1),
@@ -102,15 +106,17 @@ impl Fitting<'_> {
         Err(LoadError(format!("{problem}; possible layouts, tensor x pipeline: {possible}")))
     }
 
-    /// As in vLLM, a size that is not given is 1 if the other is.
-    fn allows(&self, layout: &Layout) -> bool {
+    /// The tensor and pipeline sizes that were asked for. As in vLLM, one that is not given is 1 if
+    /// the other is.
+    fn named_size(&self) -> Option<(usize, usize)> {
         match (self.settings.tensor_parallel_size, self.settings.pipeline_parallel_size) {
-            (None, None) => true,
-            (tensor, pipeline) => {
-                (tensor.unwrap_or(1), pipeline.unwrap_or(1))
-                    == (layout.tensor as usize, layout.pipeline())
-            }
+            (None, None) => None,
+            (tensor, pipeline) => Some((tensor.unwrap_or(1), pipeline.unwrap_or(1))),
         }
+    }
+
+    fn allows(&self, layout: &Layout) -> bool {
+        self.named_size().is_none_or(|named| named == (layout.tensor as usize, layout.pipeline()))
     }
 
     /// The layout that was asked for, or else the best: of those whose cache is nearly the

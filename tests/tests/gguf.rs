@@ -1,0 +1,243 @@
+//! GGUF files: those that llama.cpp wrote, and conversions of the committed cases.
+#![cfg(test)]
+
+use std::path::Path;
+
+use half::f16;
+use laguna_runtime::{Blueprint, Request};
+use laguna_tests::checks::golden::{Fusion, check_exact, check_long_prompts};
+use laguna_tests::checks::speculation::{EVERY_WIDTH, Pair, check_acceptance, check_draft_logits};
+use laguna_tests::{Gguf, Setup, Tensors, generate, golden, logits, max_difference};
+use safetensors::Dtype;
+use serde_json::{Value, json};
+use tempfile::tempdir;
+
+const DOWNLOADED: &[&str] =
+    &["gguf/mixed", "gguf/mixed-split", "gguf/small-types", "gguf/s-bf16", "fp8-block", "nvfp4"];
+const GGUF: Pair = ("gguf/s-bf16", "gguf/s-dflash", 15);
+
+#[test]
+fn cpu_downloaded_formats() {
+    check_exact(Setup::CPU, Fusion::On, DOWNLOADED);
+    check_long_prompts(Setup::CPU, &["gguf/mixed"], &[50]);
+}
+
+#[test]
+fn cpu_k_quants_split_by_tensor() {
+    check_exact(Setup::CPU.across(2, 1), Fusion::On, &["gguf/mixed"]);
+}
+
+#[test]
+fn cpu_gguf_drafter() {
+    check_draft_logits(Setup::CPU, true, &[GGUF]);
+    check_acceptance(Setup::CPU, &[GGUF], EVERY_WIDTH, &[50]);
+}
+
+fn converted(case: &str) -> Gguf {
+    Gguf::convert(&golden(case).unwrap())
+}
+
+fn logits_of(gguf: &Gguf) -> Vec<f32> {
+    let folder = tempdir().unwrap();
+    logits(&gguf.write(folder.path().join("m.gguf")))
+}
+
+#[test]
+fn a_target_and_a_drafter_may_each_be_in_either_container() {
+    let (target, drafter) = (golden("s-bf16").unwrap(), golden("s-dflash").unwrap());
+    let (expected, counts) = (Tensors::expected(&target), Tensors::expected(&drafter));
+    let folder = tempdir().unwrap();
+    let gguf = |case: &str| converted(case).write(folder.path().join(format!("{case}.gguf")));
+    let (gguf_target, gguf_drafter) = (gguf("s-bf16"), gguf("s-dflash"));
+    for (target, drafter) in
+        [(&gguf_target, &gguf_drafter), (&gguf_target, &drafter), (&target, &gguf_drafter)]
+    {
+        let mut engine = Setup::CPU
+            .engine(target, Some(drafter), |s| s.num_speculative_tokens = Some(7))
+            .unwrap();
+        let found = generate(&mut engine, [Request::new(expected.ids("prompt_ids"), 32)]).remove(0);
+        assert_eq!(found.tokens, expected.ids("greedy_ids"), "{target:?}");
+        assert_eq!(found.accepted, counts.ids("spec.accepted_k7"), "{drafter:?}");
+    }
+}
+
+#[test]
+fn what_writers_may_choose_changes_no_logit() {
+    let (usual, expected) = (converted("f16-overflow"), logits(&golden("f16-overflow").unwrap()));
+    let check = |what: &str, change: &dyn Fn(&mut Gguf)| {
+        let mut gguf = usual.clone();
+        change(&mut gguf);
+        let error = max_difference(&logits_of(&gguf), &expected);
+        assert!(error < 1e-4, "{what}: {error}");
+    };
+    check("wide numbers", &|gguf| gguf.wide = true);
+    for (key, value) in [
+        ("general.alignment", json!(1024)),
+        ("general.nested", json!([[1], [2, 3]])),
+        ("laguna.attention.sliding_window_pattern", Value::Null),
+        ("laguna.attention.sliding_window_pattern", json!(2)),
+        ("laguna.attention.sliding_window_pattern", json!([0, 1])),
+        ("laguna.attention.head_count_kv", json!([2, 2])),
+        ("laguna.feed_forward_length", json!([128, 0])),
+        ("laguna.expert_shared_feed_forward_length", Value::Null),
+        ("laguna.vocab_size", Value::Null),
+        ("laguna.rope.scaling.yarn_attn_factor", json!(1.0)),
+    ] {
+        check(key, &|gguf| gguf.set(key, value.clone()));
+    }
+    check("stacked q, k and v", &|gguf| {
+        let parts = ["q", "k", "v"].map(|part| format!("blk.1.attn_{part}.weight"));
+        let [q, k, v] = parts.map(|name| gguf.tensors.remove(&name).unwrap());
+        let stacked = (q.0, vec![q.1[0] + 2 * k.1[0], q.1[1]], [q.2, k.2, v.2].concat());
+        gguf.tensors.insert("blk.1.attn_qkv.weight".into(), stacked);
+    });
+    check("a gate per element", &|gguf| {
+        let (_, shape, bytes) = gguf.tensors.get_mut("blk.0.attn_gate.weight").unwrap();
+        *bytes = bytes.chunks(2 * shape[1]).flat_map(|row| row.repeat(32)).collect();
+        shape[0] *= 32;
+    });
+}
+
+/// Every matrix of floats as Q8_0, and the same weights as F32.
+fn quantised(gguf: &Gguf) -> [Gguf; 2] {
+    let (mut blocks, mut floats) = (gguf.clone(), gguf.clone());
+    for (name, (kind, shape, bytes)) in gguf.tensors.iter().filter(|(_, tensor)| tensor.1.len() > 1)
+    {
+        let size = if *kind == Gguf::BF16 { 2 } else { 4 };
+        let widen =
+            |x: &[u8]| f32::from_le_bytes([&[0; 4][size..], x].concat().try_into().unwrap());
+        let (mut codes, mut values) = (Vec::new(), Vec::new());
+        for block in bytes.chunks(size).map(widen).collect::<Vec<_>>().chunks(32) {
+            let scale = f16::from_f32(block.iter().fold(0.0, |most, x| x.abs().max(most)) / 127.0);
+            let own = block.iter().map(|x| (x / scale.to_f32()).round() as i8);
+            codes.extend(scale.to_le_bytes().into_iter().chain(own.clone().map(i8::cast_unsigned)));
+            values.extend(own.flat_map(|code| (f32::from(code) * scale.to_f32()).to_le_bytes()));
+        }
+        blocks.tensors.insert(name.clone(), (Gguf::Q8_0, shape.clone(), codes));
+        floats.tensors.insert(name.clone(), (Gguf::F32, shape.clone(), values));
+    }
+    [blocks, floats]
+}
+
+#[test]
+fn blocks_give_the_logits_of_their_weights() {
+    let [blocks, floats] = quantised(&converted("f16-overflow")).map(|gguf| logits_of(&gguf));
+    assert!(max_difference(&blocks, &floats) < 1e-3);
+}
+
+/// A Llama 3 with random weights, whose tables are stretched from the 16th position on.
+fn write_llama(folder: &Path, tied: bool) {
+    let config = json!({
+        "model_type": "llama", "vocab_size": 384, "hidden_size": 64, "intermediate_size": 32, "head_dim": 16,
+        "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 256, "rope_theta": 100.0, "tie_word_embeddings": tied,
+        "rope_scaling": {
+            "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 16,
+        },
+    });
+    std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
+    let (blueprint, _) = Blueprint::from_configs(folder, None).unwrap();
+    let (tensors, mut rng) = (blueprint.model.tensors(), fastrand::Rng::with_seed(1));
+    let matrices = (tensors.matrices.iter()).map(|matrix| {
+        (format!("{}.weight", matrix.module), vec![matrix.stored_rows, matrix.columns])
+    });
+    let vectors = tensors.vectors.iter().map(|vector| (vector.name.clone(), vec![vector.len]));
+    let random = matrices.chain(vectors).map(|(name, shape)| {
+        let bytes = (0..shape.iter().product()).flat_map(|_: u32| (rng.f32() - 0.5).to_le_bytes());
+        (name, (Dtype::F32, shape.iter().map(|&size| size as usize).collect(), bytes.collect()))
+    });
+    Tensors(random.collect()).write(&folder.join("model.safetensors"));
+}
+
+#[test]
+fn llama_has_its_heads_put_back_in_order_and_its_frequencies_scaled() {
+    for tied in [false, true] {
+        let folder = tempdir().unwrap();
+        write_llama(folder.path(), tied);
+        let (expected, mut gguf) = (logits(folder.path()), Gguf::convert(folder.path()));
+        assert!(max_difference(&logits_of(&gguf), &expected) > 0.01, "the scaling must matter");
+
+        let factors = (0..8).flat_map(|pair| {
+            let turns = 16.0 * 100_f32.powf(-pair as f32 / 8.0) / std::f32::consts::TAU;
+            let kept = ((turns - 1.0) / 3.0).clamp(0.0, 1.0);
+            (1.0 / ((1.0 - kept) / 8.0 + kept)).to_le_bytes()
+        });
+        gguf.tensors.insert("rope_freqs.weight".into(), (Gguf::F32, vec![8], factors.collect()));
+        assert!(max_difference(&logits_of(&gguf), &expected) < 1e-4);
+        let [blocks, floats] = quantised(&gguf).map(|gguf| logits_of(&gguf));
+        assert!(max_difference(&blocks, &floats) < 1e-3);
+    }
+}
+
+fn assert_refused(target: &Gguf, drafter: &Gguf, causes: &[&str]) {
+    let folder = tempdir().unwrap();
+    let target = target.write(folder.path().join("target.gguf"));
+    let drafter = drafter.write(folder.path().join("drafter.gguf"));
+    let planned = Blueprint::from_names(target.to_str().unwrap(), drafter.to_str(), None, None);
+    let error = planned.err().expect(causes[0]).to_string();
+    assert!(causes.iter().all(|cause| error.contains(cause)), "{causes:?} are not in: {error}");
+}
+
+#[test]
+fn wrong_tensors_and_keys_are_refused_by_name() {
+    const EXPERTS: &str = "blk.2.ffn_up_exps.weight";
+    let (target, drafter) = (converted("s-bf16"), converted("s-dflash"));
+    let in_target = |change: &dyn Fn(&mut Gguf), causes: &[&str]| {
+        let mut changed = target.clone();
+        change(&mut changed);
+        assert_refused(&changed, &drafter, &[causes, &["target.gguf"]].concat());
+    };
+    let in_drafter = |change: &dyn Fn(&mut Gguf), causes: &[&str]| {
+        let mut changed = drafter.clone();
+        change(&mut changed);
+        assert_refused(&target, &changed, &[causes, &["drafter.gguf"]].concat());
+    };
+    let retype = |id| move |gguf: &mut Gguf| gguf.tensors.get_mut(EXPERTS).unwrap().0 = id;
+    in_target(&retype(16), &[EXPERTS, "IQ2_XXS", "Q4_K, Q5_K, Q6_K"]);
+    in_target(&retype(777), &[EXPERTS, "number 777"]);
+    in_target(&retype(12), &[EXPERTS, "rows of 64", "256"]);
+    in_target(&retype(Gguf::F32), &["overlap"]);
+    in_target(
+        &|gguf| gguf.tensors.get_mut(EXPERTS).unwrap().1.reverse(),
+        &[EXPERTS, "[64, 256, 16]"],
+    );
+    for name in [EXPERTS, "output.weight", "blk.1.exp_probs_b.bias", "blk.3.attn_gate.weight"] {
+        in_target(&|gguf| drop(gguf.tensors.remove(name)), &[name, "missing"]);
+    }
+    for name in ["enc.aux_norm.weight", "blk.1.attn_gate.weight"] {
+        in_drafter(&|gguf| drop(gguf.tensors.remove(name)), &[name, "missing"]);
+    }
+    for name in ["blk.0.attn_sinks.weight", "rope_freqs.weight"] {
+        let add =
+            |gguf: &mut Gguf| drop(gguf.tensors.insert(name.into(), (0, vec![1], vec![0; 4])));
+        in_target(&add, &[name, "not part of the model"]);
+        in_drafter(&add, &[name, "not part of the model"]);
+    }
+
+    for (key, value) in [
+        ("general.architecture", json!("qwen3")),
+        ("general.type", json!("adapter")),
+        ("laguna.block_count", Value::Null),
+        ("laguna.attention.head_count", json!([48, 72])),
+        ("laguna.attention.head_count_kv", json!([8, 8, 4, 8])),
+        ("laguna.attention.value_length", json!(64)),
+        ("laguna.expert_gating_func", json!(1)),
+        ("laguna.expert_weights_norm", json!(false)),
+        ("laguna.rope.scaling.type", json!("longrope")),
+        ("laguna.rope.freq_base", json!(1e300)),
+    ] {
+        in_target(&|gguf| gguf.set(key, value.clone()), &[key]);
+    }
+    for (key, value, cause) in [
+        ("general.architecture", json!("dflash-draft"), "dialect"),
+        ("dflash.decoder_arch", Value::Null, "dflash.decoder_arch"),
+        ("dflash.attention.causal", json!(false), "dflash.attention.causal"),
+        ("dflash.target_layers", json!([0, 4]), "has 0"),
+        ("dflash.target_layers", json!([2, 3]), "layer count of 3"),
+        ("tokenizer.ggml.mask_token_id", Value::Null, "mask_token_id"),
+    ] {
+        in_drafter(&|gguf| gguf.set(key, value.clone()), &[cause]);
+    }
+    assert_refused(&drafter, &drafter, &["is a DFlash drafter", "--draft"]);
+    assert_refused(&target, &target, &["not a DFlash drafter"]);
+}
