@@ -57,8 +57,8 @@ fn meaning(flag: &str) -> Option<Meaning> {
         | "--disable-custom-all-reduce"
         | "--jinja"
         | "--no-mmap" => Meaning::Switch,
-        "--dtype" | "--kv-cache-dtype" | "--moe-backend" | "-fa" | "--flash-attn" | "-ngl"
-        | "--n-gpu-layers" | "-b" | "--batch-size" => Meaning::Setting,
+        "--dtype" | "--moe-backend" | "-fa" | "--flash-attn" | "-ngl" | "--n-gpu-layers" | "-b"
+        | "--batch-size" => Meaning::Setting,
         "--tool-call-parser" | "--reasoning-parser" => Meaning::Always("poolside_v1"),
         "--speculative-algorithm" => Meaning::Always("dflash"),
         "--spec-type" => Meaning::Always("draft-dflash"),

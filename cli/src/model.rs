@@ -11,7 +11,8 @@ use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
 use laguna_compiler::format::Format;
 use laguna_runtime::{
-    Blueprint, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress, Settings, Storage,
+    Blueprint, CacheType, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress,
+    Settings, Storage,
 };
 use pollster::block_on;
 
@@ -40,6 +41,25 @@ enum PrecisionName {
     Exact,
 }
 
+/// Also takes the names that other servers have for these types, and for the nearest ones.
+fn cache_type(name: &str) -> Result<CacheType, String> {
+    let nearest = |cache_type: CacheType, ours: &str| {
+        eprintln!("note: --kv-cache-dtype {name} is taken as {ours}");
+        Ok(cache_type)
+    };
+    match name {
+        "auto" => Ok(CacheType::Auto),
+        "f32" | "fp32" | "float32" => Ok(CacheType::F32),
+        "f16" | "fp16" | "float16" => Ok(CacheType::F16),
+        "int8" => Ok(CacheType::Int8),
+        "bf16" | "bfloat16" => nearest(CacheType::F16, "f16"),
+        _ if name.starts_with("fp8") => {
+            nearest(CacheType::Int8, "int8, which needs no FP8 hardware")
+        }
+        _ => Err("the types are auto, f16, f32 and int8".into()),
+    }
+}
+
 fn card_count() -> RangedU64ValueParser<usize> {
     (1..=64).into()
 }
@@ -60,6 +80,9 @@ pub(crate) struct EngineArgs {
     /// Where rounding is allowed for speed
     #[arg(long, default_value = "fast")]
     precision: PrecisionName,
+    /// How keys and values are cached: f16, f32, int8 (half the memory of f16), or auto, which follows --precision
+    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = cache_type)]
+    kv_cache_dtype: CacheType,
     /// Prompt and output of one request, in tokens [default: the model's, as far as it fits]
     #[arg(long, value_name = "N")]
     max_model_len: Option<usize>,
@@ -121,6 +144,7 @@ impl EngineArgs {
             PrecisionName::Fast => Precision::Fast,
             PrecisionName::Exact => Precision::Exact,
         };
+        settings.kv_cache_dtype = self.kv_cache_dtype;
         settings.num_speculative_tokens = self.num_speculative_tokens;
         settings.max_model_len = self.max_model_len;
         settings.max_num_batched_tokens = self.max_num_batched_tokens;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::iter::successors;
 
-use crate::format::{Float, Format};
+use crate::format::{CacheElement, Format};
 use crate::ir::{CacheId, Graph, Op};
 use crate::passes::{self, Context, Placement, Sharded};
 use crate::plan::{BufferId, Family, Output, Plan, Pool, StepShape};
@@ -33,7 +33,7 @@ pub struct Options {
     /// Off, each op of the graph is its own launch: the reference for everything else.
     pub fuse: bool,
     pub layout: Layout,
-    pub cache_element: Float,
+    pub cache_element: CacheElement,
     /// Positions of one sequence.
     pub max_model_len: u32,
     /// Pages in each [`Pool`].

@@ -35,12 +35,12 @@ pub mod trace;
 pub use checkpoint::{Blueprint, Storage, Summary, TensorGroup, builtin_drafter};
 pub use checkpoint::{Checkpoint, ModelFiles};
 pub use device::{Backend, DeviceError, DeviceSettings, OpenDevice};
+pub use engine::{
+    CacheType, Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties,
+    Precision, Progress, Request, RequestError, RequestId, Sampling, Settings, Update,
+};
 #[doc(hidden)]
 pub use engine::{Candidate, Fitting, StepTiming};
-pub use engine::{
-    Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties, Precision, Progress,
-    Request, RequestError, RequestId, Sampling, Settings, Update,
-};
 
 /// Why a model could not be loaded. The message names the file, tensor or setting at fault.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,6 +2,7 @@
 
 use std::mem::offset_of;
 
+use laguna_compiler::format::CacheElement;
 use laguna_compiler::plan::{
     Access, Binary, BufferId, CacheView, Epilogue, Expr, Groups, Norm, Rows, Unary, View,
 };
@@ -113,7 +114,9 @@ impl Binder {
             "shards": shards,
             "pages_per_shard": pages_per_shard,
             "pool": cache.pool as u32,
-            "element": cache.element.to_string(),
+            "element": cache.element.name(),
+            "head_page_bytes": cache.element.head_page_bytes(cache.head_dim),
+            "int8_scales": CacheElement::INT8_SCALES.map(float),
         })
     }
 

@@ -127,6 +127,10 @@ inline float widen_f16(unsigned bits) { return emulated::f16_to_float(bits); }
 inline unsigned subtract_bf16x2(unsigned a, unsigned b) { return emulated::subtract_bf16x2(a, b); }
 inline unsigned multiply_bf16x2(unsigned a, unsigned b) { return emulated::multiply_bf16x2(a, b); }
 
+inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+    return pack_f16(fmaf(widen_f16(a), widen_f16(b), widen_f16(c)), fmaf(widen_f16(a >> 16), widen_f16(b >> 16), widen_f16(c >> 16)));
+}
+
 inline unsigned permute_bytes(unsigned a, unsigned b, unsigned selector) {
     return emulated::permute_bytes(a, b, selector);
 }

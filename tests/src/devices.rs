@@ -8,7 +8,7 @@ use laguna_cuda::Cuda;
 use laguna_runtime::device::cpu::Cpu;
 use laguna_runtime::device::gpu::{self, Adapter};
 use laguna_runtime::device::{Device, Rig};
-use laguna_runtime::{Checkpoint, DeviceSettings, Engine, Precision, Settings};
+use laguna_runtime::{CacheType, Checkpoint, DeviceSettings, Engine, Precision, Settings};
 use pollster::block_on;
 
 /// The adapter that `--backend wgpu` would take, or a skip.
@@ -39,6 +39,7 @@ pub struct Setup {
     /// In place of the adapter's own.
     pub tiling: Option<Tiling>,
     pub max_binding_size: Option<u64>,
+    pub cache: CacheType,
 }
 
 impl Setup {
@@ -48,6 +49,7 @@ impl Setup {
         portable: false,
         tiling: None,
         max_binding_size: None,
+        cache: CacheType::Auto,
     };
     pub const WGPU: Self = Self { kind: Kind::Wgpu, ..Self::CPU };
     pub const CUDA: Self = Self { kind: Kind::Cuda, ..Self::CPU };
@@ -58,6 +60,10 @@ impl Setup {
     /// With buffers so small that every golden case's experts, head and cache are cut.
     pub fn split(self) -> Self {
         Self { max_binding_size: Some(16 << 10), ..self }
+    }
+
+    pub fn with_int8_cache(self) -> Self {
+        Self { cache: CacheType::Int8, ..self }
     }
 
     pub fn across(self, tensor: usize, pipeline: usize) -> Self {
@@ -98,6 +104,7 @@ impl Setup {
         settings.tensor_parallel_size = Some(self.layout.0);
         settings.pipeline_parallel_size = Some(self.layout.1);
         settings.num_speculative_tokens = drafter.map(|_| 7);
+        settings.kv_cache_dtype = self.cache;
         adjust(&mut settings);
         let open = |folder| Checkpoint::open(folder).expect("the checkpoint opens");
         let (target, drafter) = (open(target), drafter.map(open));

@@ -4,7 +4,7 @@
 use laguna_runtime::device::Counters;
 use laguna_runtime::{Precision, Request};
 use laguna_tests::checks::golden::{
-    CASES, Fusion, check_exact, check_f16_cache, check_long_prompts,
+    CASES, Fusion, check_exact, check_f16_cache, check_int8_cache, check_long_prompts,
 };
 use laguna_tests::checks::kernels::check_random_shapes;
 use laguna_tests::checks::shaping::{check_logprobs, check_shaping};
@@ -31,6 +31,14 @@ fn golden_cases() {
 #[test]
 fn f16_cache() {
     on_emulator(&[], || check_f16_cache(CUDA, &["f16-overflow"]));
+}
+
+#[test]
+fn int8_cache() {
+    on_emulator(&[], || {
+        check_int8_cache(CUDA, &["w4a16-asym"]);
+        check_same_bits(CUDA.with_int8_cache(), &[7])
+    });
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use laguna_compiler::format::{Float, Format};
+use laguna_compiler::format::{CacheElement, Float, Format};
 use laguna_compiler::plan::{Family, Kernel, Plan};
 use laguna_compiler::tensors::Role;
 use laguna_compiler::{Layout, Options, compile_shapes};
@@ -53,7 +53,7 @@ fn real_plans(card: &Card) -> Vec<Plan> {
     let int4 = |module: &str| {
         module.contains(".experts.").then_some(Format::int(4, 32, Float::Bf16, true))
     };
-    let f32_cache = |options| Options { cache_element: Float::F32, ..options };
+    let f32_cache = |options| Options { cache_element: CacheElement::F32, ..options };
     [s.concat(), plans(card, ("xs-2.1", None), int4, f32_cache)].concat()
 }
 
@@ -110,6 +110,14 @@ fn every_kernel_compiles_for_sm_86_onto_tensor_cores_without_spills() {
 #[test]
 fn every_kernel_compiles_for_sm_90_onto_tensor_cores_without_spills() {
     check_machine_code(&H100, kernels(real_plans(&H100)), KINDS);
+}
+
+#[test]
+fn the_int8_cache_compiles_without_spills() {
+    let int8 = |options| Options { cache_element: CacheElement::Int8, ..options };
+    let all = kernels(plans(&RTX_3090, ("xs-2.1", None), |_| None, int8));
+    let chosen = all.filter(|kernel| matches!(kernel, Kernel::Attention(_) | Kernel::Spans(_)));
+    check_machine_code(&RTX_3090, chosen, 2);
 }
 
 /// Unless the run is exhaustive, only the experts' gate and up, in the formats that need the most registers.

@@ -1,6 +1,6 @@
 //! The forms of the CUDA kernels that only larger shapes select, on the emulator against the CPU.
 
-use laguna_compiler::format::{Float, Format};
+use laguna_compiler::format::{CacheElement, Float, Format};
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
 use laguna_runtime::device::check::{self, Case};
@@ -97,7 +97,7 @@ fn attention_with_the_widest_heads_and_a_group_of_several_blocks() {
     let config = one_layer(json!({ "head_dim": 256, "num_attention_heads": 130 }));
     let checks = |kernel: &Kernel| is_attention(kernel) || matches!(kernel, Kernel::Map(_));
     let case = Case::new("wide heads", config, Family::Decode, Some(70..72));
-    let case = Case { cache_element: Float::F32, checks, ..case };
+    let case = Case { cache_element: CacheElement::F32, checks, ..case };
     on_emulator(&[], || assert_agree(Setup::CUDA, &case));
 }
 

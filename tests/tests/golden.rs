@@ -2,8 +2,9 @@
 //! are also run on SwiftShader.
 
 use laguna_tests::checks::golden::{
-    CASES, CHUNKS, Fusion, check_exact, check_f16_cache, check_long_prompts,
+    CASES, CHUNKS, Fusion, check_exact, check_f16_cache, check_int8_cache, check_long_prompts,
 };
+use laguna_tests::checks::speculation::check_same_bits;
 use laguna_tests::{Setup, exhaustive};
 
 #[test]
@@ -79,4 +80,16 @@ fn cpu_f16_cache() {
 #[test]
 fn portable_f16_cache() {
     check_f16_cache(Setup::PORTABLE, &["f16-overflow"]);
+}
+
+#[test]
+fn cpu_int8_cache() {
+    check_int8_cache(Setup::CPU, CASES);
+    check_int8_cache(Setup::CPU.split().across(2, 1), &["s-bf16"]);
+}
+
+#[test]
+fn wgpu_int8_cache() {
+    check_int8_cache(Setup::WGPU, &["w4a16-asym"]);
+    check_same_bits(Setup::WGPU.with_int8_cache(), &[7]);
 }

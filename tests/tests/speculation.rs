@@ -41,6 +41,7 @@ fn wgpu_acceptance_counts() {
 fn cpu_drafting_changes_no_token() {
     check_same_tokens(Setup::CPU, &[S], EVERY_WIDTH, 3, Precision::Fast);
     check_same_tokens(Setup::CPU, &[ODD], EVERY_WIDTH, 20, Precision::Exact);
+    check_same_tokens(Setup::CPU.with_int8_cache(), &[S], &[2, 15], 3, Precision::Fast);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! of them are scaled. [`RowLayout`] says where each of those lies, and one decoder for each backend
 //! reads them all. Every field keeps the width that it has in a checkpoint.
 
+mod cache;
 mod float;
 mod layout;
 mod row;
@@ -11,6 +12,7 @@ mod row;
 use std::fmt;
 use std::ops::Range;
 
+pub use cache::CacheElement;
 pub use float::Float;
 pub use layout::{BUNDLE_ROWS, Field, RowLayout};
 pub use row::{RowWriter, read_bits};

@@ -2,15 +2,14 @@
 
 use std::ops::Range;
 
-use crate::format::Float;
-use crate::step::PAGE;
+use crate::format::CacheElement;
 use crate::tensors::VectorId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum BufferId {
     /// See [`crate::step`].
     Step,
-    /// For each sequence, the page that holds each run of [`PAGE`] positions.
+    /// For each sequence, the page that holds each run of [`PAGE`](crate::step::PAGE) positions.
     PageTable(Pool),
     Vector(VectorId),
     /// Rows of matrices; see [`crate::format`].
@@ -78,8 +77,8 @@ impl CacheLayer {
     }
 
     /// Bytes of one page, for all heads.
-    pub fn page_bytes(&self, element: Float) -> u64 {
-        u64::from(2 * self.kv_heads * PAGE * self.head_dim * element.bytes())
+    pub fn page_bytes(&self, element: CacheElement) -> u64 {
+        u64::from(self.kv_heads * element.head_page_bytes(self.head_dim))
     }
 }
 
@@ -88,6 +87,7 @@ impl CacheLayer {
 /// Page `p` lies in shard `p / pages_per_shard`. A page holds each head in turn: first its keys as
 /// `[head_dim / 8][PAGE][8]`, then its values as `[PAGE][head_dim]`. Attention gives neighbouring
 /// threads neighbouring positions for keys and neighbouring channels for values, so both coalesce.
+/// Any scales follow, as `[keys, values][PAGE]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheView {
     /// An index into [`Model::caches`](crate::Model::caches).
@@ -95,29 +95,17 @@ pub struct CacheView {
     pub pool: Pool,
     pub heads: Range<u32>,
     pub head_dim: u32,
-    /// F32, or F16 (which saturates).
-    pub element: Float,
+    pub element: CacheElement,
     pub shards: Vec<BufferId>,
     pub pages_per_shard: u32,
 }
 
 impl CacheView {
-    /// The shard, and the index in it, of one element. `head` counts from the view's first.
-    pub fn locate(
-        &self,
-        page: u32,
-        head: u32,
-        half: CacheHalf,
-        position: u32,
-        channel: u32,
-    ) -> (usize, usize) {
-        let (slot, size) = (position % PAGE, PAGE * self.head_dim);
-        let within = match half {
-            CacheHalf::Keys => (channel / 8 * PAGE + slot) * 8 + channel % 8,
-            CacheHalf::Values => size + slot * self.head_dim + channel,
-        };
-        let head = (page % self.pages_per_shard) as usize * self.heads.len() + head as usize;
-        ((page / self.pages_per_shard) as usize, head * 2 * size as usize + within as usize)
+    /// The shard, and the bytes in it, of one head's page. `head` counts from the view's first.
+    pub fn locate(&self, page: u32, head: u32) -> (usize, Range<usize>) {
+        let bytes = self.element.head_page_bytes(self.head_dim) as usize;
+        let index = (page % self.pages_per_shard) as usize * self.heads.len() + head as usize;
+        ((page / self.pages_per_shard) as usize, index * bytes..(index + 1) * bytes)
     }
 }
 

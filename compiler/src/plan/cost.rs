@@ -1,5 +1,6 @@
 //! What launches cost, counted from the plan alone, with all of its rows active.
 
+use crate::step::PAGE;
 use std::iter::Sum;
 use std::ops::Add;
 
@@ -138,9 +139,10 @@ impl Attention {
     /// The cost of each key that every row sees.
     pub(crate) fn cost_per_key(&self) -> Cost {
         let channels = self.cache.heads.len() as u64 * u64::from(self.cache.head_dim);
+        let head_bytes = self.cache.element.head_page_bytes(self.cache.head_dim) / PAGE;
         Cost {
             flops: 4 * channels * u64::from(self.group * self.rows.capacity),
-            cache_bytes: 2 * channels * u64::from(self.cache.element.bytes() * self.tiles),
+            cache_bytes: self.cache.heads.len() as u64 * u64::from(head_bytes * self.tiles),
             ..Cost::default()
         }
     }

@@ -92,7 +92,7 @@ impl Kernel {
             }
             Self::Attention(attention) => format!(
                 "{} heads {:?}x{}, {}, {} splits",
-                attention.cache.element,
+                attention.cache.element.name(),
                 attention.cache.heads,
                 attention.group,
                 match attention.window {

@@ -1,6 +1,8 @@
 //! The parameters of attention, and of the kernel that merges its splits.
 
+use laguna_compiler::format::CacheElement;
 use laguna_compiler::plan::{Access, Attention, BufferId, Map, View};
+use laguna_compiler::step::PAGE;
 use serde_json::json;
 
 use super::WARP;
@@ -32,13 +34,18 @@ pub(super) fn attention(attention: &Attention) -> Specialised {
     ]);
 
     // The stage sets the order of a row's sums, so it depends on the cache alone.
-    let key_bytes = 2 * cache.head_dim * cache.element.bytes();
+    let int8 = cache.element == CacheElement::Int8;
+    let word_bytes = 8 * if int8 { CacheElement::F16 } else { cache.element }.bytes();
+    let key_bytes = 2 * cache.head_dim / 8 * word_bytes;
+    let page_bytes = cache.element.head_page_bytes(cache.head_dim);
     let stage_keys = if 32 * key_bytes <= STAGE_BYTES { 32 } else { 16 };
     let stages = if stage_keys * key_bytes <= STAGE_BYTES { 3 } else { 2 };
     assert_eq!(attention.key_block % stage_keys, 0, "a block of keys is whole stages");
     let values = json!({
         "head_dim": cache.head_dim,
-        "word_bytes": 8 * cache.element.bytes(),
+        "word_bytes": word_bytes,
+    "int8": int8,
+    "page_bytes": page_bytes,
         "key_block": attention.key_block,
         "stage_keys": stage_keys,
         "stages": stages,
@@ -49,7 +56,9 @@ pub(super) fn attention(attention: &Attention) -> Specialised {
     let geometry = Geometry {
         grid: [blocks, attention.tiles, cache.heads.len() as u32],
         threads: WARP * queries.div_ceil(16).clamp(FEWEST_WARPS, MOST_WARPS),
-        shared_bytes: stages * stage_keys * key_bytes,
+        // The ring; and for int8, one stage as f16.
+        shared_bytes: stages * stage_keys / PAGE * page_bytes
+            + u32::from(int8) * stage_keys * key_bytes,
     };
     parameters.finish("attention", geometry, values)
 }

@@ -109,7 +109,7 @@ impl Parameters {
     /// Declares the function `{name}_page`, from a page's id to its first byte.
     pub(super) fn cache(&mut self, name: &str, cache: &CacheView, access: Access) {
         let element = if access == Access::Read { "const unsigned char" } else { "unsigned char" };
-        let head_bytes = 2 * PAGE * cache.head_dim * cache.element.bytes();
+        let head_bytes = cache.element.head_page_bytes(cache.head_dim);
         self.word(&format!("{name}_page_bytes"), cache.heads.len() as u32 * head_bytes);
         self.word(&format!("{name}_shard_pages"), cache.pages_per_shard);
         let mut choices = String::new();

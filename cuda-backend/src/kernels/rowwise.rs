@@ -1,5 +1,6 @@
 //! The parameters of the kernels that work on each row by itself.
 
+use laguna_compiler::format::CacheElement;
 use laguna_compiler::plan::{Access, CacheHalf, Map, MapSource, Sink, Spans};
 use serde_json::json;
 
@@ -59,7 +60,8 @@ pub(super) fn spans(spans: &Spans) -> Specialised {
                 parameters.cache(&name("cache"), cache, Access::Write);
                 parameters.word(&name("pool"), cache.pool as u32);
                 let keys = *half == CacheHalf::Keys;
-                Some(json!({ "keys": keys, "element_bytes": cache.element.bytes() }))
+                parameters.word(&name("head_bytes"), cache.element.head_page_bytes(cache.head_dim));
+                Some(json!({ "keys": keys, "element": cache.element.name() }))
             }
         };
         jobs.push(json!({
@@ -72,5 +74,5 @@ pub(super) fn spans(spans: &Spans) -> Specialised {
     }
     let grid = [blocks, spans.rows.total(), 1];
     let geometry = Geometry { grid, threads: THREADS, shared_bytes: 4 * THREADS / WARP };
-    parameters.finish("spans", geometry, json!({ "threads": THREADS, "jobs": jobs }))
+    parameters.finish("spans", geometry, json!({ "threads": THREADS, "jobs": jobs, "int8_scales": CacheElement::INT8_SCALES.map(f32::to_bits) }))
 }

@@ -1,6 +1,6 @@
 //! How an engine is set up, and the compiler options that follow from that.
 
-use laguna_compiler::format::Float;
+use laguna_compiler::format::CacheElement;
 use laguna_compiler::step::{DECODE_ROWS, PAGE};
 use laguna_compiler::{Layout, Options};
 
@@ -22,12 +22,29 @@ pub enum Precision {
     Exact,
 }
 
+/// The type that keys and values are cached in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheType {
+    /// Follows the [`Precision`].
+    #[default]
+    Auto,
+    /// As they are computed.
+    F32,
+    /// Half the memory of f32.
+    F16,
+    /// Bytes, with a scale for each head at each position: about half the memory of f16.
+    Int8,
+}
+
 /// How an [`Engine`](super::Engine) is set up.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
     /// Where rounding is allowed.
     pub precision: Precision,
+    /// The type of cached keys and values.
+    pub kv_cache_dtype: CacheType,
     /// Prompt and output of one request, in tokens. By default the model's own, as far as it fits.
     pub max_model_len: Option<usize>,
     /// Prompt tokens of one request in one step.
@@ -66,6 +83,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             precision: Precision::default(),
+            kv_cache_dtype: CacheType::default(),
             max_model_len: None,
             max_num_batched_tokens: 512,
             max_num_seqs: 16,
@@ -123,7 +141,11 @@ impl Settings {
         let options = Options {
             fuse: self.fuse,
             layout: Layout::one_card(),
-            cache_element: if self.precision == Precision::Exact { Float::F32 } else { Float::F16 },
+            cache_element: match (self.kv_cache_dtype, self.precision) {
+                (CacheType::F32, _) | (CacheType::Auto, Precision::Exact) => CacheElement::F32,
+                (CacheType::F16, _) | (CacheType::Auto, Precision::Fast) => CacheElement::F16,
+                (CacheType::Int8, _) => CacheElement::Int8,
+            },
             max_model_len: within(
                 "--max-model-len",
                 max_model_len,

@@ -30,22 +30,42 @@ var<workgroup> rescale: array<f32, QUERIES>;
 
 struct Word { low: vec4<f32>, high: vec4<f32> }
 
-// A word of one head's keys and values in a page.
-fn load_word(page: u32, head: u32, word: u32) -> Word {
-    let at = (page % {{ cache.pages_per_shard }}u * {{ heads }}u + head) * (2u * PAGE * WORDS) + word;
+// 16 bytes of one head's page.
+fn load_page(page: u32, head: u32, index: u32) -> vec4<u32> {
+    let at = (page % {{ cache.pages_per_shard }}u * {{ heads }}u + head) * {{ cache.head_page_bytes // 16 }}u + index;
 {% for shard in cache.shards %}
     {{ "" if loop.last else "if page < %du " | format(loop.index * cache.pages_per_shard) }}{
-{% if cache.element == "f16" %}
-        let halves = {{ shard }}[at];
-        return Word(
-            vec4(unpack2x16float(halves.x), unpack2x16float(halves.y)),
-            vec4(unpack2x16float(halves.z), unpack2x16float(halves.w)),
-        );
-{% else %}
-        return Word(bitcast<vec4<f32>>({{ shard }}[2u * at]), bitcast<vec4<f32>>({{ shard }}[2u * at + 1u]));
-{% endif %}
+        return {{ shard }}[at];
     }
 {% endfor %}
+}
+
+// The scales of four neighbouring keys; from `first` = PAGE on, of values.
+fn load_scales(page: u32, head: u32, first: u32) -> vec4<f32> {
+{% if cache.element == "int8" %}
+    return bitcast<vec4<f32>>(load_page(page, head, PAGE * WORDS + first / 4u));
+{% else %}
+    return vec4(1.0);
+{% endif %}
+}
+
+// A word of one head's keys and values in a page.
+fn load_word(page: u32, head: u32, word: u32, scale: f32) -> Word {
+{% if cache.element == "int8" %}
+    let two = load_page(page, head, word / 2u);
+    let codes = select(two.xy, two.zw, word % 2u == 1u);
+    let low = (codes.xxxx >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+    let high = (codes.yyyy >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+    return Word(fma(vec4<f32>(low), vec4(scale), vec4(-128.0 * scale)), fma(vec4<f32>(high), vec4(scale), vec4(-128.0 * scale)));
+{% elif cache.element == "f16" %}
+    let halves = load_page(page, head, word);
+    return Word(
+        vec4(unpack2x16float(halves.x), unpack2x16float(halves.y)),
+        vec4(unpack2x16float(halves.z), unpack2x16float(halves.w)),
+    );
+{% else %}
+    return Word(bitcast<vec4<f32>>(load_page(page, head, 2u * word)), bitcast<vec4<f32>>(load_page(page, head, 2u * word + 1u)));
+{% endif %}
 }
 
 fn add_products(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
@@ -132,8 +152,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 {% endfor %}
         if key >= begin && key < end {
             let page = page_table[table_at + key / PAGE];
+            let scales = load_scales(page, head, key % PAGE);
+            let scale_pair = select(scales.xy, scales.zw, key % 4u >= 2u);
+            let key_scale = select(scale_pair.x, scale_pair.y, key % 2u == 1u);
             for (var w = 0u; w < WORDS; w++) {
-                let channels = load_word(page, head, w * PAGE + key % PAGE);
+                let channels = load_word(page, head, w * PAGE + key % PAGE, key_scale);
 {% for r in range(tile_rows) %}
                 if rows > {{ r }}u {
 {% for h in range(group) %}
@@ -184,10 +207,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         let block_end = min(end, (block + 1u) * THREADS);
         for (var first = max(begin / 4u * 4u, block * THREADS); first < block_end; first += 4u) {
             let page = page_table[table_at + first / PAGE];
+            let scales = load_scales(page, head, PAGE + first % PAGE);
 {% for k in range(4) %}
             var value{{ k }} = Word();
             if first + {{ k }}u >= begin && first + {{ k }}u < end {
-                value{{ k }} = load_word(page, head, (PAGE + first % PAGE + {{ k }}u) * WORDS + word);
+                value{{ k }} = load_word(page, head, (PAGE + first % PAGE + {{ k }}u) * WORDS + word, scales[{{ k }}]);
             }
 {% endfor %}
 {% for i in range(own_queries) %}

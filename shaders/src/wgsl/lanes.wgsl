@@ -3,16 +3,17 @@ const LANES = {{ lanes }}u;
 var<workgroup> lane_parts: array<vec4<f32>, THREADS>;
 {% endif %}
 
-// Adds `part` over each run of LANES threads, in a fixed order. Every thread must call it.
-fn sum_lanes(thread: u32, part: vec4<f32>) -> vec4<f32> {
+// Over each run of LANES threads, in a fixed order. Every thread must take part.
+{% for name, join in [["sum", "%s + %s"]] + ([["max", "max(%s, %s)"]] if finds_peaks else []) %}
+fn {{ name }}_lanes(thread: u32, part: vec4<f32>) -> vec4<f32> {
 {% if lanes == 1 %}
     return part;
 {% elif subgroups %}
-    var sum = part;
+    var joined = part;
     for (var distance = LANES / 2u; distance > 0u; distance /= 2u) {
-        sum += subgroupShuffleXor(sum, distance);
+        joined = {{ join | format("joined", "subgroupShuffleXor(joined, distance)") }};
     }
-    return sum;
+    return joined;
 {% else %}
     let lane = thread % LANES;
     workgroupBarrier();
@@ -20,10 +21,11 @@ fn sum_lanes(thread: u32, part: vec4<f32>) -> vec4<f32> {
     workgroupBarrier();
     for (var distance = LANES / 2u; distance > 0u; distance /= 2u) {
         if lane < distance {
-            lane_parts[thread] += lane_parts[thread + distance];
+            lane_parts[thread] = {{ join | format("lane_parts[thread]", "lane_parts[thread + distance]") }};
         }
         workgroupBarrier();
     }
     return lane_parts[thread - lane];
 {% endif %}
 }
+{% endfor %}

@@ -1,6 +1,7 @@
 // Norms, rotations and cache writes. LANES neighbouring threads share a span of one row.
 {% include "prelude" %}
 
+{% set finds_peaks = jobs | selectattr("cache") | selectattr("cache.element", "eq", "int8") | list %}
 {% include "lanes" %}
 
 {% for job in jobs %}
@@ -24,6 +25,16 @@ fn value{{ j }}(row: u32, at: u32, scale: f32, column: u32) -> f32 {
     return own;
 }
 
+{% if job.cache %}
+fn store{{ j }}(page: u32, at: u32, word: u32) {
+{% for shard in job.cache.shards %}
+    if page / {{ job.cache.pages_per_shard }}u == {{ loop.index0 }}u {
+        {{ shard }}[at] = word;
+    }
+{% endfor %}
+}
+
+{% endif %}
 fn job{{ j }}(row: u32, span: u32, thread: u32) {
     const SPAN = {{ job.span }}u;
     let lane = thread % LANES;
@@ -42,32 +53,49 @@ fn job{{ j }}(row: u32, span: u32, thread: u32) {
 {% else %}
     let scale = 1.0;
 {% endif %}
+{% set int8 = job.cache and job.cache.element == "int8" %}
+{% if int8 %}
+    // The largest magnitude, and whether there is a NaN, which max would drop.
+    var peak = vec4(0.0);
+    for (var column = lane; column < SPAN; column += LANES) {
+        let value = value{{ j }}(row, at, scale, column);
+        peak = max(peak, vec4(abs(value), f32((bitcast<u32>(value) & 0x7fffffffu) > 0x7f800000u), 0.0, 0.0));
+    }
+    peak = max_lanes(thread, peak);
+    // Rounded up to four significant bits.
+    let step_bits = (bitcast<u32>(clamp(peak.x * (1.0 / 127.0), {{ job.cache.int8_scales | join(", ") }})) + 0xfffffu) & 0xfff00000u;
+{% endif %}
     if span >= {{ job.spans }}u {
         return;
     }
 {% if job.cache %}
-{% set per_word = 2 if job.cache.element == "f16" else 1 %}
+{% set per_word = {"f32": 1, "f16": 2, "int8": 4}[job.cache.element] %}
     let page = step_words[row_record(row) + {{ row.pages + job.cache.pool }}u];
     let slot = step_words[row_record(row) + {{ row.position }}u] % {{ page }}u;
-    let head = page % {{ job.cache.pages_per_shard }}u * {{ job.spans }}u + span;
+    let head_at = (page % {{ job.cache.pages_per_shard }}u * {{ job.spans }}u + span) * {{ job.cache.head_page_bytes // 4 }}u;
+{% if int8 %}
+    if lane == 0u {
+        let scale_at = head_at + {{ page // 2 }}u * SPAN + {{ 0 if job.keys else page }}u + slot;
+        store{{ j }}(page, scale_at, select(step_bits, 0x7fc00000u, peak.y != 0.0));
+    }
+{% endif %}
     for (var column = {{ per_word }}u * lane; column < SPAN; column += {{ per_word }}u * LANES) {
 {% if job.keys %}
         let element = (column / 8u * {{ page }}u + slot) * 8u + column % 8u;
 {% else %}
         let element = ({{ page }}u + slot) * SPAN + column;
 {% endif %}
-        let word_at = head * ({{ 2 * page // per_word }}u * SPAN) + element / {{ per_word }}u;
-{% if per_word == 2 %}
+{% if int8 %}
+        let four = vec4({% for i in range(4) %}value{{ j }}(row, at, scale, column + {{ i }}u){{ "" if loop.last else ", " }}{% endfor %});
+        let codes = vec4<u32>(clamp(round(four / bitcast<f32>(step_bits)), vec4(-127.0), vec4(127.0)) + 128.0);
+        let word = codes.x | (codes.y << 8u) | (codes.z << 16u) | (codes.w << 24u);
+{% elif per_word == 2 %}
         let pair = vec2(value{{ j }}(row, at, scale, column), value{{ j }}(row, at, scale, column + 1u));
         let word = pack2x16float(clamp(pair, vec2(-65504.0), vec2(65504.0)));
 {% else %}
         let word = bitcast<u32>(value{{ j }}(row, at, scale, column));
 {% endif %}
-{% for shard in job.cache.shards %}
-        if page / {{ job.cache.pages_per_shard }}u == {{ loop.index0 }}u {
-            {{ shard }}[word_at] = word;
-        }
-{% endfor %}
+        store{{ j }}(page, head_at + element / {{ per_word }}u, word);
     }
 {% else %}
     for (var column = lane; column < SPAN; column += LANES) {

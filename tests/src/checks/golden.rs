@@ -19,6 +19,8 @@ pub const CASES: &[&str] = &[
 ];
 const EXACT_TOLERANCE: f32 = 1e-3;
 const F16_TOLERANCE: f32 = 0.05;
+/// Of the median row. A step of int8 is 16 of f16 at a head's largest channel, and more at the others.
+const INT8_TOLERANCE: f32 = 0.25;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fusion {
@@ -107,6 +109,33 @@ pub fn check_f16_cache(setup: Setup, usual: &'static [&'static str]) -> Option<(
             "{case}: f16 cache, {rows} of {} rows routed alike, logits within {error:.1e}",
             tokens.len()
         );
+    }
+    Some(())
+}
+
+/// An int8 cache is coarse enough to change the routing of some rows of these random models, and a
+/// row's logits with it. So this bounds the median row.
+pub fn check_int8_cache(setup: Setup, usual: &'static [&'static str]) -> Option<()> {
+    for case in cases(setup, usual) {
+        let Some(folder) = golden(case) else { continue };
+        let expected = Tensors::expected(&folder);
+        let mut engine = setup.with_int8_cache().engine(&folder, None, |s| s.inspect = true)?;
+        let found =
+            block_on(engine.inspect(&expected.ids("input_ids"), &[])).expect("valid tokens");
+        let (logits, vocab) = (expected.floats("logits"), engine.limits().vocab_size);
+        let rows = found.logits.chunks(vocab).zip(logits.chunks(vocab));
+        let best = |row: &[f32]| (0..vocab).max_by(|&a, &b| row[a].total_cmp(&row[b]));
+        let same = rows.clone().filter(|(found, expected)| best(found) == best(expected)).count();
+        let mut errors: Vec<f32> =
+            rows.map(|(found, expected)| max_difference(found, expected)).collect();
+        errors.sort_by(f32::total_cmp);
+        let (count, median, worst) =
+            (errors.len(), errors[errors.len() / 2], errors[errors.len() - 1]);
+        println!(
+            "{case}: int8 cache, median row within {median:.3}, worst {worst:.2}, {same} of {count} best tokens"
+        );
+        assert!(median <= INT8_TOLERANCE && worst.is_finite(), "{case}");
+        assert!(median > EXACT_TOLERANCE, "{case}: the cache cannot have been int8");
     }
     Some(())
 }

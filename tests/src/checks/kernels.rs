@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use fastrand::Rng;
-use laguna_compiler::format::{Float, Format};
+use laguna_compiler::format::{CacheElement, Float, Format};
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
 use laguna_runtime::device::Device;
@@ -73,7 +73,8 @@ pub fn random_case(seed: u64) -> Case {
     };
     Case {
         format: Box::new(format),
-        cache_element: pick(rng, &[Float::F16, Float::F32]),
+        cache_element: [CacheElement::F16, CacheElement::F32, CacheElement::Int8]
+            [(seed + seed / 3) as usize % 3],
         fuse: seed % 5 != 4,
         split_bytes: if seed % 4 == 3 { 100 << 10 } else { u64::MAX },
         seed,

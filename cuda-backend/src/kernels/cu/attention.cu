@@ -16,6 +16,9 @@ constexpr unsigned WORDS = HEAD_DIM / 8;
 constexpr unsigned WORD_PAIRS = (WORDS + 1) / 2;
 constexpr unsigned WORD_BYTES = {{ word_bytes }};
 constexpr unsigned HALF_BYTES = WORDS * STAGE_KEYS * WORD_BYTES;
+// One head's page as it is cached, and a stage of the ring.
+constexpr unsigned PAGE_BYTES = {{ page_bytes }};
+constexpr unsigned STAGE_BYTES = STAGE_KEYS / PAGE * PAGE_BYTES;
 constexpr float NO_SCORE = -1e30f;
 // Weights are held times this, which keeps the low parts of small ones within the range of f16.
 constexpr float WEIGHT_GAIN = 1024.0f;
@@ -91,6 +94,44 @@ __device__ __forceinline__ void add_product(float (&sums)[4], const Operand& a, 
 }
 {% endif %}
 
+{% if int8 %}
+// Starts copying one head's page, as it is, for the keys from `slot` of a stage.
+__device__ __forceinline__ void fetch_page(unsigned char* stage, unsigned slot, const unsigned char* page, unsigned position, unsigned begin, unsigned end) {
+    const bool present = position + PAGE > begin && position < end;
+#pragma unroll 1
+    for (unsigned at = 16 * threadIdx.x; at < PAGE_BYTES; at += 16 * blockDim.x) copy_async16(stage + slot / PAGE * PAGE_BYTES + at, page + at, present);
+}
+
+// Eight codes times their scale, which is exact in f16. A byte under 0x6400 is 1024 plus the code.
+__device__ __forceinline__ uint4 widen_word(const unsigned char* at, const unsigned char* scale_at, bool present) {
+    const uint2 codes = load8(at);
+    const float scale = present ? __uint_as_float(load4(scale_at)) : 0.0f;
+    const unsigned scales = pack_f16(scale, scale);
+    const auto pair = [&](unsigned word, unsigned selector) {
+        constexpr unsigned ONES = 0x3c003c00u, MINUS_1152 = 0xe480e480u;
+        return fma_f16x2(fma_f16x2(permute_bytes(word, 0x64, selector), ONES, MINUS_1152), scales, 0);
+    };
+    return {pair(codes.x, 0x4140), pair(codes.x, 0x4342), pair(codes.y, 0x4140), pair(codes.y, 0x4342)};
+}
+
+// All warps turn a stage into what an f16 cache would have given, once for all their queries.
+// Positions outside `begin..end` have stale scales, perhaps NaN, and become zeros.
+__device__ __forceinline__ const unsigned char* readable(const unsigned char* stage, unsigned position, unsigned begin, unsigned end) {
+    unsigned char* const wide = dynamic_shared() + STAGES * STAGE_BYTES;
+#pragma unroll 2
+    for (unsigned index = threadIdx.x; index < STAGE_KEYS * WORDS; index += blockDim.x) {
+        const unsigned within = index % (PAGE * WORDS), slot = index / (PAGE * WORDS) * PAGE;
+        const unsigned key = within % PAGE, value = within / WORDS;
+        const unsigned char *const page = stage + slot / PAGE * PAGE_BYTES, *const scales = page + 2 * PAGE * HEAD_DIM;
+        const auto present = [&](unsigned own) { return position + slot + own >= begin && position + slot + own < end; };
+        store16(wide + word_at(within / PAGE, slot + key), widen_word(page + 8 * within, scales + 4 * key, present(key)));
+        store16(wide + HALF_BYTES + word_at(within % WORDS, slot + value),
+                widen_word(page + 8 * (PAGE * WORDS + within), scales + 4 * (PAGE + value), present(value)));
+    }
+    __syncthreads();
+    return wide;
+}
+{% else %}
 // Starts copying one head's page to the keys from `slot` of a stage. Positions outside
 // `begin..end` hold stale bits, perhaps NaN, and become zeros.
 __device__ __forceinline__ void fetch_page(unsigned char* stage, unsigned slot, const unsigned char* page, unsigned position, unsigned begin, unsigned end) {
@@ -105,6 +146,9 @@ __device__ __forceinline__ void fetch_page(unsigned char* stage, unsigned slot, 
                      position + value >= begin && position + value < end);
     }
 }
+
+__device__ __forceinline__ const unsigned char* readable(const unsigned char* stage, unsigned, unsigned, unsigned) { return stage; }
+{% endif %}
 
 // One of a lane's two queries, and the state of its softmax.
 struct Query {
@@ -218,7 +262,7 @@ extern "C" __global__ void __launch_bounds__({{ most_threads }}, 1) attention({{
     const auto after = [&](unsigned key) {
         return key + STAGE_KEYS + ((key + STAGE_KEYS) % KEY_BLOCK == 0 ? (splits - 1) * KEY_BLOCK : 0);
     };
-    const auto stage_at = [&](unsigned stage) { return dynamic_shared() + stage % STAGES * 2 * HALF_BYTES; };
+    const auto stage_at = [&](unsigned stage) { return dynamic_shared() + stage % STAGES * STAGE_BYTES; };
     unsigned next_key = start;
     const auto fetch = [&](unsigned stage) {
         if (next_key < end) {
@@ -230,7 +274,7 @@ extern "C" __global__ void __launch_bounds__({{ most_threads }}, 1) attention({{
             }
 #pragma unroll
             for (unsigned i = 0; i < STAGE_KEYS / PAGE; i++) {
-                const unsigned char* const page = cache_page(pages[i]) + head * (2 * PAGE * WORDS * WORD_BYTES);
+                const unsigned char* const page = cache_page(pages[i]) + head * PAGE_BYTES;
                 fetch_page(stage_at(stage), i * PAGE, page, next_key + i * PAGE, begin, end);
             }
             next_key = after(next_key);
@@ -275,7 +319,8 @@ extern "C" __global__ void __launch_bounds__({{ most_threads }}, 1) attention({{
         // All threads' copies have landed, and all warps are done with the stage that is refilled.
         __syncthreads();
         fetch(stage + STAGES - 1);
-        if (computes) attend(sums, own, operands, stage_at(stage), key, lane);
+        const unsigned char* const cached = readable(stage_at(stage), key, begin, end);
+        if (computes) attend(sums, own, operands, cached, key, lane);
     }
     copy_wait<0>();
 

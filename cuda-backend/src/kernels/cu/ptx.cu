@@ -107,6 +107,13 @@ __device__ __forceinline__ unsigned multiply_bf16x2(unsigned a, unsigned b) {
     return product;
 }
 
+// a b + c, in each half.
+__device__ __forceinline__ unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+    unsigned result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
 // Byte i of the result is the byte that nibble i of `selector` names: 0 to 3 of a, 4 to 7 of b.
 __device__ __forceinline__ unsigned permute_bytes(unsigned a, unsigned b, unsigned selector) {
     return __byte_perm(a, b, selector);

@@ -39,11 +39,26 @@ template <bool NORM, unsigned LANES> struct Span {
         const float sine = low ? -angles[pairs + pair] : angles[pairs + pair];
         return fmaf(normed(low ? column + pairs : pair), sine, mul(normed(column), angles[pair]));
     }
+
+    // The least scale of four significant bits whose int8 codes reach every value, or NaN if one is.
+    // A head is a warp's.
+    __device__ __forceinline__ float int8_scale(unsigned width) const {
+        unsigned peak = 0;
+        for (unsigned column = threadIdx.x % WARP; column < width; column += WARP) peak = max(peak, __float_as_uint(value(column)) & 0x7fffffffu);
+        peak = warp_max(peak);
+        const unsigned least = min(max(__float_as_uint(mul(__uint_as_float(peak), 1.0f / 127.0f)), {{ int8_scales[0] }}u), {{ int8_scales[1] }}u);
+        return __uint_as_float(peak > 0x7f800000u ? peak : (least + 0xfffffu) & 0xfff00000u);
+    }
 };
 
 // Comparisons keep a NaN, which fminf would turn into a number.
 __device__ __forceinline__ float saturate_f16(float value) {
     return value > 65504.0f ? 65504.0f : value < -65504.0f ? -65504.0f : value;
+}
+
+// Adding 1.5 * 2^23 rounds a float to an integer, and leaves that in its low bits.
+__device__ __forceinline__ unsigned int8_code(float value, float scale) {
+    return __float_as_uint(fminf(fmaxf(divide(value, scale), -127.0f), 127.0f) + (12582912.0f + 128.0f)) & 255;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) spans({{ parameters }}) {
@@ -71,15 +86,24 @@ extern "C" __global__ void __launch_bounds__(THREADS) spans({{ parameters }}) {
 {% if job.cache %}
         const unsigned* const record = row_record(step, row);
         const unsigned slot = record[{{ row.position }}] % PAGE;
-        unsigned char* const head = {{ j }}_cache_page(record[{{ row.pages }} + {{ j }}_pool]) + index * (2 * PAGE * width * {{ job.cache.element_bytes }});
-        for (unsigned column = 2 * lane; column < width; column += 2 * LANES) {
+        unsigned char* const head = {{ j }}_cache_page(record[{{ row.pages }} + {{ j }}_pool]) + index * {{ j }}_head_bytes;
+{% set int8 = job.cache.element == "int8" %}
+{% if int8 %}
+        const float scale = span.int8_scale(width);
+        if (lane == 0) store4(head + 2 * PAGE * width + 4 * ({{ "" if job.cache.keys else "PAGE + " }}slot), __float_as_uint(scale));
+{% endif %}
+        constexpr unsigned RUN = {{ 4 if int8 else 2 }};
+        for (unsigned column = RUN * lane; column < width; column += RUN * LANES) {
 {% if job.cache.keys %}
             const unsigned element = (column / 8 * PAGE + slot) * 8 + column % 8;
 {% else %}
             const unsigned element = (PAGE + slot) * width + column;
 {% endif %}
             const float first = span.value(column), second = span.value(column + 1);
-{% if job.cache.element_bytes == 2 %}
+{% if int8 %}
+            const unsigned later = int8_code(span.value(column + 2), scale) | int8_code(span.value(column + 3), scale) << 8;
+            store4(head + element, int8_code(first, scale) | int8_code(second, scale) << 8 | later << 16);
+{% elif job.cache.element == "f16" %}
             store4(head + 2 * element, pack_f16(saturate_f16(first), saturate_f16(second)));
 {% else %}
             store8(head + 4 * element, uint2{__float_as_uint(first), __float_as_uint(second)});

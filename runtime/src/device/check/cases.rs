@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use laguna_compiler::format::{Float, Format};
+use laguna_compiler::format::{CacheElement, Float, Format};
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ pub struct Case {
     /// As in `config.json`.
     pub config: Value,
     pub format: Box<dyn Fn(&Matrix) -> Format>,
-    pub cache_element: Float,
+    pub cache_element: CacheElement,
     pub fuse: bool,
     /// Cuts weights and the cache at this size, if the device's limit is higher.
     pub split_bytes: u64,
@@ -42,7 +42,7 @@ impl Case {
             name: name.into(),
             config,
             format: Box::new(|_| BF16),
-            cache_element: Float::F16,
+            cache_element: CacheElement::F16,
             fuse: true,
             split_bytes: u64::MAX,
             family,
@@ -124,17 +124,18 @@ pub fn real_cases() -> Vec<Case> {
         Case::new("S 2.1 BF16, experts in the largest binding", s(), Family::Decode, Some(0..1));
     let gguf = Case::new("XS 2.1 Q4_K_M, verify", xs(), Family::Decode, Some(0..4));
     let fp4 = Case::new("XS 2.1 NVFP4, prefill", xs(), Family::Prefill, Some(0..20));
-    let fp8 = Case::new("XS 2.1 FP8, one row", xs(), Family::Decode, Some(0..1));
+    let fp8 = Case::new("XS 2.1 FP8, one row, int8 cache", xs(), Family::Decode, Some(700..701));
     vec![
         Case::new("S 2.1 W8A16, one row", s(), Family::Decode, Some(4200..4201))
             .with_experts_in(int(8, 32, false)),
-        Case { cache_element: Float::F32, ..verify }.with_experts_in(int(4, 32, true)),
+        Case { cache_element: CacheElement::F32, ..verify }.with_experts_in(int(4, 32, true)),
         Case::new("XS 2.1 INT4, prefill", xs(), Family::Prefill, Some(500..540))
             .with_experts_in(int(4, 128, false)),
         Case { checks: is_expert_matmul, ..largest },
         Case { format: Box::new(q4_k_m), checks: reads_weights, ..gguf },
         Case { checks: is_expert_matmul, ..fp4 }.with_experts_in(Format::NVFP4),
-        Case { checks: is_expert_matmul, ..fp8 }.with_experts_in(Format::fp8(128, Float::Bf16)),
+        Case { cache_element: CacheElement::Int8, ..fp8 }
+            .with_experts_in(Format::fp8(128, Float::Bf16)),
     ]
 }
 

@@ -2,8 +2,11 @@
 
 use bytemuck::cast_slice;
 use half::f16;
-use laguna_compiler::format::Float;
-use laguna_compiler::plan::Groups;
+use laguna_compiler::format::CacheElement;
+use laguna_compiler::plan::{CacheHalf, CacheView, Groups};
+use laguna_compiler::step::PAGE;
+
+use crate::device::cpu::cache::Entry;
 
 /// Sums in another order differ by about 1e-6 of the terms' size, and a GPU's exp and log by 1e-5.
 const F32_TOLERANCE: f32 = 2e-4;
@@ -39,17 +42,49 @@ pub(super) fn products(expected: &[u32], found: &[u32]) -> Result<f32, String> {
     within(cast_slice(expected), cast_slice(found), F32_TOLERANCE, NEIGHBOURS_OF_A_PRODUCT)
 }
 
-pub(super) fn cached(expected: &[u32], found: &[u32], element: Float) -> Result<f32, String> {
-    if element == Float::F32 {
-        return floats(expected, found);
-    }
-    let widen = |words| {
-        cast_slice::<u32, u16>(words)
-            .iter()
-            .map(|&bits| f16::from_bits(bits).to_f32())
-            .collect::<Vec<_>>()
+pub(super) fn cached(expected: &[u32], found: &[u32], cache: &CacheView) -> Result<f32, String> {
+    let widen = |words| -> Vec<f32> {
+        cast_slice::<u32, u16>(words).iter().map(|&bits| f16::from_bits(bits).to_f32()).collect()
     };
-    within(&widen(expected), &widen(found), F16_TOLERANCE, NEIGHBOURS)
+    match cache.element {
+        CacheElement::F32 => floats(expected, found),
+        CacheElement::F16 => within(&widen(expected), &widen(found), F16_TOLERANCE, NEIGHBOURS),
+        CacheElement::Int8 => int8_pages(cast_slice(expected), cast_slice(found), cache),
+    }
+}
+
+/// A value near the middle of two codes may get either, and so may a scale; but that is rare.
+fn int8_pages(expected: &[u8], found: &[u8], cache: &CacheView) -> Result<f32, String> {
+    let size = cache.element.head_page_bytes(cache.head_dim) as usize;
+    let (mut written, mut others) = (0, 0);
+    for (index, pages) in expected.chunks(size).zip(found.chunks(size)).enumerate() {
+        let halves = |position| {
+            [CacheHalf::Keys, CacheHalf::Values].map(|half| Entry { cache, half, position })
+        };
+        for entry in (0..PAGE).flat_map(halves) {
+            let [(wanted_step, wanted), (step, got)] = [pages.0, pages.1].map(|page| {
+                let mut channels = vec![0.0; cache.head_dim as usize];
+                entry.load(page, &mut channels);
+                (entry.scale(page), channels)
+            });
+            written += usize::from(!wanted_step.is_nan());
+            if cast_slice::<f32, u32>(&wanted) == cast_slice::<f32, u32>(&got) {
+                continue;
+            }
+            let is_near =
+                |(wanted, got): (&f32, &f32)| (wanted - got).abs() <= (wanted_step + step) / 2.0;
+            if !wanted.iter().zip(&got).all(is_near) || step > 1.125 * wanted_step {
+                let slot = entry.position;
+                return Err(format!("slot {slot} of head page {index} is {got:?}, not {wanted:?}"));
+            }
+            others += 1;
+        }
+    }
+    let share = others as f32 / (2 + written / 8) as f32;
+    if share > 1.0 {
+        return Err(format!("{others} of {written} cached keys and values are rounded otherwise"));
+    }
+    Ok(share)
 }
 
 /// Neither poison nor attention's mark for no score.

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use bytemuck::cast_slice;
 pub use cases::{Case, real_cases};
-use laguna_compiler::plan::{Access, BufferId, Kernel, Launch, Output};
+use laguna_compiler::plan::{Access, BufferId, CacheView, Kernel, Launch, Output, Sink, Spans};
 use laguna_compiler::step::NOT_FINITE;
 use state::{POISON, State};
 
@@ -130,6 +130,13 @@ async fn run_alone(
     device.run(Job { writes: &[], plan, context: u32::MAX, reads: &reads }).await
 }
 
+fn written_cache(spans: &Spans, buffer: BufferId) -> Option<&CacheView> {
+    spans.jobs.iter().find_map(|job| match &job.sink {
+        Sink::Cache(cache, _) if cache.shards.contains(&buffer) => Some(cache),
+        _ => None,
+    })
+}
+
 fn judge(
     launch: &Launch,
     written: &[BufferId],
@@ -138,7 +145,6 @@ fn judge(
 ) -> Finding {
     let (mut outcome, mut peak) = (Ok(0.0_f32), 0.0_f32);
     for (&buffer, mut found) in written.iter().zip(found) {
-        let element = state.cache_element;
         let expected = state.cpu.words(buffer);
         let compared = match &launch.kernel {
             Kernel::Group(group) => {
@@ -146,7 +152,9 @@ fn judge(
                 compare::integers(expected, &found)
             }
             Kernel::SliceMax(_) | Kernel::Sample(_) => compare::integers(expected, &found),
-            _ if matches!(buffer, BufferId::Cache(_)) => compare::cached(expected, &found, element),
+            Kernel::Spans(spans) if let Some(cache) = written_cache(spans, buffer) => {
+                compare::cached(expected, &found, cache)
+            }
             _ => {
                 peak = peak.max(compare::peak(expected));
                 let paired = matches!(&launch.kernel, Kernel::Matmul(matmul) if matmul.paired);

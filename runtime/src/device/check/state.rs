@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use fastrand::Rng;
 use laguna_compiler::config::ModelConfig;
-use laguna_compiler::format::{Float, Format};
+use laguna_compiler::format::Format;
 use laguna_compiler::plan::{Attention, BufferId, CacheHalf, Kernel, Plan, Pool};
 use laguna_compiler::step::{DRAWN, Edit, Edits, MOST_RANKED, Output, PAGE, Row, Step};
 use laguna_compiler::tensors::{Matrix, Role, VectorId};
@@ -14,6 +14,7 @@ use laguna_compiler::{Layout, Model, Options, Program, Target, compile_shapes};
 
 use super::Case;
 use crate::device::cpu::Cpu;
+use crate::device::cpu::cache::Entry;
 use crate::device::{Description, Device, DeviceError};
 use crate::dummy::random_row;
 
@@ -28,7 +29,6 @@ pub(super) struct State {
     pub cpu: Cpu,
     pub plan: Plan,
     pub sizes: BTreeMap<BufferId, u64>,
-    pub cache_element: Float,
     /// The byte ranges of weight buffers that are not zero.
     weights: Vec<(BufferId, Range<usize>)>,
 }
@@ -71,8 +71,7 @@ impl State {
             cpu.words(buffer).fill(POISON);
         }
         let (plan, sizes) = (program.plans.remove(0), program.buffers.remove(0));
-        let mut state =
-            Self { cpu, plan, sizes, cache_element: case.cache_element, weights: Vec::new() };
+        let mut state = Self { cpu, plan, sizes, weights: Vec::new() };
         let mut rng = Rng::with_seed(case.seed);
         state.fill_weights(&model, &program, &mut rng);
         state.fill_step(case, &model, &options, config.vocab, &mut rng);
@@ -233,22 +232,18 @@ fn fill_history(
     pages: impl Fn(u32) -> [u32; 2],
     rng: &mut Rng,
 ) {
-    let (cache, size) = (&attention.cache, attention.cache.element.bytes() as usize);
+    let cache = &attention.cache;
+    let mut channels = vec![0.0; cache.head_dim as usize];
     for position in attention.window.map_or(0, |window| (end + 1).saturating_sub(window))..end {
         let page = pages(position)[cache.pool as usize];
-        for first in (0..cache.heads.len() as u32 * cache.head_dim).step_by(8) {
+        for head in 0..cache.heads.len() as u32 {
+            let (shard, bytes) = cache.locate(page, head);
+            let stored = &mut cast_slice_mut(cpu.words(cache.shards[shard]))[bytes];
             for half in [CacheHalf::Keys, CacheHalf::Values] {
-                let (shard, at) = cache.locate(
-                    page,
-                    first / cache.head_dim,
-                    half,
-                    position,
-                    first % cache.head_dim,
-                );
-                let bytes: &mut [u8] = cast_slice_mut(cpu.words(cache.shards[shard]));
-                for element in bytes[at * size..][..8 * size].chunks_mut(size) {
-                    cache.element.encode(4.0 * rng.f32() - 2.0, element);
-                }
+                // Sizes differ, so that one entry's scale would not do for another.
+                let size = 1.0 + rng.f32();
+                channels.fill_with(|| size * (2.0 * rng.f32() - 1.0));
+                Entry { cache, half, position }.store(stored, &channels);
             }
         }
     }

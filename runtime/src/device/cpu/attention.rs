@@ -1,12 +1,10 @@
 //! Paged attention.
 
-use half::f16;
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use laguna_compiler::format::Float;
-use laguna_compiler::plan::{Attention, BufferId, CacheHalf, CacheView};
+use laguna_compiler::plan::{Attention, BufferId, CacheHalf};
 use laguna_compiler::step::PAGE;
 use rayon::prelude::*;
 
+use super::cache::Entry;
 use super::{Buffers, Inputs, dot};
 
 /// The largest score of a split that has seen no key. The shaders use the same.
@@ -54,20 +52,14 @@ fn attend(
     let end = inputs.step.rows[row].position + 1;
     let oldest = attention.window.map_or(0, |window| end.saturating_sub(window));
     let scale = (channels as f32).sqrt().recip();
-    let shards: Vec<&[u32]> = cache.shards.iter().map(|&shard| inputs.buffers.get(shard)).collect();
+    let shards: Vec<&[u8]> = cache.shards.iter().map(|&shard| inputs.buffers.get(shard)).collect();
     let (mut key, mut value) = (vec![0.0; channels], vec![0.0; channels]);
     for position in oldest.max(attention.keys.start)..end.min(attention.keys.end) {
         let page = table[(position / PAGE) as usize];
-        load(cache, &shards, page, head - cache.heads.start, CacheHalf::Keys, position, &mut key);
-        load(
-            cache,
-            &shards,
-            page,
-            head - cache.heads.start,
-            CacheHalf::Values,
-            position,
-            &mut value,
-        );
+        let (shard, bytes) = cache.locate(page, head - cache.heads.start);
+        for (half, out) in [(CacheHalf::Keys, &mut key), (CacheHalf::Values, &mut value)] {
+            Entry { cache, half, position }.load(&shards[shard][bytes.clone()], out);
+        }
         let split = (position / attention.key_block) as usize % splits;
         for (query, records) in
             queries.chunks(channels).zip(records.chunks_mut(splits * (channels + 4)))
@@ -83,27 +75,6 @@ fn attend(
                 .zip(&value)
                 .for_each(|(sum, value)| *sum = *sum * rescale + weight * value);
             (state[0], state[1]) = (largest, state[1] * rescale + weight);
-        }
-    }
-}
-
-fn load(
-    cache: &CacheView,
-    shards: &[&[u32]],
-    page: u32,
-    head: u32,
-    half: CacheHalf,
-    position: u32,
-    out: &mut [f32],
-) {
-    let (shard, first) = cache.locate(page, head, half, position, 0);
-    let word_stride = cache.locate(page, head, half, position, 8).1 - first;
-    for (at, word) in (first..).step_by(word_stride).zip(out.chunks_mut(8)) {
-        if cache.element == Float::F32 {
-            word.copy_from_slice(bytemuck::cast_slice(&shards[shard][at..at + 8]));
-        } else {
-            let halves: &[u16] = bytemuck::cast_slice(shards[shard]);
-            halves[at..at + 8].reinterpret_cast::<f16>().convert_to_f32_slice(word);
         }
     }
 }

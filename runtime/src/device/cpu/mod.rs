@@ -3,6 +3,7 @@
 //! Each row is computed by itself, in an order that neither the step nor the thread count affects.
 
 mod attention;
+pub(super) mod cache;
 mod matmul;
 mod routing;
 mod rowwise;

@@ -1,10 +1,9 @@
 //! Elementwise expressions, norms, rotations and cache writes.
 
-use half::f16;
-use laguna_compiler::format::Float;
 use laguna_compiler::plan::{Map, MapSource, Rotation, Sink, Spans};
 use rayon::prelude::*;
 
+use super::cache::Entry;
 use super::{Buffers, Inputs, normalise};
 
 pub(super) fn map(map: &Map, inputs: &Inputs, out: &mut Buffers) {
@@ -79,18 +78,10 @@ pub(super) fn spans(spans: &Spans, inputs: &Inputs, out: &mut Buffers) {
             };
             let (page, position) =
                 (inputs.step.rows[row].pages[cache.pool as usize], inputs.step.rows[row].position);
-            for (first, word) in (0..).step_by(8).zip(values.chunks(8)) {
-                let (shard, at) =
-                    cache.locate(page, first / job.span, half, position, first % job.span);
-                let shard = cache.shards[shard];
-                if cache.element == Float::F32 {
-                    out.get_mut(shard)[at..at + 8].copy_from_slice(word);
-                    continue;
-                }
-                for (stored, value) in out.get_mut::<u16>(shard)[at..].iter_mut().zip(word) {
-                    *stored =
-                        f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).to_bits();
-                }
+            for (head, channels) in (0..).zip(values.chunks(job.span as usize)) {
+                let (shard, bytes) = cache.locate(page, head);
+                Entry { cache, half, position }
+                    .store(&mut out.get_mut(cache.shards[shard])[bytes], channels);
             }
         }
     }

@@ -1,5 +1,5 @@
 use laguna_compiler::Layout;
-use laguna_compiler::format::Float;
+use laguna_compiler::format::CacheElement;
 
 use super::*;
 
@@ -9,7 +9,7 @@ fn cache(pages: [u32; 2]) -> Cache {
     let options = Options {
         fuse: true,
         layout: Layout::one_card(),
-        cache_element: Float::F16,
+        cache_element: CacheElement::F16,
         max_model_len: 1 << 16,
         pages,
         max_sequences: 2,
