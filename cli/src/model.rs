@@ -7,12 +7,12 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
 use laguna_compiler::format::Format;
 use laguna_runtime::{
     Blueprint, CacheType, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress,
-    Settings, Storage,
+    Settings,
 };
 use pollster::block_on;
 
@@ -24,13 +24,6 @@ enum LoadFormat {
     Auto,
     /// Random weights, made on the device; only the config and the headers are read
     Dummy,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum StorageName {
-    Bf16,
-    W8a16,
-    W4a16,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -58,6 +51,13 @@ fn cache_type(name: &str) -> Result<CacheType, String> {
         }
         _ => Err("the types are auto, f16, f32 and int8".into()),
     }
+}
+
+fn named_format() -> impl TypedValueParser<Value = Format> {
+    PossibleValuesParser::new(Format::NAMED.map(|(name, _)| name)).map(|name| {
+        let named = Format::NAMED.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(&name));
+        named.expect("the parser takes only these names").1
+    })
 }
 
 fn card_count() -> RangedU64ValueParser<usize> {
@@ -110,9 +110,9 @@ pub(crate) struct EngineArgs {
     /// Where the weights come from
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
     load_format: LoadFormat,
-    /// Where no weights are read: how the routed experts are stored, in groups of 32
-    #[arg(long)]
-    weights: Option<StorageName>,
+    /// Where no weights are read: how the routed experts are stored
+    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = named_format())]
+    weights: Option<Format>,
     /// Where no weights are read: keep only the first N layers
     #[arg(long, value_name = "N")]
     layers: Option<NonZeroU32>,
@@ -168,12 +168,7 @@ impl EngineArgs {
 
     /// The model without its weights, with the formats that they would have.
     pub(crate) fn blueprint(&self, drafter: Option<&str>) -> Result<(Blueprint, Vec<Format>)> {
-        let storage = self.weights.map(|name| match name {
-            StorageName::Bf16 => Storage::Bf16,
-            StorageName::W8a16 => Storage::Int(8),
-            StorageName::W4a16 => Storage::Int(4),
-        });
-        Ok(Blueprint::from_names(&self.model, drafter, storage, self.layers)?)
+        Ok(Blueprint::from_names(&self.model, drafter, self.weights, self.layers)?)
     }
 
     pub(crate) fn load_with(&self, settings: &Settings) -> Result<Engine> {

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use laguna_compiler::plan::{
-    BufferId, Exchange, Family, Kernel, Launch, Piece, Plan, Rows, StepShape,
+    BufferId, Exchange, Kernel, Launch, Piece, Plan, Rows,
 };
-use laguna_compiler::tensors::Role;
 use laguna_runtime::device::{DeviceError, Job};
 
 use crate::Result;
@@ -122,16 +121,5 @@ fn all_gathers(cards: usize) -> Plan {
         ops: Vec::new(),
         kernel: Kernel::Exchange(exchange),
     };
-    Plan {
-        shape: StepShape {
-            role: Role::Target,
-            family: Family::Decode,
-            rows: 1,
-            outputs: 1,
-            segments: 1,
-        },
-        attention_rows: 1,
-        launches: vec![launch; EXCHANGES as usize],
-        outputs: Vec::new(),
-    }
+    Plan::of(vec![launch; EXCHANGES as usize])
 }

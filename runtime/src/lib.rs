@@ -32,7 +32,7 @@ mod repack;
 pub mod trace;
 
 #[doc(hidden)]
-pub use checkpoint::{Blueprint, Storage, Summary, TensorGroup, builtin_drafter};
+pub use checkpoint::{Blueprint, Summary, TensorGroup, builtin_drafter};
 pub use checkpoint::{Checkpoint, ModelFiles};
 pub use device::{Backend, DeviceError, DeviceSettings, OpenDevice};
 pub use engine::{

@@ -169,8 +169,8 @@ impl Format {
     /// One format of each kind that checkpoints come in, by the name that users know it by.
     pub const NAMED: [(&str, Self); 14] = [
         ("bf16", Self::Float(Float::Bf16)),
-        ("int8", Self::int(8, 32, Float::Bf16, false)),
-        ("int4", Self::int(4, 32, Float::Bf16, false)),
+        ("w8a16", Self::int(8, 32, Float::Bf16, false)),
+        ("w4a16", Self::int(4, 32, Float::Bf16, false)),
         ("fp8", Self::fp8(128, Float::Bf16)),
         ("nvfp4", Self::NVFP4),
         ("q8_0", Self::Q8_0),

@@ -9,7 +9,7 @@ use laguna_compiler::format::Format;
 use laguna_compiler::tensors::{Matrix, Role};
 use serde_json::json;
 
-use super::{Checkpoint, Declared, ModelFiles, Storage, Weights};
+use super::{Checkpoint, Declared, ModelFiles, Weights};
 use crate::LoadError;
 
 /// A target and perhaps a drafter, without their weights.
@@ -42,22 +42,25 @@ impl Blueprint {
     }
 
     /// The same for paths, huggingface.co ids or built-in names, of which only the configs and the
-    /// headers are read; perhaps with the target in another `storage` or cut down to its first
-    /// `layers`.
+    /// headers are read; perhaps cut down to the target's first `layers`, or with its routed
+    /// `experts` in another format and the rest in BF16, as in poolside's releases.
     pub fn from_names(
         target: &str,
         drafter: Option<&str>,
-        storage: Option<Storage>,
+        experts: Option<Format>,
         layers: Option<NonZeroU32>,
     ) -> Result<(Self, Vec<Format>), LoadError> {
         let (mut target, _) = Checkpoint::outline(target, Role::Target)?;
-        if let Some(storage) = storage {
-            let declared = json!({ "quantization_config": storage.quantization_config() });
-            let declared = Declared::new(&declared).map_err(LoadError)?;
+        if experts.is_some() {
+            let declared = Declared::new(&json!({})).map_err(LoadError)?;
             target = Checkpoint::without_tensors(target.config, target.config_path, Some(declared));
         }
         let drafter = drafter.map(|name| Checkpoint::outline(name, Role::Drafter)).transpose()?;
-        Self::with_formats(&target, drafter.as_ref().map(|(drafter, _)| drafter), layers)
+        let (blueprint, mut formats) = Self::with_formats(&target, drafter.as_ref().map(|(drafter, _)| drafter), layers)?;
+for (format, matrix) in formats.iter_mut().zip(&blueprint.model.tensors().matrices) {
+*format = experts.filter(|_| matrix.module.contains(".experts.")).unwrap_or(*format);
+}
+Ok((blueprint, formats))
     }
 
     fn with_formats(

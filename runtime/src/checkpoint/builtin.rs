@@ -2,24 +2,6 @@
 
 use serde_json::{Value, json};
 
-/// How the routed experts are stored. Everything else is BF16, as in the published checkpoints.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[doc(hidden)]
-pub enum Storage {
-    Bf16,
-    /// Symmetric integers of this many bits, in groups of 32.
-    Int(u32),
-}
-
-impl Storage {
-    pub(super) fn quantization_config(self) -> Value {
-        let Self::Int(bits) = self else { return Value::Null };
-        let weights = json!({ "num_bits": bits, "group_size": 32 });
-        let experts = json!({ "targets": [r"re:.*\.experts\."], "weights": weights });
-        json!({ "quant_method": "compressed-tensors", "config_groups": { "experts": experts } })
-    }
-}
-
 struct Dimensions {
     hidden: u32,
     layers: u32,

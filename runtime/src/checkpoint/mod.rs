@@ -15,7 +15,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 pub use blueprint::Blueprint;
-pub use builtin::{Storage, builtin_drafter};
+pub use builtin::builtin_drafter;
 use files::{Tensor, TensorFiles};
 use laguna_compiler::config::{Architecture, Config, ConfigError, Mlp};
 use laguna_compiler::tensors::{Matrix, Role, Tensors, Vector};
