@@ -11,8 +11,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use indicatif::{ProgressBar, ProgressStyle};
 use laguna_compiler::format::Format;
 use laguna_runtime::{
-    Blueprint, CacheType, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress,
-    Settings,
+    Blueprint, CacheType, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress, Settings,
 };
 use pollster::block_on;
 

@@ -61,6 +61,25 @@ fn s_in_w8a16_fits_eight_3090s_with_room_for_three_long_requests() {
 }
 
 #[test]
+fn plan_counts_the_bytes_of_any_weight_format_and_of_an_int8_cache() {
+    let plan = |flags: &str| {
+        report(&format!("plan xs-2.1 --layers 4 --rig 1x3090 --max-model-len 4096 {flags}"))
+    };
+    let card = |plan: &Value, key: &str| plan["layout"]["cards"][0][key].as_f64().unwrap();
+    let (bf16, small) = (plan("--weights bf16"), plan("--weights Q4_K --kv-cache-dtype fp8_e4m3"));
+    let expert_weights = f64::from(3 * 256 * 3 * 512) * 2048.0;
+    let saved = card(&bf16, "weight_bytes") - card(&small, "weight_bytes");
+    assert_eq!(saved, expert_weights * (2.0 - 144.0 / 256.0));
+    let ratio = card(&small, "sliding_cache_bytes") / card(&bf16, "sliding_cache_bytes");
+    assert!((ratio - 132.0 / 256.0).abs() < 1e-3, "{ratio}");
+
+    let (_, log) = laguna_rt("plan xs-2.1 --layers 1 --rig 1x3090 --kv-cache-dtype fp8").unwrap();
+    assert!(log.contains("fp8 is taken as int8"), "{log}");
+    let refusal = laguna_rt("plan xs-2.1 --kv-cache-dtype int3").unwrap_err();
+    assert!(refusal.contains("the types are auto, f16, f32 and int8"), "{refusal}");
+}
+
+#[test]
 fn plan_says_what_does_not_fit_and_deals_layers_to_any_number_of_cards() {
     assert_eq!(report("plan s-2.1 --rig 2x3090")["fits"], false);
     let plan = report("plan xs-2.1 --weights w8a16 --rig 3x4090 --pipeline-parallel-size 3");

@@ -4,10 +4,13 @@
 use std::path::Path;
 
 use half::f16;
-use laguna_runtime::{Blueprint, Request};
+use laguna_compiler::{Target, compile};
+use laguna_runtime::{Blueprint, Request, Settings};
 use laguna_tests::checks::golden::{Fusion, check_exact, check_long_prompts};
 use laguna_tests::checks::speculation::{EVERY_WIDTH, Pair, check_acceptance, check_draft_logits};
-use laguna_tests::{Gguf, Setup, Tensors, generate, golden, logits, max_difference};
+use laguna_tests::{
+    Gguf, Setup, Tensors, exhaustive, generate, golden, logits, max_difference, on_emulator,
+};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::tempdir;
@@ -31,6 +34,45 @@ fn cpu_k_quants_split_by_tensor() {
 fn cpu_gguf_drafter() {
     check_draft_logits(Setup::CPU, true, &[GGUF]);
     check_acceptance(Setup::CPU, &[GGUF], EVERY_WIDTH, &[50]);
+}
+
+/// Each format's kernels are also checked singly, so a usual run takes only the smallest case.
+fn check_on_a_gpu(setup: Setup) -> Option<()> {
+    if !exhaustive() {
+        return check_exact(setup, Fusion::On, &["nvfp4"]);
+    }
+    check_exact(setup, Fusion::On, DOWNLOADED)?;
+    check_exact(setup.across(2, 1), Fusion::On, &["gguf/mixed"])?;
+    check_draft_logits(setup, true, &[GGUF])?;
+    check_acceptance(setup, &[GGUF], EVERY_WIDTH, &[50])
+}
+
+#[test]
+fn wgpu_downloaded_formats() {
+    check_on_a_gpu(Setup::WGPU);
+}
+
+#[test]
+fn cuda_downloaded_formats() {
+    on_emulator(&[], || check_on_a_gpu(Setup::CUDA));
+}
+
+#[test]
+fn weights_take_within_a_tenth_of_their_files_on_a_device() {
+    for folder in
+        DOWNLOADED.iter().chain(&["s-w8a16", "w4a16-asym"]).filter_map(|case| golden(case))
+    {
+        let files = std::fs::read_dir(&folder).unwrap().map(Result::unwrap);
+        let weights = files.filter(|file| file.file_name().to_string_lossy().starts_with("model"));
+        let in_files: u64 = weights.map(|file| file.metadata().unwrap().len()).sum();
+        let (blueprint, formats) =
+            Blueprint::from_names(folder.to_str().unwrap(), None, None, None).unwrap();
+        let options = Settings::default().options(&blueprint).unwrap();
+        let program = compile(&blueprint.model, &formats, &Target::DESKTOP, &options).unwrap();
+        let on_device = program.footprint().weights;
+        println!("{}: {on_device} bytes on a device, {in_files} in files", folder.display());
+        assert!(10 * on_device.abs_diff(in_files) <= in_files);
+    }
 }
 
 fn converted(case: &str) -> Gguf {

@@ -56,11 +56,12 @@ impl Blueprint {
             target = Checkpoint::without_tensors(target.config, target.config_path, Some(declared));
         }
         let drafter = drafter.map(|name| Checkpoint::outline(name, Role::Drafter)).transpose()?;
-        let (blueprint, mut formats) = Self::with_formats(&target, drafter.as_ref().map(|(drafter, _)| drafter), layers)?;
-for (format, matrix) in formats.iter_mut().zip(&blueprint.model.tensors().matrices) {
-*format = experts.filter(|_| matrix.module.contains(".experts.")).unwrap_or(*format);
-}
-Ok((blueprint, formats))
+        let (blueprint, mut formats) =
+            Self::with_formats(&target, drafter.as_ref().map(|(drafter, _)| drafter), layers)?;
+        for (format, matrix) in formats.iter_mut().zip(&blueprint.model.tensors().matrices) {
+            *format = experts.filter(|_| matrix.module.contains(".experts.")).unwrap_or(*format);
+        }
+        Ok((blueprint, formats))
     }
 
     fn with_formats(

@@ -28,9 +28,11 @@ pub enum Fusion {
     Off,
 }
 
-/// `usual`, or every case if the run is exhaustive. Not every case can be cut for several cards.
+/// `usual`; or if those are some of [`CASES`] and the run is exhaustive, all of them. Not every case
+/// can be cut for several cards.
 fn cases(setup: Setup, usual: &'static [&'static str]) -> &'static [&'static str] {
-    if exhaustive() && setup.layout == (1, 1) { CASES } else { usual }
+    let widens = exhaustive() && usual.iter().all(|case| CASES.contains(case));
+    if widens && setup.layout == (1, 1) { CASES } else { usual }
 }
 
 pub fn check_exact(setup: Setup, fusion: Fusion, usual: &'static [&'static str]) -> Option<()> {

@@ -23,7 +23,9 @@ fn among(widths: Widths) -> impl Fn(&usize) -> bool {
 
 /// Only `S` can be cut for every layout.
 fn folders(setup: Setup, pairs: &[Pair]) -> Vec<(PathBuf, PathBuf, usize)> {
-    let pairs = if exhaustive() && setup.layout == (1, 1) { &[S, XS, ODD] } else { pairs };
+    let all = [S, XS, ODD];
+    let widens = exhaustive() && pairs.iter().all(|pair| all.contains(pair));
+    let pairs = if widens && setup.layout == (1, 1) { &all } else { pairs };
     pairs
         .iter()
         .filter_map(|&(target, drafter, widest)| Some((golden(target)?, golden(drafter)?, widest)))
