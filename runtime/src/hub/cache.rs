@@ -100,7 +100,8 @@ pub(super) fn link(blob: &Path, path: &Path) -> io::Result<()> {
         let shared = folder.iter().zip(&blob).take_while(|(a, b)| a == b).count();
         let up = folder.iter().skip(shared).map(|_| "..".as_ref());
         let relative: PathBuf = up.chain(blob.iter().skip(shared)).collect();
-        if std::os::unix::fs::symlink(relative, path).is_ok() {
+        // Another process may have been faster.
+        if std::os::unix::fs::symlink(relative, path).is_ok() || path.is_file() {
             return Ok(());
         }
     }

@@ -239,6 +239,27 @@ mod tests {
     }
 
     #[test]
+    fn a_random_vocabulary_is_refused_or_usable() {
+        const TEXTS: [&str; 8] = ["", " ", "a", "b", "ab", "a b", "▁", "<0x61>"];
+        let (mut rng, mut usable) = (fastrand::Rng::with_seed(3), 0);
+        for _ in 0..200 {
+            let mut texts =
+                |most| (0..rng.usize(..=most)).map(|_| rng.choice(TEXTS)).collect::<Vec<_>>();
+            let (tokens, merges) = (texts(8), texts(1));
+            let types: Vec<_> = tokens.iter().map(|_| rng.u8(..8)).collect();
+            let Ok(tokenizer) = tokenizer(json!({
+                "model": rng.choice(["gpt2", "llama"]), "pre": "gpt-2", "bos_token_id": rng.i8(-1..3),
+                "tokens": tokens, "token_type": types, "merges": merges, "add_bos_token": true,
+            })) else {
+                continue;
+            };
+            tokenizer.decode(&tokenizer.encode("ab a\n b", true).unwrap()).unwrap();
+            usable += 1;
+        }
+        assert!(usable > 50, "{usable}");
+    }
+
+    #[test]
     fn a_vocabulary_that_cannot_be_used_is_refused_by_its_key() {
         let good = json!({ "model": "gpt2", "pre": "laguna", "tokens": ["a", "b", "ab"], "merges": ["a b"] });
         assert_eq!(tokenizer(good.clone()).unwrap().encode("aba", true).unwrap(), [2, 0]);
