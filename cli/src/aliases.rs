@@ -15,6 +15,8 @@ const MAX_DRAFT_WIDTH: usize = 15;
 #[derive(Clone, Copy)]
 enum Meaning {
     Model,
+    /// A file in the model's repository on the hub.
+    HubFile,
     /// One of our flags, with the same value.
     Same(&'static str),
     /// Has no value and no effect.
@@ -37,7 +39,9 @@ enum Meaning {
 
 fn meaning(flag: &str) -> Option<Meaning> {
     Some(match flag {
-        "--model" | "--model-path" | "-m" => Meaning::Model,
+        "--model" | "--model-path" | "-m" | "-hf" | "-hfr" | "--hf-repo" => Meaning::Model,
+        "-hff" | "--hf-file" => Meaning::HubFile,
+        "-hfd" | "-hfrd" | "--hf-repo-draft" | "--spec-draft-hf" => Meaning::Same(DRAFT),
         "--speculative-draft-model-path" | "--model-draft" | "-md" => Meaning::Same(DRAFT),
         "-tp" | "--tp" | "--tp-size" => Meaning::Same("--tensor-parallel-size"),
         "-pp" | "--pp-size" => Meaning::Same("--pipeline-parallel-size"),
@@ -75,7 +79,7 @@ fn meaning(flag: &str) -> Option<Meaning> {
 /// The process's arguments in our own terms. Exits as the parser does if an alias is misused.
 pub(crate) fn arguments() -> Vec<OsString> {
     match Translation::of(std::env::args_os()) {
-        Ok(Translation { arguments, ignored }) => {
+        Ok(Translation { arguments, ignored, .. }) => {
             if !ignored.is_empty() {
                 eprintln!("note: these have no effect here: {}", ignored.join(", "));
             }
@@ -90,6 +94,8 @@ struct Translation {
     arguments: Vec<OsString>,
     /// What was accepted and has no effect.
     ignored: Vec<String>,
+    model: Option<OsString>,
+    hub_file: Option<String>,
 }
 
 impl Translation {
@@ -110,14 +116,26 @@ impl Translation {
                 }
             }
         }
+        if let Some(file) = &all.hub_file {
+            let model = all.model.as_ref().and_then(|model| model.to_str());
+            let model = model.context("--hf-file needs --hf-repo")?;
+            let repository = model.split_once(':').map_or(model, |(repository, _)| repository);
+            all.model = Some(format!("{repository}:{file}").into());
+        }
+        if let Some(model) = all.model.take() {
+            // First, where a flag with a list of values cannot take it.
+            all.arguments.insert(2, model);
+        }
         Ok(all)
     }
 
     fn add(&mut self, flag: &str, meaning: Meaning, value: OsString) -> Result<()> {
         let text = value.to_string_lossy().into_owned();
         match meaning {
-            // First, where a flag with a list of values cannot take it.
-            Meaning::Model => self.arguments.insert(2, value),
+            Meaning::Model => {
+                ensure!(self.model.replace(value).is_none(), "the model is named twice");
+            }
+            Meaning::HubFile => self.hub_file = Some(text),
             Meaning::Same(ours) => self.set(ours, value),
             Meaning::Switch | Meaning::Setting => self.ignored.push(format!("{flag} {text}")),
             Meaning::Always(only) => {
@@ -204,6 +222,7 @@ mod tests {
                 "M --draft D --num-speculative-tokens 15 --temperature 0.7",
                 3,
             ),
+            ("-hff f.gguf -hf O/M:Q8_0 -hfd O/D:BF16", "O/M:f.gguf --draft O/D:BF16", 0),
         ] {
             let translation = translate(&format!("serve {theirs}")).unwrap();
             assert_eq!(translation.arguments[2..].join(" ".as_ref()), ours);
@@ -217,6 +236,7 @@ mod tests {
     fn a_misused_alias_is_named() {
         for (flags, message) in [
             ("-md", "-md needs a value"),
+            ("-hff f.gguf", "--hf-file needs --hf-repo"),
             ("--tool-call-parser hermes", "invalid --tool-call-parser: only poolside_v1"),
             ("--speculative-config 7", "invalid --speculative-config: it must be a JSON object"),
             (r#"--speculative-config {"method":"eagle"}"#, "only dflash is implemented, not eagle"),

@@ -10,6 +10,8 @@ mod limits;
 #[path = "serve/operations.rs"]
 mod operations;
 mod server_process;
+#[path = "serve/shaping.rs"]
+mod shaping;
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -30,7 +32,14 @@ fn expected(case: &str, tensor: &str) -> Vec<u32> {
     view.data().as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect()
 }
 
+/// With a fixed width, because the adaptive one follows the clock.
 fn drafting(subcommand: &str, context: usize) -> Command {
+    let mut command = adaptive(subcommand, context);
+    command.args(["--num-speculative-tokens", "7"]);
+    command
+}
+
+fn adaptive(subcommand: &str, context: usize) -> Command {
     let mut command = command(subcommand, &golden("s-bf16"));
     command.arg("--draft").arg(golden("s-dflash")).args(["--max-model-len", &context.to_string()]);
     command
@@ -170,7 +179,7 @@ fn a_chat_prompt_has_one_bos_and_follows_the_templates_variables() {
 
 #[test]
 fn a_seed_fixes_the_tokens_with_or_without_a_drafter() {
-    let drafted = serve();
+    let drafted = ServerProcess::start(&mut adaptive("serve", CONTEXT));
     let plain =
         ServerProcess::start(command("serve", &golden("s-bf16")).args(["--max-model-len", "256"]));
     let sample = |server, seed: Value| {
@@ -222,7 +231,7 @@ fn a_completion_has_16_tokens_unless_asked() {
 #[test]
 fn the_drafting_counters_match_the_golden_acceptances() {
     for width in [3, 7, 15] {
-        let mut serve = drafting("serve", CONTEXT);
+        let mut serve = adaptive("serve", CONTEXT);
         let server =
             ServerProcess::start(serve.args(["--num-speculative-tokens", &width.to_string()]));
         assert_gives_the_golden_tokens(&server);
@@ -314,7 +323,13 @@ fn a_bad_field_is_named_and_the_server_goes_on() {
             "stream_options.include_usage",
             "boolean",
         ),
-        (json!({"logprobs": 0}), "logprobs", "not implemented"),
+        (json!({"logprobs": 21}), "logprobs", "from 0 to 20"),
+        (json!({"logit_bias": {"384": 1}}), "logit_bias", "384 is out of range"),
+        (json!({"logit_bias": {"7": 101}}), "logit_bias", "from -100 to 100"),
+        (json!({"stop_token_ids": [384]}), "stop_token_ids", "384 is out of range"),
+        (json!({"min_tokens": 33}), "min_tokens", "more than max_tokens"),
+        (json!({"num_speculative_tokens": -1}), "num_speculative_tokens", "not negative"),
+        (json!({"suffix": "}"}), "suffix", "not implemented"),
     ];
     let chats = [
         (json!({"messages": "Hi"}), "messages", "expected a list"),
@@ -328,7 +343,15 @@ fn a_bad_field_is_named_and_the_server_goes_on() {
             "tool_choice",
             "`cat`",
         ),
-        (json!({"frequency_penalty": 0.5}), "frequency_penalty", "not implemented"),
+        (json!({"frequency_penalty": 2.5}), "frequency_penalty", "from -2 to 2"),
+        (json!({"repetition_penalty": 0}), "repetition_penalty", "from 0.001"),
+        (json!({"top_logprobs": 2}), "top_logprobs", "needs `logprobs: true`"),
+        (json!({"response_format": {"type": "xml"}}), "response_format.type", "`json_object`"),
+        (
+            json!({"response_format": {"type": "json_schema", "json_schema": {"name": "n"}}}),
+            "response_format.json_schema.schema",
+            "required",
+        ),
     ];
     let completions =
         completions.map(|(changes, param, cause)| (COMPLETIONS, completion(changes), param, cause));
@@ -338,7 +361,7 @@ fn a_bad_field_is_named_and_the_server_goes_on() {
         assert_eq!(error["param"], param);
     }
 
-    let harmless = json!({"frequency_penalty": 0.0, "logprobs": false, "stop": null, "novel": 1});
+    let harmless = json!({"best_of": 1.0, "logprobs": false, "stop": null, "novel": 1});
     server.ask(CHAT, &chat(with(harmless, json!({"tools": tools, "tool_choice": "none"}))));
     assert_gives_the_golden_tokens(&server);
 }

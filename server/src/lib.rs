@@ -3,12 +3,14 @@
 //! [`Server`] answers HTTP requests and [`Conversation`] chats without a network. Both only
 //! translate: they turn their input into a `generation::Job` of token ids, and read back one stream
 //! of `generation::Event`s. Under them, `chat` renders prompts, `text` maps between text and tokens,
-//! `parser` finds reasoning and tool calls, and `worker` drives the engine on a thread of its own.
+//! `parser` finds reasoning and tool calls, `guide` holds the model to a budget or a grammar, and
+//! `worker` drives the engine on a thread of its own.
 
 mod chat;
 mod conversation;
 mod error;
 mod generation;
+mod guide;
 mod http;
 mod metrics;
 mod model;
@@ -19,6 +21,7 @@ mod sampling;
 #[cfg(test)]
 mod test_data;
 mod text;
+mod vocabulary;
 mod watchdog;
 mod worker;
 

@@ -12,6 +12,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 pub(crate) struct Metrics {
     registry: Registry,
+    cache_config: Family<[(&'static str, usize); 2], Gauge>,
     running: Gauge,
     waiting: Gauge,
     cache_usage: Gauge<f64, AtomicU64>,
@@ -28,6 +29,8 @@ pub(crate) struct Metrics {
     cache_hits: Counter,
     malformed_calls: Counter,
     first_token_time: Histogram,
+    queue_time: Histogram,
+    prefill_time: Histogram,
     gap_time: Histogram,
     time_per_token: Histogram,
     total_time: Histogram,
@@ -41,6 +44,9 @@ type Range = (f64, i32);
 const SECONDS: Range = (0.001, 7);
 const TOKENS: Range = (1.0, 7);
 
+/// The positions in a page of the cache, which vLLM calls a block.
+const PAGE_TOKENS: usize = 16;
+
 impl Metrics {
     pub(crate) const CONTENT_TYPE: &str =
         "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -48,10 +54,12 @@ impl Metrics {
     pub(crate) fn new(model_name: &str) -> Self {
         // The client library writes label values as they are, and a name may be a Windows path.
         let name = model_name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-        let labels = [("engine".into(), "0".into()), ("model_name".into(), name.into())];
-        let mut registry = Registry::with_labels(labels.into_iter());
-        let all = &mut registry;
+        let mut registry = Registry::with_labels([("engine".into(), "0".into())].into_iter());
+        let cache_config =
+            add(&mut registry, "cache_config_info", "The cache's size, in the labels");
+        let all = registry.sub_registry_with_label(("model_name".into(), name.into()));
         Self {
+            cache_config,
             running: add(all, "num_requests_running", "Sequences that hold cache pages"),
             waiting: add(all, "num_requests_waiting", "Sequences that wait for room"),
             cache_usage: add(all, "kv_cache_usage_perc", "Share of the cache in use, from 0 to 1"),
@@ -75,6 +83,13 @@ impl Metrics {
                 all,
                 "time_to_first_token_seconds",
                 "Wait for the first token",
+                SECONDS,
+            ),
+            queue_time: histogram(all, "request_queue_time_seconds", "Wait for room", SECONDS),
+            prefill_time: histogram(
+                all,
+                "request_prefill_time_seconds",
+                "Time from the first step to the first token",
                 SECONDS,
             ),
             gap_time: histogram(
@@ -103,7 +118,9 @@ impl Metrics {
     }
 
     /// Makes every labelled series exist from the start, so that rates over it are defined.
-    pub(crate) fn announce(&self, draft_width: usize) {
+    pub(crate) fn announce(&self, draft_width: usize, cache_tokens: usize) {
+        let size = [("block_size", PAGE_TOKENS), ("num_gpu_blocks", cache_tokens / PAGE_TOKENS)];
+        self.cache_config.get_or_create(&size).set(1);
         for position in 0..draft_width {
             self.accepted_by_position.get_or_create(&[("position", position)]).inc_by(0);
         }
@@ -133,6 +150,14 @@ impl Metrics {
         for position in 0..update.accepted {
             self.accepted_by_position.get_or_create(&[("position", position)]).inc();
         }
+    }
+
+    pub(crate) fn record_queueing(&self, waited: Duration) {
+        self.queue_time.observe(waited.as_secs_f64());
+    }
+
+    pub(crate) fn record_prefill(&self, took: Duration) {
+        self.prefill_time.observe(took.as_secs_f64());
     }
 
     pub(crate) fn record_first_token(&self, waited: Duration) {
@@ -202,10 +227,11 @@ mod tests {
     #[test]
     fn series_have_vllms_names_and_escaped_labels() {
         let metrics = Metrics::new(r#"C:\"m""#);
-        metrics.announce(2);
+        metrics.announce(2, 64);
         let text = metrics.encode();
         let labels = r#"engine="0",model_name="C:\\\"m\"""#;
         for line in [
+            r#"vllm:cache_config_info{engine="0",block_size="16",num_gpu_blocks="4"} 1"#.to_owned(),
             format!("vllm:num_requests_running{{{labels}}} 0"),
             format!(
                 r#"vllm:spec_decode_num_accepted_tokens_per_pos_total{{{labels},position="1"}} 0"#

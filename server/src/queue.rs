@@ -1,4 +1,4 @@
-//! Counts the requests that have come and do not run yet.
+//! Counts what is waiting or under way, so that it can be bounded.
 
 use std::sync::Arc;
 

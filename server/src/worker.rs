@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use laguna_runtime::{Engine, Request, RequestId, Update};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
@@ -25,12 +25,11 @@ const STACK_BYTES: usize = 16 << 20;
 
 /// One sequence, with where its updates go.
 pub(crate) struct Submission {
-    pub(crate) request: Request,
+    request: Request,
     /// An error is the last thing sent.
     updates: Sender<Result<Update, String>>,
     place: Place,
-    /// Whether it carries on a sequence whose prompt the metrics have counted.
-    pub(crate) is_continuation: bool,
+    queued: Instant,
 }
 
 pub(crate) struct Updates {
@@ -51,12 +50,11 @@ impl Updates {
 }
 
 /// The way to the engine's thread.
-#[derive(Clone)]
 pub(crate) struct Intake {
     commands: mpsc::Sender<Command>,
     stall: watch::Receiver<()>,
     /// A sequence is in it until the engine starts on it.
-    pub(crate) queue: Arc<Queue>,
+    pub(crate) queue: Queue,
 }
 
 impl Intake {
@@ -64,7 +62,7 @@ impl Intake {
     pub(crate) fn prepare(&self, request: Request, max_unread: usize) -> (Submission, Updates) {
         let (updates, receiver) = channel(max_unread + 1);
         let place = self.queue.join();
-        let submission = Submission { request, updates, place, is_continuation: false };
+        let submission = Submission { request, updates, place, queued: Instant::now() };
         (submission, Updates { receiver, stall: self.stall.clone() })
     }
 
@@ -76,7 +74,7 @@ impl Intake {
     /// One that no engine listens to.
     #[cfg(test)]
     pub(crate) fn abandoned() -> Self {
-        Self { commands: mpsc::channel().0, stall: watch::channel(()).1, queue: Arc::default() }
+        Self { commands: mpsc::channel().0, stall: watch::channel(()).1, queue: Queue::default() }
     }
 }
 
@@ -105,7 +103,7 @@ impl Worker {
         let (commands, inbox) = mpsc::channel();
         let (report_end, ended) = oneshot::channel();
         let (report_stall, stall) = watch::channel(());
-        let intake = Intake { commands: commands.clone(), stall, queue: Arc::default() };
+        let intake = Intake { commands: commands.clone(), stall, queue: Queue::default() };
         let watchdog = Arc::new(Watchdog::default());
         let watched = watchdog.clone();
         let load_and_run = move || {
@@ -113,11 +111,11 @@ impl Worker {
             let text = TextModel::load_with(&source.files().map_err(Error::Load)?, &overrides)?;
             let engine = source.load().map_err(Error::Load)?;
             let limits = engine.limits();
-            metrics.announce(limits.draft_width);
+            metrics.announce(limits.draft_width, limits.cache_tokens);
             if text.has_markup && limits.draft_width == 0 {
                 tracing::info!("{}", pairing::hint(source.name()));
             }
-            on_ready(Model { text, limits, metrics: metrics.clone(), intake });
+            on_ready(Model::new(text, limits, metrics.clone(), intake));
             let (sequences, trial) = (HashMap::new(), Trial::default());
             Driver { engine, metrics, watchdog: watched, trial, sequences }.run(&inbox)
         };
@@ -158,8 +156,11 @@ impl Worker {
 
 struct Sequence {
     updates: Sender<Result<Update, String>>,
+    /// Held until the engine starts on it.
     place: Option<Place>,
-    /// The prompt's length, until the metrics have counted it.
+    /// When it joined the queue, and later when it left it.
+    since: Instant,
+    /// The prompt's length, until its first update.
     uncounted_prompt: usize,
 }
 
@@ -192,11 +193,12 @@ impl Driver {
     }
 
     fn submit(&mut self, submissions: Vec<Submission>) {
-        for Submission { request, updates, place, is_continuation } in submissions {
-            let uncounted_prompt = if is_continuation { 0 } else { request.prompt.len() };
+        for Submission { request, updates, place, queued } in submissions {
+            let uncounted_prompt = request.prompt.len();
             match self.engine.submit(request) {
                 Ok(id) => {
-                    let sequence = Sequence { updates, place: Some(place), uncounted_prompt };
+                    let sequence =
+                        Sequence { updates, place: Some(place), since: queued, uncounted_prompt };
                     self.sequences.insert(id, sequence);
                 }
                 Err(error) => _ = updates.try_send(Err(error.to_string())),
@@ -205,6 +207,7 @@ impl Driver {
     }
 
     fn step(&mut self) -> Result<(), Error> {
+        let started = Instant::now();
         let step = self.watchdog.watch(|| pollster::block_on(self.engine.step()));
         let updates = step.map_err(|error| {
             for sequence in self.sequences.values() {
@@ -214,6 +217,13 @@ impl Driver {
         })?;
         // The metrics go first, so that a client that has its answer also finds it counted.
         self.metrics.record_load(self.engine.load());
+        for id in self.engine.running().chain(updates.iter().map(|update| update.id)) {
+            let sequence = self.sequences.get_mut(&id).expect("the engine has only ours");
+            if sequence.place.take().is_some() {
+                self.metrics
+                    .record_queueing(started - std::mem::replace(&mut sequence.since, started));
+            }
+        }
         updates.into_iter().for_each(|update| self.deliver(update));
         Ok(())
     }
@@ -221,7 +231,9 @@ impl Driver {
     fn deliver(&mut self, update: Update) {
         let id = update.id;
         let sequence = self.sequences.get_mut(&id).expect("only live sequences get updates");
-        sequence.place = None;
+        if sequence.uncounted_prompt > 0 {
+            self.metrics.record_prefill(sequence.since.elapsed());
+        }
         self.metrics.record_update(&update, std::mem::take(&mut sequence.uncounted_prompt));
         self.trial.record(&update);
         // The channel's last slot is for the message that ends it.

@@ -1,10 +1,11 @@
-"""Tool-call round trips of the official clients, on the golden Laguna with its drafter.
+"""Tool calls and structured output with the official clients, on the golden Laguna and its drafter.
 
 Its weights are random, so the call is one that `tool_choice` forces: a tool without arguments.
 """
 
 import anthropic
 import openai
+import pydantic
 import pytest
 from conftest import ROOT, serving
 
@@ -107,3 +108,27 @@ def test_anthropic_messages(url, stream):
     second = ask([QUESTION, answer, {"role": "user", "content": [result]}], {"type": "auto"})
     assert second.content[-1].text
     assert second.usage.cache_read_input_tokens > 0
+
+
+class Verdict(pydantic.BaseModel):
+    ok: bool
+
+
+def test_structured_output_and_logprobs(url, openai_client):
+    request = {"model": MODEL, "messages": [QUESTION], "max_tokens": 200}
+    completion = openai_client.chat.completions.parse(
+        **request, **SAMPLING, response_format=Verdict, logprobs=True, top_logprobs=2
+    )
+    (choice,) = completion.choices
+    assert isinstance(choice.message.parsed, Verdict)
+    assert len(choice.logprobs.content) == completion.usage.completion_tokens
+    assert all(len(token.top_logprobs) == 2 for token in choice.logprobs.content)
+
+    response = openai_client.responses.parse(
+        model=MODEL, input=[QUESTION], text_format=Verdict, **SAMPLING
+    )
+    assert response.output_parsed == choice.message.parsed
+
+    with anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key=KEY) as client:
+        message = client.messages.parse(**request, output_format=Verdict, extra_body=SAMPLING)
+    assert message.parsed_output == choice.message.parsed

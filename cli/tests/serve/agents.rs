@@ -10,7 +10,7 @@ pub(crate) const RESPONSES: &str = "/v1/responses";
 const THINK_END: u32 = 19;
 const CALL: u32 = 25;
 
-fn function(name: &str, parameters: Value) -> Value {
+pub(crate) fn function(name: &str, parameters: Value) -> Value {
     json!({"type": "function", "function": {"name": name, "parameters": parameters}})
 }
 
@@ -125,7 +125,10 @@ fn the_three_apis_and_the_tokenizer_build_the_same_prompt() {
 
     assert_eq!(server.metric("prefix_cache_queries_total"), 4.0 * length as f64);
     assert_eq!(server.metric("prefix_cache_hits_total"), 3.0 * cached as f64);
-    assert_eq!(server.metric("time_to_first_token_seconds_count"), 4.0);
+    let times = ["request_queue_time", "request_prefill_time", "time_to_first_token"];
+    assert_eq!(times.map(|name| server.metric(&format!("{name}_seconds_count"))), [4.0; 3]);
+    let [queue, prefill, both] = times.map(|name| server.metric(&format!("{name}_seconds_sum")));
+    assert!(prefill > 0.0 && queue.max(prefill) <= both, "{queue} {prefill} {both}");
     assert_eq!(server.metric("request_prompt_tokens_sum"), 4.0 * length as f64);
 }
 
@@ -148,8 +151,8 @@ fn each_api_refuses_in_its_own_words() {
         (RESPONSES, json!({"input": "Hi", "previous_response_id": "r"}), "stores nothing"),
         (
             RESPONSES,
-            json!({"input": "Hi", "text": {"format": {"type": "json_object"}}}),
-            "text.format",
+            json!({"input": "Hi", "text": {"format": {"type": "json_schema"}}}),
+            "`text.format.schema` is required",
         ),
         (RESPONSES, json!({"input": [7]}), "`input[0]`"),
         ("/detokenize", json!({"tokens": [384]}), "out of range"),

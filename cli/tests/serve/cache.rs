@@ -56,6 +56,18 @@ fn a_turn_that_lost_its_long_reasoning_reuses_the_prompt_before_it() {
 }
 
 #[test]
+fn a_second_conversation_reuses_the_system_prompt_after_the_sliding_pool_has_turned_over() {
+    // The sliding pool has 10 pages, and each prompt more than 40.
+    let server = serve_small("--max-num-seqs 2 --max-num-batched-tokens 64");
+    let ask = |question: &str| {
+        let system = json!({"role": "system", "content": "Be brief.".repeat(40)});
+        let messages = json!([system, {"role": "user", "content": question.repeat(400)}]);
+        server.ask(CHAT, &chat(json!({"messages": messages})))
+    };
+    assert_reuses(&ask("a"), &ask("b"), 320);
+}
+
+#[test]
 fn many_requests_on_too_small_a_cache_give_the_tokens_of_their_solo_runs() {
     let tokens = expected("s-bf16", "input_ids");
     let requests = (0..32).map(|index| {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::agents::{MESSAGES, RESPONSES};
 use crate::server_process::{ServerProcess, command, golden};
 use crate::{CHAT, COMPLETIONS, CONTEXT, assert_gives_the_golden_tokens, chat, completion};
-use crate::{drafting, first_choice, ids, refusal, serve, serve_small};
+use crate::{adaptive, first_choice, ids, refusal, serve, serve_small};
 
 #[test]
 fn long_lists_and_deep_nesting_are_refused() {
@@ -18,6 +18,8 @@ fn long_lists_and_deep_nesting_are_refused() {
         chat(json!({"tools": tools})).to_string().replace(r#""SCHEMA""#, &schema)
     };
     let complete = |changes| (COMPLETIONS, completion(changes).to_string());
+    let biases: Value = (0..1025).map(|token| (token.to_string(), 1)).collect();
+    let long_echo = json!({"prompt": vec![7; 30_000], "n": 4, "echo": true, "logprobs": 20});
     for ((path, body), cause) in [
         (complete(json!({"n": i64::MAX})), "1024 choices"),
         (complete(json!({"n": 1000, "prompt": vec![7; 20_000]})), "16777216 prompt tokens"),
@@ -25,6 +27,8 @@ fn long_lists_and_deep_nesting_are_refused() {
         (complete(json!({"stop": vec!["a"; 1025]})), "1024 stop strings"),
         (complete(json!({"stop": "a".repeat(1025)})), "1024 bytes in a stop string"),
         (complete(json!({"stop_token_ids": vec![7; 1025]})), "1024 stop tokens"),
+        (complete(json!({"logit_bias": biases})), "1024 biases"),
+        (complete(long_echo), "2097152 logprobs"),
         (complete(json!({"prompt": [7, u32::MAX]})), "out of range"),
         (complete(json!({"prompt": [7, 1_u64 << 32]})), "a list of token ids"),
         ((COMPLETIONS, format!(r#"{{"prompt": [{}7]}}"#, "7,".repeat(1 << 21))), "2097152 values"),
@@ -72,9 +76,56 @@ fn a_template_that_runs_away_fails_only_its_request() {
 }
 
 #[test]
+fn a_long_prompt_is_echoed_with_all_its_logprobs() {
+    let server = serve_small("");
+    let length = if laguna_tests::exhaustive() { 16_000 } else { 1000 };
+    let changes =
+        json!({"prompt": vec![100; length], "echo": true, "logprobs": 20, "max_tokens": 1});
+    let choice = first_choice(&server, changes);
+    let tops = choice["logprobs"]["top_logprobs"].as_array().unwrap();
+    assert_eq!(tops.len(), length + 1);
+    assert!(tops[1..].iter().all(|top| top.as_object().unwrap().len() >= 20));
+}
+
+#[test]
+fn a_schema_that_is_wrong_or_slow_to_compile_is_refused() {
+    let server = serve_small("");
+    let pair =
+        |name: String| json!({"anyOf": [{"required": [name.clone()]}, {"required": [name + "'"]}]});
+    let members =
+        |count: usize| (0..count).map(|key| (format!("^{key}$"), true)).collect::<Value>();
+    let exponential: Value = (0..40).map(|index| pair(index.to_string())).collect();
+    for (schema, cause) in [
+        (json!({"type": "wrong"}), "wrong"),
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        (json!({"$ref": "#/$defs/absent"}), "absent"),
+        (json!({"type": "object", "allOf": exponential}), "too large"),
+        (json!({"$ref": "#"}), "no text satisfies it"),
+        (json!({"items": {"pattern": "a?".repeat(50_000)}}), "`pattern` may have 2048 bytes"),
+        (json!({"anyOf": [{"patternProperties": members(33)}]}), "may have 32 members"),
+        (json!({"properties": members(1001)}), "may have 1000 members"),
+        (json!({"enum": vec!["x".repeat(3000); 100]}), "256 KiB"),
+    ] {
+        let format =
+            json!({"type": "json_schema", "json_schema": {"strict": true, "schema": schema}});
+        let request = chat(json!({"response_format": format}));
+        let error = refusal(server.post(CHAT, &request.to_string()), 400, cause);
+        assert_eq!(error["param"], "response_format");
+    }
+    // This one compiles, and runs out of llguidance's fuel once the string is open.
+    let schema = json!({"type": "string", "pattern": "^a{1000000}$"});
+    let request = completion(json!({"response_format": {"type": "json_schema", "schema": schema}}));
+    refusal(server.post(COMPLETIONS, &request.to_string()), 500, "cannot be kept to its format");
+    let properties: Value = (0..1000).map(|key| (key.to_string(), true)).collect();
+    let schema = json!({"type": "object", "properties": properties});
+    first_choice(&server, json!({"response_format": {"type": "json_schema", "schema": schema}}));
+}
+
+#[test]
 fn drafts_stop_at_the_end_of_the_context() {
     let widest = ["--num-speculative-tokens", "15"];
-    let drafted = ServerProcess::start(drafting("serve", CONTEXT).args(widest));
+    let drafted = ServerProcess::start(adaptive("serve", CONTEXT).args(widest));
     let mut plain = command("serve", &golden("s-bf16"));
     let plain = ServerProcess::start(plain.args(["--max-model-len", &CONTEXT.to_string()]));
     for room in [1, 2, 9, 17] {

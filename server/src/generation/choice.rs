@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
-use laguna_runtime::{Finish, Request, Update};
+use laguna_runtime::{Finish, Update};
 
 use super::record::Record;
-use super::steering::Steering;
+use super::scores::Scorer;
 use super::{End, Event, Job};
-use crate::model::{Events, Model};
-use crate::parser::{Close, Halt, Parser};
-use crate::text::{Detokenizer, StopStrings};
+use crate::metrics::Metrics;
+use crate::model::Events;
+use crate::parser::{Close, Halt, Parser, Piece};
+use crate::text::{Detokenizer, Released, StopStrings, TextModel};
 use crate::worker::Updates;
 
 pub(crate) struct Choice {
@@ -22,39 +23,47 @@ pub(crate) struct Choice {
     /// Finds an end token that is spelled in pieces, which also counts in the reasoning.
     end_text: StopStrings,
     parser: Parser,
-    reasoning_tokens: usize,
-    /// Present while tokens may have to be forced.
-    steering: Option<Steering>,
+    /// Tokens to come before a stop in the text counts.
+    owed_tokens: usize,
+    /// The prompt's text and tokens, until the first event has repeated them.
+    echo: Option<(String, Vec<u32>)>,
+    /// The engine cannot run a prompt without drawing a token, which is then dropped.
+    is_only_echo: bool,
+    scorer: Option<Scorer>,
     record: Record,
 }
 
 impl Choice {
     pub(crate) fn new(
         index: usize,
-        model: &Model,
         job: &Job,
-        stop_strings: Arc<[String]>,
-        request: &Request,
+        text: &TextModel,
+        metrics: Arc<Metrics>,
         updates: Updates,
     ) -> Self {
-        let end_text = model.text.end_text.filter(|_| !job.ignore_eos);
+        let end_text = text.end_text.filter(|_| !job.ignore_eos && !job.has_grammar());
+        let prompt = index / job.choices_per_prompt;
+        let scorer = (job.logprobs.as_ref())
+            .map(|asked| Scorer::new(asked.vocabulary.clone(), job.skip_special_tokens));
         Self {
             index,
             updates,
-            detokenizer: Detokenizer::new(model.text.tokenizer.clone(), job.skip_special_tokens),
-            end_tokens: model.text.end_tokens.clone(),
+            detokenizer: Detokenizer::new(text.tokenizer.clone(), job.skip_special_tokens),
+            end_tokens: text.end_tokens.clone(),
             end_text: StopStrings::new(end_text.into_iter().map(str::to_owned).collect()),
-            parser: Parser::new(&job.markup, stop_strings),
-            reasoning_tokens: 0,
-            steering: Steering::new(model, job, request),
-            record: Record::new(job, request.prompt.len(), model.metrics.clone()),
+            parser: Parser::new(&job.markup, job.stop_strings.clone()),
+            owed_tokens: job.min_tokens,
+            echo: job.echoes.get(prompt).map(|text| (text.clone(), job.prompts[prompt].clone())),
+            is_only_echo: job.max_tokens == Some(0),
+            scorer,
+            record: Record::new(job, job.prompts[prompt].len(), metrics),
         }
     }
 
     pub(crate) fn follow(self) -> Events {
         let events = stream::unfold(Some(self), |choice| async move {
             let mut choice = choice?;
-            let event = choice.updates.next().await.and_then(|update| choice.read_update(&update));
+            let event = choice.updates.next().await.and_then(|update| choice.read_update(update));
             choice.record.add(event.as_ref().ok(), choice.parser.malformed_calls());
             let goes_on = matches!(event, Ok(Event { end: None, .. }));
             Some((event, goes_on.then_some(choice)))
@@ -62,11 +71,24 @@ impl Choice {
         events.boxed()
     }
 
-    fn read_update(&mut self, update: &Update) -> Result<Event, String> {
+    fn read_update(&mut self, update: Update) -> Result<Event, String> {
+        if let Some(reason) = update.error {
+            return Err(format!("The answer cannot be kept to its format: {reason}"));
+        }
         let mut event = self.read(&update.tokens, update.finish)?;
+        if let Some((text, tokens)) = self.echo.take() {
+            let scorer = self.scorer.iter_mut().zip([update.prompt_logprobs]);
+            event
+                .scores
+                .extend(scorer.flat_map(|(it, logprobs)| it.echo(&text, &tokens, logprobs)));
+            event.pieces.splice(..0, (!text.is_empty()).then_some(Piece::Content(text)));
+        }
+        if let Some(scorer) = &mut self.scorer {
+            let tokens = event.tokens.iter().zip(update.logprobs);
+            event.scores.extend(tokens.map(|(&token, logprobs)| scorer.next(token, logprobs)));
+        }
         event.accepted_drafts = (update.drafted > 0).then_some(update.accepted);
-        // A sequence that was submitted again finds its own first run in the cache.
-        event.cached_tokens = *self.record.cached_tokens.get_or_insert(update.cached_tokens);
+        event.cached_tokens = update.cached_tokens;
         event.has_calls = self.parser.calls() > 0;
         Ok(event)
     }
@@ -75,70 +97,45 @@ impl Choice {
     fn read(&mut self, tokens: &[u32], finish: Option<Finish>) -> Result<Event, String> {
         let mut event = Event { choice: self.index, ..Event::default() };
         let (shown, stop_token) = match (finish, tokens) {
+            _ if self.is_only_echo => (&[][..], None),
             (Some(Finish::Stop), [shown @ .., last]) => (shown, Some(*last)),
             _ => (tokens, None),
         };
         for &token in shown {
-            if self.steer(false, &mut event)? {
-                return Ok(event);
-            }
             self.accept(token, &mut event)?;
             if event.end.is_some() {
                 return Ok(event);
             }
         }
         let end = match (finish, stop_token) {
-            (None, _) => None,
+            (None, _) => return Ok(event),
             (Some(Finish::NotFinite), _) => {
                 let message = "The model produced a logit that is NaN or infinite.";
                 tracing::error!("{message}");
                 return Err(message.to_owned());
             }
-            (_, Some(token)) if self.end_tokens.contains(&token) => Some(End::Answered),
-            (_, Some(token)) => Some(End::StopToken(token)),
-            (_, None) => Some(End::Length),
+            (_, Some(token)) if self.end_tokens.contains(&token) => End::Answered,
+            (_, Some(token)) => End::StopToken(token),
+            (_, None) => End::Length,
         };
-        if !self.steer(end == Some(End::Answered), &mut event)?
-            && let Some(end) = end
-        {
-            event.tokens.extend(stop_token);
-            self.flush(end, &mut event)?;
-        }
+        event.tokens.extend(stop_token);
+        self.flush(end, &mut event)?;
         Ok(event)
-    }
-
-    /// Writes the tokens that are due, if any. They replace whatever the engine has generated past
-    /// this point, which is what a result of true says.
-    fn steer(&mut self, wants_to_end: bool, event: &mut Event) -> Result<bool, String> {
-        let reasoning = self.parser.is_reasoning().then_some(self.reasoning_tokens);
-        let Some(steering) = self.steering.take_if(|it| it.is_due(reasoning, wants_to_end)) else {
-            return Ok(false);
-        };
-        let forced = steering.tokens(reasoning.is_some())?;
-        for &token in &forced {
-            self.accept(token, event)?;
-            if event.end.is_some() {
-                return Ok(true);
-            }
-        }
-        match steering.resume(&forced) {
-            Some(updates) => self.updates = updates,
-            None => self.flush(End::Length, event)?,
-        }
-        Ok(true)
     }
 
     fn accept(&mut self, token: u32, event: &mut Event) -> Result<(), String> {
         event.tokens.push(token);
-        if let Some(steering) = &mut self.steering {
-            steering.advance(token);
-        }
-        let released = self.end_text.push(&self.detokenizer.push(token)?);
+        self.parser.may_stop = self.owed_tokens == 0;
+        self.owed_tokens = self.owed_tokens.saturating_sub(1);
+        let text = self.detokenizer.push(token)?;
+        let released = match self.parser.may_stop {
+            true => self.end_text.push(&text),
+            false => Released { text, stop: None },
+        };
         self.parser.push(&released.text, &mut event.pieces);
         if released.stop.is_some() || self.parser.halt().is_some() {
             self.close(End::Answered, event);
         } else if self.parser.is_reasoning() {
-            self.reasoning_tokens += 1;
             event.reasoning_tokens += 1;
         }
         Ok(())
@@ -164,11 +161,10 @@ impl Choice {
 
 #[cfg(test)]
 mod tests {
+    use laguna_runtime::Request;
+
     use super::*;
-    use crate::metrics::Metrics;
-    use crate::parser::{Markup, Piece};
     use crate::test_data::golden;
-    use crate::text::TextModel;
     use crate::worker::Intake;
 
     fn encode(pieces: &[&str]) -> Vec<u32> {
@@ -177,48 +173,22 @@ mod tests {
     }
 
     /// A choice of the golden model that also stops at "END", and has lost its engine.
-    fn choice(markup: &Markup) -> Choice {
-        let TextModel { tokenizer, end_tokens, end_text, .. } = TextModel::load(&golden()).unwrap();
-        Choice {
-            index: 0,
-            updates: Intake::abandoned().prepare(Request::new(vec![2], 1), 1).1,
-            detokenizer: Detokenizer::new(tokenizer, false),
-            end_tokens,
-            end_text: StopStrings::new([end_text.unwrap().to_owned()].into()),
-            parser: Parser::new(markup, ["END".to_owned()].into()),
-            reasoning_tokens: 0,
-            steering: None,
-            record: Record::new(&Job::new(Vec::new()), 1, Arc::new(Metrics::new("model"))),
-        }
-    }
-
-    fn choice_and_tokens(pieces: &[&str]) -> (Choice, Vec<u32>) {
-        (choice(&Markup::default()), encode(pieces))
+    fn choice(min_tokens: usize) -> Choice {
+        let stop_strings = ["END".to_owned()].into();
+        let job = Job { stop_strings, min_tokens, ..Job::new(vec![vec![2]]) };
+        let (_, updates) = Intake::abandoned().prepare(Request::new(vec![2], 1), 1);
+        let text = TextModel::load(&golden()).unwrap();
+        Choice::new(0, &job, &text, Arc::new(Metrics::new("model")), updates)
     }
 
     #[test]
-    fn a_forced_call_replaces_what_follows_the_reasoning() {
-        let cases = [("</think>prose", None), ("</assistant>", Some(Finish::Stop))];
-        for (rest, finish) in cases {
-            let mut choice =
-                choice(&Markup { prompt_opens_think: Some(true), ..Markup::default() });
-            choice.steering = Some(Steering {
-                thinking_budget: None,
-                forced_call: Some("<tool_call>".to_owned()),
-                request: Request::new(vec![2], 10),
-                tokenizer: TextModel::load(&golden()).unwrap().tokenizer,
-                intake: Intake::abandoned(),
-                max_unread_steps: 1,
-            });
-            let event = choice.read(&encode(&["Hm", rest]), finish).unwrap();
-            assert_eq!(event.tokens, encode(&["Hm</think><tool_call>"]));
-            assert_eq!((&event.pieces[0], event.end), (&Piece::Reasoning("Hm".into()), None));
-        }
+    fn text_stops_nothing_before_min_tokens() {
+        let event = choice(15).read(&encode(&["END</assi", "stant>aENDb"]), None).unwrap();
+        assert_eq!(event.text(), "END</assistant>a");
     }
 
     fn read(pieces: &[&str], finish: Option<Finish>) -> (String, usize, Option<End>) {
-        let (mut choice, tokens) = choice_and_tokens(pieces);
-        let event = choice.read(&tokens, finish).unwrap();
+        let event = choice(0).read(&encode(pieces), finish).unwrap();
         (event.text(), event.tokens.len(), event.end)
     }
 
@@ -242,13 +212,13 @@ mod tests {
 
     #[test]
     fn a_nan_is_an_error() {
-        let (mut choice, tokens) = choice_and_tokens(&["a"]);
-        assert!(choice.read(&tokens, Some(Finish::NotFinite)).unwrap_err().contains("NaN"));
+        let error = choice(0).read(&encode(&["a"]), Some(Finish::NotFinite)).unwrap_err();
+        assert!(error.contains("NaN"));
     }
 
     #[test]
     fn an_engine_that_is_gone_gives_one_error() {
-        let events: Vec<_> = pollster::block_on(choice(&Markup::default()).follow().collect());
+        let events: Vec<_> = pollster::block_on(choice(0).follow().collect());
         assert!(matches!(&events[..], [Err(message)] if message.contains("engine stopped")));
     }
 }

@@ -2,11 +2,18 @@
 
 mod choice;
 mod record;
-mod steering;
+mod scores;
+
+use std::sync::Arc;
+
+use laguna_runtime::Penalties;
 
 use crate::SamplingOptions;
+use crate::guide::Guide;
 use crate::parser::{Markup, Piece};
+use crate::vocabulary::Vocabulary;
 pub(crate) use choice::Choice;
+pub(crate) use scores::Score;
 
 /// Half a minute or so of decoding, on top of what the connection's buffers hold.
 const MAX_UNREAD_STEPS: usize = 2048;
@@ -15,21 +22,29 @@ const MAX_UNREAD_STEPS: usize = 2048;
 pub(crate) struct Job {
     pub(crate) prompts: Vec<Vec<u32>>,
     pub(crate) choices_per_prompt: usize,
-    /// Cut down to the room that the context has; `None` is all of it.
+    /// Cut down to the room that the context has; `None` is all of it. 0 gives only the echo.
     pub(crate) max_tokens: Option<usize>,
+    /// Tokens before which no stop counts.
+    pub(crate) min_tokens: usize,
     pub(crate) sampling: SamplingOptions,
+    pub(crate) penalties: Penalties,
+    pub(crate) logit_bias: Vec<(u32, f32)>,
     /// None of them is empty.
-    pub(crate) stop_strings: Vec<String>,
+    pub(crate) stop_strings: Arc<[String]>,
     /// In addition to the model's end tokens.
     pub(crate) stop_tokens: Vec<u32>,
     /// Runs on past the model's end tokens, though not past `stop_tokens`.
     pub(crate) ignore_eos: bool,
     pub(crate) skip_special_tokens: bool,
     pub(crate) markup: Markup,
-    /// Reasoning tokens after which the think block is closed for the model.
-    pub(crate) thinking_budget: Option<usize>,
-    /// Text that is written for the model where its reasoning ends.
-    pub(crate) forced_call: Option<String>,
+    pub(crate) guide: Option<Guide>,
+    pub(crate) logprobs: Option<LogprobsRequest>,
+    /// For each prompt, the text that its choices start with; or none at all.
+    pub(crate) echoes: Vec<String>,
+    /// Lengths of the prompt at which other requests are likely to branch off.
+    pub(crate) landmarks: Vec<usize>,
+    /// Drafts to verify in each step; `None` leaves that to the engine.
+    pub(crate) draft_width: Option<usize>,
     /// A choice whose reader falls further behind than this is given up.
     pub(crate) max_unread_steps: usize,
     /// What the log calls the job. Without it, nothing is logged.
@@ -40,6 +55,13 @@ pub(crate) struct Job {
     pub(crate) answer_ends: Vec<usize>,
 }
 
+/// Asks for a [`Score`] of each token, the echoed ones too.
+pub(crate) struct LogprobsRequest {
+    /// How many of the likeliest tokens each lists.
+    pub(crate) top: usize,
+    pub(crate) vocabulary: Arc<Vocabulary>,
+}
+
 impl Job {
     /// One choice for each prompt, with the model's defaults.
     pub(crate) fn new(prompts: Vec<Vec<u32>>) -> Self {
@@ -47,19 +69,30 @@ impl Job {
             prompts,
             choices_per_prompt: 1,
             max_tokens: None,
+            min_tokens: 0,
             sampling: SamplingOptions::default(),
-            stop_strings: Vec::new(),
+            penalties: Penalties::NONE,
+            logit_bias: Vec::new(),
+            stop_strings: Arc::default(),
             stop_tokens: Vec::new(),
             ignore_eos: false,
             skip_special_tokens: true,
             markup: Markup::default(),
-            thinking_budget: None,
-            forced_call: None,
+            guide: None,
+            logprobs: None,
+            echoes: Vec::new(),
+            landmarks: Vec::new(),
+            draft_width: None,
             max_unread_steps: MAX_UNREAD_STEPS,
             id: None,
             turns_without_reasoning: 0,
             answer_ends: Vec::new(),
         }
+    }
+
+    /// Whether a grammar says where a choice ends, which is at an end token and nowhere else.
+    pub(crate) fn has_grammar(&self) -> bool {
+        self.guide.as_ref().is_some_and(Guide::has_grammar)
     }
 }
 
@@ -71,6 +104,8 @@ pub(crate) struct Event {
     pub(crate) pieces: Vec<Piece>,
     /// Includes the token that ends the choice, whose text is left out.
     pub(crate) tokens: Vec<u32>,
+    /// If the job asks: one for each of `tokens`, after those of an echoed prompt.
+    pub(crate) scores: Vec<Score>,
     /// How many of `tokens` are inside the think block.
     pub(crate) reasoning_tokens: usize,
     /// Tokens of the choice's prompt that were found in the cache.

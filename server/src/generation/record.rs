@@ -13,7 +13,7 @@ pub(super) struct Record {
     metrics: Arc<Metrics>,
     started: Instant,
     prompt_tokens: usize,
-    pub(super) cached_tokens: Option<usize>,
+    cached_tokens: usize,
     turns_without_reasoning: usize,
     answer_ends: Vec<usize>,
     /// From the start to the first event, and to the latest.
@@ -32,7 +32,7 @@ impl Record {
             metrics,
             started: Instant::now(),
             prompt_tokens,
-            cached_tokens: None,
+            cached_tokens: 0,
             turns_without_reasoning: job.turns_without_reasoning,
             answer_ends: job.answer_ends.clone(),
             times: None,
@@ -57,6 +57,7 @@ impl Record {
         }
         let first = self.times.map_or(now, |(first, _)| first);
         self.times = Some((first, now));
+        self.cached_tokens = event.cached_tokens;
         self.tokens += event.tokens.len();
         self.draft_rounds += usize::from(event.accepted_drafts.is_some());
         self.accepted_drafts += event.accepted_drafts.unwrap_or(0);
@@ -72,7 +73,7 @@ impl Record {
 
 impl fmt::Display for Record {
     fn fmt(&self, line: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (prompt, cached) = (self.prompt_tokens, self.cached_tokens.unwrap_or(0));
+        let (prompt, cached) = (self.prompt_tokens, self.cached_tokens);
         write!(line, "{}; prompt {prompt} tokens, the first {cached} cached", self.outcome)?;
         if let answers @ 1.. = self.answer_ends.len() {
             let within = self.answer_ends.partition_point(|&end| end < cached);
@@ -124,7 +125,7 @@ mod tests {
         let mut record = Record::new(&job, 100, Arc::new(Metrics::new("model")));
         let event = Event { tokens: vec![7; 5], accepted_drafts: Some(4), ..Event::default() };
         record.add(Some(&event), 1);
-        record.cached_tokens = Some(64);
+        record.cached_tokens = 64;
         record.times = Some((Duration::from_millis(500), Duration::from_millis(2500)));
         assert_eq!(
             record.to_string(),

@@ -4,11 +4,17 @@ use std::sync::Arc;
 
 use super::error::ApiError;
 use super::fields::Fields;
+use super::format::{self, ResponseFormat};
 use super::limits::tokenize;
 use super::routes::App;
 use crate::chat::{Chat, Ending};
 use crate::generation::Job;
-use crate::parser::{Markup, Schemas, call_opening, leaves_think_open};
+use crate::guide::{Calls, Guide};
+use crate::model::Model;
+use crate::parser::{Markup, Schemas, element_gap, is_callable, leaves_think_open};
+
+/// Conversations of one agent share their prompt up to here.
+const SYSTEM_END: &str = "</system>\n";
 
 #[derive(PartialEq)]
 pub(super) enum ToolChoice {
@@ -44,6 +50,7 @@ pub(super) struct ChatRequest {
     pub(super) chat: Chat,
     pub(super) tool_choice: ToolChoice,
     pub(super) parallel_calls: bool,
+    pub(super) format: Option<ResponseFormat>,
     /// `None` is the server's default.
     pub(super) thinking_budget: Option<usize>,
     pub(super) add_special_tokens: bool,
@@ -55,9 +62,17 @@ impl ChatRequest {
             chat,
             tool_choice,
             parallel_calls: true,
+            format: None,
             thinking_budget: None,
             add_special_tokens: false,
         }
+    }
+
+    /// The prompt's text and its tokens.
+    pub(super) fn prompt(&self, model: &Model) -> Result<(String, Vec<u32>), ApiError> {
+        let prompt = model.text.render(&self.chat)?;
+        let tokens = tokenize(model, &prompt, self.add_special_tokens, "messages")?;
+        Ok((prompt, tokens))
     }
 
     /// One choice, with the default sampling and no stops.
@@ -65,52 +80,82 @@ impl ChatRequest {
         let model = app.model()?;
         let text = &model.text;
         let has_tools = !self.chat.tools.is_empty() && self.tool_choice != ToolChoice::None;
-        let tools = has_tools.then(|| Arc::new(Schemas::new(&self.chat.tools)));
         if has_tools && !text.has_markup {
             let message = "Tool calls are implemented only for Laguna. With this model, `tools` \
                            needs a `tool_choice` of `none`, which puts them in the prompt.";
             return Err(ApiError::unsupported("tools", message));
         }
-        let forced_call = self.forced_call(tools.as_deref())?;
-
-        let prompt = text.render(&self.chat)?;
+        let (prompt, tokens) = self.prompt(model)?;
         let continues = self.chat.ending == Ending::InsideLastMessage;
-        let prompt_opens_think = text.has_markup.then(|| leaves_think_open(&prompt, continues));
-        let tokens = tokenize(model, &prompt, self.add_special_tokens, "messages")?;
-        let end_of_turn = text.end_text.and_then(|end| text.tokenizer.id_of(end));
+        let markup = Markup {
+            prompt_opens_think: text.has_markup.then(|| leaves_think_open(&prompt, continues)),
+            tools: has_tools.then(|| Arc::new(Schemas::new(&self.chat.tools))),
+            single_call: !self.parallel_calls || matches!(self.tool_choice, ToolChoice::Named(_)),
+            calls_come_first: self.format.is_some(),
+        };
+        let system = prompt.find(SYSTEM_END).map(|at| &prompt[..at + SYSTEM_END.len()]);
+        let system = system.map(|it| tokenize(model, it, self.add_special_tokens, "messages"));
 
-        let single_call = !self.parallel_calls || matches!(self.tool_choice, ToolChoice::Named(_));
+        let end_of_turn = text.end_text.and_then(|end| text.tokenizer.id_of(end));
         let answers = self.chat.messages.iter().filter(|message| message.is_assistant());
-        let lost =
-            answers.filter(|answer| prompt_opens_think == Some(true) && !answer.has_reasoning());
+        let is_thinking = markup.prompt_opens_think == Some(true);
         Ok(Job {
-            markup: Markup { prompt_opens_think, tools, single_call },
-            thinking_budget: self.thinking_budget.or(app.options.thinking_token_budget),
-            forced_call,
-            turns_without_reasoning: lost.count(),
+            guide: self.guide(app, &markup, element_gap(&prompt))?,
+            markup,
+            landmarks: system.transpose()?.iter().map(Vec::len).collect(),
+            turns_without_reasoning: answers
+                .filter(|it| is_thinking && !it.has_reasoning())
+                .count(),
             answer_ends: (0..tokens.len()).filter(|&at| Some(tokens[at]) == end_of_turn).collect(),
             ..Job::new(vec![tokens])
         })
     }
 
-    fn forced_call(&self, tools: Option<&Schemas>) -> Result<Option<String>, ApiError> {
-        let refuse = |message: &str| ApiError::invalid("tool_choice", message);
-        let name = match &self.tool_choice {
-            ToolChoice::None | ToolChoice::Auto => return Ok(None),
-            ToolChoice::Required => None,
-            ToolChoice::Named(name) if self.chat.tools.iter().any(|tool| tool.name() == name) => {
-                Some(name.as_str())
+    fn guide(
+        &self,
+        app: &App,
+        markup: &Markup,
+        gap: &'static str,
+    ) -> Result<Option<Guide>, ApiError> {
+        let model = app.model()?;
+        let must_call = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        let format = self.format.as_ref().filter(|_| !must_call);
+        // With a format, the model still chooses between an answer in that format and calls.
+        let calls = match markup.tools.as_deref() {
+            Some(schemas) if must_call || format.is_some() => Some(self.calls(schemas, gap)?),
+            None if must_call => {
+                let message = "`tool_choice` asks for a call, but there are no tools.";
+                return Err(ApiError::invalid("tool_choice", message));
             }
-            ToolChoice::Named(name) => {
-                return Err(refuse(&format!(
-                    "`tool_choice` names `{name}`, which is not in `tools`."
-                )));
-            }
+            _ => None,
         };
-        let tools = tools
-            .ok_or_else(|| refuse("`tool_choice` asks for a call, but there are no tools."))?;
-        let unspellable =
-            "A tool that must be called needs a name of 1 to 128 letters, digits and `_.:/-`.";
-        call_opening(tools, name).map(Some).ok_or_else(|| refuse(unspellable))
+        let grammar = format::compile(model, format, calls.as_ref())?;
+        let budget = self.thinking_budget.or(app.options.thinking_token_budget);
+        let budget = budget.filter(|_| markup.prompt_opens_think.is_some());
+        if grammar.is_none() && budget.is_none() {
+            return Ok(None);
+        }
+        let vocabulary = model.vocabulary();
+        let vocabulary =
+            vocabulary.map_err(|why| ApiError::cannot_apply("thinking_token_budget", &why))?;
+        Ok(Some(Guide::new(vocabulary, markup.prompt_opens_think == Some(true), budget, grammar)))
+    }
+
+    fn calls<'a>(&'a self, schemas: &'a Schemas, gap: &'static str) -> Result<Calls<'a>, ApiError> {
+        let mut tools: Vec<_> = self.chat.tools.iter().collect();
+        if let ToolChoice::Named(name) = &self.tool_choice {
+            tools.retain(|tool| tool.name() == name);
+            if tools.is_empty() {
+                let message = format!("`tool_choice` names `{name}`, which is not in `tools`.");
+                return Err(ApiError::invalid("tool_choice", message));
+            }
+        }
+        tools.retain(|tool| is_callable(tool.name()));
+        if tools.is_empty() {
+            let message =
+                "To be called, a tool needs a name of 1 to 128 letters, digits and `_.:/-`.";
+            return Err(ApiError::invalid("tools", message));
+        }
+        Ok(Calls { tools, schemas, gap })
     }
 }

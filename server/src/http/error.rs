@@ -35,6 +35,10 @@ impl ApiError {
         Self { code: Some("unsupported_parameter"), ..Self::invalid(param, message) }
     }
 
+    pub(super) fn cannot_apply(param: &str, reason: &str) -> Self {
+        Self::invalid(param, format!("`{param}` cannot be applied: {reason}"))
+    }
+
     pub(super) fn wrong_key() -> Self {
         let message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.";
         Self { code: Some("invalid_api_key"), ..Self::new(StatusCode::UNAUTHORIZED, message) }

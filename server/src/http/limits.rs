@@ -18,6 +18,10 @@ pub(super) const MAX_PROMPT_TOKENS: usize = 1 << 24;
 /// Each is looked for after every token.
 pub(super) const MAX_STOPS: usize = 1024;
 pub(super) const MAX_STOP_BYTES: usize = 1024;
+pub(super) const MAX_BIASES: usize = 1024;
+pub(super) const MAX_TOP_LOGPROBS: usize = 20;
+/// For the echoed prompts of all choices, the likeliest tokens' included. They make one reply.
+pub(super) const MAX_PROMPT_LOGPROBS: usize = 1 << 21;
 
 /// Tokenising takes a hundred times a text's size in memory, so a text that is longer than this,
 /// and than any usual prompt that fills the context, is first measured piece by piece.
@@ -32,6 +36,20 @@ pub(super) fn at_most(param: &str, what: &str, count: usize, limit: usize) -> Re
     }
     let message = format!("A request may have {limit} {what}, but this one has {count}.");
     Err(ApiError::invalid(param, message))
+}
+
+pub(super) fn check_ids(
+    model: &Model,
+    param: &str,
+    mut ids: impl Iterator<Item = u32>,
+) -> Result<(), ApiError> {
+    let vocab_size = model.limits.vocab_size;
+    match ids.find(|&id| id as usize >= vocab_size) {
+        Some(token) => {
+            Err(ApiError::refused(&RequestError::UnknownToken { token, vocab_size }, param))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Refuses JSON that is nested too deeply or has too many values, without parsing it.

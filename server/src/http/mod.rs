@@ -6,6 +6,7 @@ mod blocks;
 mod chat_request;
 mod error;
 mod fields;
+mod format;
 mod limits;
 mod openai;
 mod options;
@@ -39,8 +40,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// How long the engine's last step and the last replies may delay the exit.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
 
-/// Schemas and templates are compiled by recursion, and an overflow would end the process.
-const STACK_BYTES: usize = 64 << 20;
+/// Templates and nested JSON are handled by recursion, and an overflow would end the process.
+const STACK_BYTES: usize = 16 << 20;
 
 /// A bound socket. It comes before the model, so that a port in use is reported at once.
 #[derive(Debug)]

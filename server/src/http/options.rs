@@ -1,5 +1,8 @@
 //! The request fields that all APIs share.
 
+use std::sync::Arc;
+
+use laguna_runtime::Penalties;
 use serde::Deserialize;
 use serde_json::Number;
 
@@ -34,7 +37,18 @@ pub(super) fn read_sampling(fields: &Fields<'_>) -> Result<SamplingOptions, ApiE
     })
 }
 
-pub(super) fn read_stop_strings(fields: &Fields<'_>, name: &str) -> Result<Vec<String>, ApiError> {
+pub(super) fn read_penalties(fields: &Fields<'_>) -> Result<Penalties, ApiError> {
+    let mut penalties = Penalties::NONE;
+    penalties.repetition = fields.get("repetition_penalty")?.unwrap_or(penalties.repetition);
+    penalties.presence = fields.get("presence_penalty")?.unwrap_or(penalties.presence);
+    penalties.frequency = fields.get("frequency_penalty")?.unwrap_or(penalties.frequency);
+    Ok(penalties)
+}
+
+pub(super) fn read_stop_strings(
+    fields: &Fields<'_>,
+    name: &str,
+) -> Result<Arc<[String]>, ApiError> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected a string or a list of strings")]
     enum Stop {
@@ -52,5 +66,5 @@ pub(super) fn read_stop_strings(fields: &Fields<'_>, name: &str) -> Result<Vec<S
     at_most(name, "stop strings", stops.len(), MAX_STOPS)?;
     let longest = stops.iter().map(String::len).max().unwrap_or(0);
     at_most(name, "bytes in a stop string", longest, MAX_STOP_BYTES)?;
-    Ok(stops)
+    Ok(stops.into())
 }

@@ -52,7 +52,7 @@ fn read_tokens(fields: &Fields<'_>, app: &App) -> Result<Vec<u32>, ApiError> {
     }
     let mut request = ChatRequest::new(read_chat(fields)?, ToolChoice::None);
     request.add_special_tokens = add_special_tokens.unwrap_or(false);
-    Ok(request.job(app)?.prompts.concat())
+    Ok(request.prompt(app.model()?)?.1)
 }
 
 pub(super) async fn detokenize(
@@ -62,12 +62,7 @@ pub(super) async fn detokenize(
     let reply = app.read(body?, |fields, app| {
         app.check_model_name(fields)?;
         let (model, tokens) = (app.model()?, fields.require::<Vec<u32>>("tokens")?);
-        let vocab_size = model.limits.vocab_size;
-        if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
-            let message =
-                format!("Token id {token} is out of range: the vocabulary has {vocab_size} ids.");
-            return Err(ApiError::invalid("tokens", message));
-        }
+        limits::check_ids(model, "tokens", tokens.iter().copied())?;
         let text = model.text.tokenizer.decode(&tokens);
         Ok(Json(json!({"prompt": text.map_err(|reason| ApiError::invalid("tokens", reason))?})))
     });
@@ -109,6 +104,7 @@ fn parse_output(fields: &Fields<'_>) -> Result<Parsed, ApiError> {
         prompt_opens_think: Some(fields.get("prompt_opens_think")?.unwrap_or(false)),
         tools: has_tools.then(|| Arc::new(Schemas::new(&tools))),
         single_call: !fields.get("parallel_tool_calls")?.unwrap_or(true),
+        calls_come_first: false,
     };
     let (mut parser, mut pieces) = (Parser::new(&markup, [].into()), Vec::new());
     parser.push(&fields.require::<String>("output")?, &mut pieces);

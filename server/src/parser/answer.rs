@@ -9,7 +9,7 @@ use super::tags::{
     CALL, CALL_END, KEY, KEY_END, Miss, SPACE, VALUE, VALUE_END, find, head, one_of, skip_space,
 };
 use super::value::{escape, to_json};
-use super::{Close, Piece, Schemas, emit};
+use super::{Close, Markup, Piece, Schemas, emit};
 
 /// The text that a step left unread. `Break` waits for more.
 type Step<'a> = ControlFlow<&'a str, &'a str>;
@@ -17,6 +17,8 @@ type Step<'a> = ControlFlow<&'a str, &'a str>;
 pub(super) struct Answer {
     tools: Option<Arc<Schemas>>,
     single_call: bool,
+    /// Whether the first character, which is yet to come, decides if there are calls.
+    is_undecided: bool,
     /// Text that may start a tag.
     pending: String,
     /// The text since the last call, while it is all white space. Next to a call, that is dropped.
@@ -61,9 +63,17 @@ enum Outcome {
 }
 
 impl Answer {
-    pub(super) fn new(tools: Option<Arc<Schemas>>, single_call: bool) -> Self {
-        let (pending, blank) = (String::new(), Some(String::new()));
-        Self { tools, single_call, pending, blank, call: None, calls: 0, malformed_calls: 0 }
+    pub(super) fn new(markup: &Markup) -> Self {
+        Self {
+            tools: markup.tools.clone(),
+            single_call: markup.single_call,
+            is_undecided: markup.calls_come_first,
+            pending: String::new(),
+            blank: Some(String::new()),
+            call: None,
+            calls: 0,
+            malformed_calls: 0,
+        }
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -71,6 +81,9 @@ impl Answer {
     }
 
     pub(super) fn push(&mut self, text: &str, close: Option<Close>, out: &mut Vec<Piece>) {
+        if !text.is_empty() && std::mem::take(&mut self.is_undecided) && !text.starts_with('<') {
+            self.tools = None;
+        }
         let Some(tools) = self.tools.clone() else { return emit(out, Piece::Content, text) };
         let text = std::mem::take(&mut self.pending) + text;
         let mut step = Continue(text.as_str());

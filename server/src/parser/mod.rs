@@ -27,7 +27,8 @@ use crate::text::{Released, StopStrings};
 use answer::Answer;
 use reasoning::Reasoning;
 pub(crate) use schema::Schemas;
-pub(crate) use tags::{THINK_END, call_opening, leaves_think_open};
+pub(crate) use tags::{CALL, CALL_END, KEY, KEY_END, THINK, THINK_END, VALUE, VALUE_END};
+pub(crate) use tags::{element_gap, is_callable, leaves_think_open};
 pub(crate) use turn::Turn;
 
 /// A stretch of a turn. No text in it is empty.
@@ -53,6 +54,8 @@ pub(crate) struct Markup {
     pub(crate) tools: Option<Arc<Schemas>>,
     /// Ends the turn after its first call.
     pub(crate) single_call: bool,
+    /// An answer that does not start with a tag has no calls: it is JSON, which may quote one.
+    pub(crate) calls_come_first: bool,
 }
 
 /// Why the text ends.
@@ -75,6 +78,8 @@ pub(crate) enum Halt {
 pub(crate) struct Parser {
     reasoning: Reasoning,
     stop_strings: StopStrings,
+    /// While it is false, which it may be at first, stop strings are plain text.
+    pub(crate) may_stop: bool,
     answer: Answer,
     halt: Option<Halt>,
 }
@@ -84,7 +89,8 @@ impl Parser {
         Self {
             reasoning: Reasoning::new(markup.prompt_opens_think, markup.tools.is_some()),
             stop_strings: StopStrings::new(stop_strings),
-            answer: Answer::new(markup.tools.clone(), markup.single_call),
+            may_stop: true,
+            answer: Answer::new(markup),
             halt: None,
         }
     }
@@ -127,7 +133,10 @@ impl Parser {
         if self.halt.is_some() {
             return;
         }
-        let Released { text, stop } = self.stop_strings.push(text);
+        let Released { text, stop } = match self.may_stop {
+            true => self.stop_strings.push(text),
+            false => Released { text: text.to_owned(), stop: None },
+        };
         self.answer.push(&text, stop.as_ref().map(|_| Close::Cut), out);
         self.halt = match self.answer.is_full() {
             true => Some(Halt::SingleCall),

@@ -98,27 +98,9 @@ impl Schemas {
         Self(tools.iter().rev().map(|tool| (tool.name().to_owned(), tool.parameters())).collect())
     }
 
-    pub(super) fn only_name(&self) -> Option<&str> {
-        self.0.keys().next().filter(|_| self.0.len() == 1).map(String::as_str)
-    }
-
-    /// Whether every valid call of `tool` has arguments, or none has; `None` if that varies.
-    pub(super) fn has_arguments(&self, tool: &str) -> Option<bool> {
-        let schema = self.0.get(tool)?;
-        let has = |name| member(schema, name).is_some_and(|value| value.is_true());
-        if has("required") {
-            return Some(true);
-        }
-        let sources = [
-            "properties",
-            "additionalProperties",
-            "patternProperties",
-            "$ref",
-            "allOf",
-            "anyOf",
-            "oneOf",
-        ];
-        (!sources.into_iter().any(has)).then_some(false)
+    /// Whether an argument may be a string, which the model writes without quotes.
+    pub(crate) fn admits_text(&self, tool: &str, key: &str) -> bool {
+        self.types_of(tool, key).admits(Types::STRING)
     }
 
     pub(super) fn types_of(&self, tool: &str, key: &str) -> Types {

@@ -1,13 +1,13 @@
 //! The tags, and matching them in text that may not be complete.
 
-pub(super) const THINK: &str = "<think>";
+pub(crate) const THINK: &str = "<think>";
 pub(crate) const THINK_END: &str = "</think>";
-pub(super) const CALL: &str = "<tool_call>";
-pub(super) const CALL_END: &str = "</tool_call>";
-pub(super) const KEY: &str = "<arg_key>";
-pub(super) const KEY_END: &str = "</arg_key>";
-pub(super) const VALUE: &str = "<arg_value>";
-pub(super) const VALUE_END: &str = "</arg_value>";
+pub(crate) const CALL: &str = "<tool_call>";
+pub(crate) const CALL_END: &str = "</tool_call>";
+pub(crate) const KEY: &str = "<arg_key>";
+pub(crate) const KEY_END: &str = "</arg_key>";
+pub(crate) const VALUE: &str = "<arg_value>";
+pub(crate) const VALUE_END: &str = "</arg_value>";
 
 pub(super) const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 const MAX_NAME_BYTES: usize = 128;
@@ -77,18 +77,13 @@ pub(crate) fn leaves_think_open(prompt: &str, continues_a_message: bool) -> bool
     skip_space(turn).starts_with(THINK) && !turn.contains(THINK_END)
 }
 
-/// The text that commits the model to calling `name`, or else any of `tools`. It goes as far as
-/// the schema leaves no choice. `None` if the format cannot spell the name.
-pub(crate) fn call_opening(tools: &super::Schemas, name: Option<&str>) -> Option<String> {
-    let Some(name) = name.or(tools.only_name()) else { return Some(CALL.to_owned()) };
-    if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name_length(name) < name.len() {
-        return None;
-    }
-    let next = match tools.has_arguments(name) {
-        // The tokenizer joins this tag's `>` to the key, so the model has to write it.
-        Some(true) => KEY.trim_end_matches('>'),
-        Some(false) => CALL_END,
-        None => "",
-    };
-    Some(format!("{CALL}{name}{next}"))
+/// What the template puts after each element of the turn that `prompt` ends in.
+pub(crate) fn element_gap(prompt: &str) -> &'static str {
+    let turn = prompt.rsplit_once("<assistant>").map_or("", |(_, turn)| turn);
+    if turn.starts_with('\n') { "\n" } else { "" }
+}
+
+/// Whether the format can spell a call of the tool `name`.
+pub(crate) fn is_callable(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name_length(name) == name.len()
 }

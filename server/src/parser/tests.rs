@@ -10,7 +10,7 @@ use crate::test_data::published_chat_data;
 fn markup(prompt_opens_think: bool, parameters: &str) -> Markup {
     let tools = format!(r#"[{{"function": {{"name": "f", "parameters": {parameters}}}}}]"#);
     let tools = Some(Arc::new(Schemas::new(&serde_json::from_str::<Vec<Tool>>(&tools).unwrap())));
-    Markup { prompt_opens_think: Some(prompt_opens_think), tools, single_call: false }
+    Markup { prompt_opens_think: Some(prompt_opens_think), tools, ..Markup::default() }
 }
 
 const STRING_S: &str = r#"{"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}"#;
@@ -88,6 +88,7 @@ fn the_published_cases_hold() {
     for case in lines.lines().map(|line| serde_json::from_str::<Case>(line).unwrap()) {
         let has_tools = !case.tools.is_empty() && case.tool_choice != "none";
         let markup = Markup {
+            calls_come_first: false,
             prompt_opens_think: Some(case.prompt_opens_think),
             tools: has_tools.then(|| Arc::new(Schemas::new(&case.tools))),
             single_call: false,
@@ -206,4 +207,14 @@ fn random_text_parses_alike_however_it_is_split() {
         calls += parse(&markup, &["END"], &tagged(&text), close).calls.len();
     }
     assert!(calls > 20, "{calls}");
+}
+
+#[test]
+fn json_that_quotes_a_call_is_content() {
+    let markup = Markup { calls_come_first: true, ..markup(true, STRING_S) };
+    let quoted = r#"["<tool_call>f</tool_call>"]"#;
+    let turn = parse(&markup, &[], &format!("</think>{quoted}"), Close::EndToken);
+    assert_eq!((turn.content.as_deref(), turn.calls.len()), (Some(quoted), 0));
+    let turn = parse(&markup, &[], "</think><tool_call>f</tool_call>", Close::EndToken);
+    assert_eq!((turn.content, turn.calls.len()), (None, 1));
 }

@@ -28,6 +28,12 @@ impl Tokenizer {
         self.inner.id_to_token(id)
     }
 
+    /// The bytes of each token, by id. Those of a special token start with 0xFF.
+    pub(crate) fn token_bytes(&self) -> Result<Vec<Vec<u8>>, String> {
+        let json = serde_json::to_value(&*self.inner).map_err(|error| error.to_string())?;
+        llguidance::token_bytes_from_tokenizer_json(&json).map_err(|error| error.to_string())
+    }
+
     /// With `add_special_tokens`, adds the model's BOS unless the text already starts with it.
     pub(crate) fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {
         let has_bos = self.bos.as_deref().is_some_and(|bos| text.starts_with(bos));

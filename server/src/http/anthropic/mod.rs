@@ -50,8 +50,10 @@ pub(super) async fn count_tokens(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Result<Json<Value>, Error> {
-    let job = app.read(body.map_err(ApiError::from)?, |fields, app| read_request(fields)?.job(app));
-    Ok(Json(json!({"input_tokens": job.await?.prompts[0].len()})))
+    let prompt = app.read(body.map_err(ApiError::from)?, |fields, app| {
+        read_request(fields)?.prompt(app.model()?)
+    });
+    Ok(Json(json!({"input_tokens": prompt.await?.1.len()})))
 }
 
 /// An error in this API's shape.

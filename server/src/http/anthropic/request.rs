@@ -6,6 +6,7 @@ use crate::chat::{Chat, Ending, Message, Tool};
 use crate::http::chat_request::{ChatRequest, ToolChoice};
 use crate::http::error::ApiError;
 use crate::http::fields::{Fields, TextOrList};
+use crate::http::format::ResponseFormat;
 
 pub(super) fn read_request(fields: &Fields<'_>) -> Result<ChatRequest, ApiError> {
     let mut chat = Chat::new(Vec::new());
@@ -30,17 +31,16 @@ pub(super) fn read_request(fields: &Fields<'_>) -> Result<ChatRequest, ApiError>
             chat.tools.push(Tool::new(tool.require("name")?, description, schema));
         }
     }
-    if let Some(output) = fields.object("output_config")? {
-        if output.get::<&RawValue>("format")?.is_some() {
-            let message = "`output_config.format` is not implemented. Leave it out.";
-            return Err(ApiError::unsupported("output_config.format", message));
-        }
-        if let Some(effort) = output.get::<String>("effort")? {
-            chat.set_effort(&effort);
-        }
-    }
 
     let mut request = ChatRequest::new(chat, ToolChoice::Auto);
+    // The field's name while it was in beta.
+    request.format = ResponseFormat::read(fields, "output_format", true)?;
+    if let Some(output) = fields.object("output_config")? {
+        request.format = ResponseFormat::read(&output, "format", true)?.or(request.format);
+        if let Some(effort) = output.get::<String>("effort")? {
+            request.chat.set_effort(&effort);
+        }
+    }
     if let Some(thinking) = fields.object("thinking")? {
         request.chat.set_thinking(match thinking.require::<String>("type")?.as_str() {
             "enabled" | "adaptive" => true,

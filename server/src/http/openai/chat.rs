@@ -2,34 +2,52 @@
 
 use serde_json::{Value, json};
 
-use super::options::Delivery;
-use super::{ApiError, Endpoint, Fields};
+use super::options::{Delivery, read_max_tokens};
+use super::{ApiError, Endpoint, Fields, logprobs};
 use crate::ReasoningField;
 use crate::chat::{Chat, Ending, Json};
-use crate::generation::{Event, Job};
+use crate::generation::{Event, Job, Score};
 use crate::http::chat_request::{ChatRequest, ToolChoice};
+use crate::http::format::ResponseFormat;
 use crate::http::new_id;
 use crate::http::routes::App;
 use crate::parser::{Piece, Turn};
+use crate::vocabulary::Vocabulary;
 
 pub(super) struct ChatCompletions;
 
 impl Endpoint for ChatCompletions {
     const PROMPT_FIELD: &str = "messages";
-    const DEFAULT_MAX_TOKENS: Option<usize> = None;
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const PROMPT_IDS_IN_CHOICES: bool = false;
 
     fn job(fields: &Fields<'_>, app: &App) -> Result<Job, ApiError> {
+        if fields.get("echo")? == Some(true) {
+            return Err(ApiError::unsupported(
+                "echo",
+                "`echo` is implemented only for completions.",
+            ));
+        }
+        let logprobs = match (fields.get("logprobs")?, fields.get("top_logprobs")?.unwrap_or(0)) {
+            (Some(true), top) => Some(logprobs::request(app.model()?, "top_logprobs", top)?),
+            (_, 0) => None,
+            _ => {
+                return Err(ApiError::invalid(
+                    "top_logprobs",
+                    "`top_logprobs` needs `logprobs: true`.",
+                ));
+            }
+        };
         let request = ChatRequest {
+            format: ResponseFormat::read(fields, "response_format", false)?,
             parallel_calls: fields.get("parallel_tool_calls")?.unwrap_or(true),
             thinking_budget: fields.get("thinking_token_budget")?,
             add_special_tokens: fields.get("add_special_tokens")?.unwrap_or(false),
             ..ChatRequest::new(read_chat(fields)?, read_tool_choice(fields)?)
         };
-        request.job(app)
+        Ok(Job { max_tokens: read_max_tokens(fields)?, logprobs, ..request.job(app)? })
     }
 
     fn output(whole: &Event, delivery: Delivery) -> (&'static str, Value) {
@@ -57,6 +75,10 @@ impl Endpoint for ChatCompletions {
             Some(Piece::CallEnd | Piece::CallDropped) | None => {}
         }
         ("delta", delta)
+    }
+
+    fn logprobs(scores: &[Score], vocabulary: &Vocabulary) -> Value {
+        logprobs::of_chat(scores, vocabulary)
     }
 
     fn opening() -> Option<(&'static str, Value)> {

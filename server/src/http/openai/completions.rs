@@ -4,30 +4,38 @@ use laguna_runtime::Request;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::options::Delivery;
-use super::{ApiError, Endpoint, Fields};
-use crate::generation::{Event, Job};
+use super::options::{Delivery, read_max_tokens};
+use super::{ApiError, Endpoint, Fields, logprobs};
+use crate::generation::{Event, Job, Score};
+use crate::guide::Guide;
+use crate::http::format::{self, ResponseFormat};
 use crate::http::limits::{MAX_CHOICES, at_most, tokenize};
 use crate::http::routes::App;
 use crate::model::Model;
 use crate::parser::Piece;
+use crate::vocabulary::Vocabulary;
+
+const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub(super) struct Completions;
 
-/// `prompt` is a string, a list of token ids, or a list of either.
-fn read_prompts(fields: &Fields<'_>, model: &Model) -> Result<Vec<Vec<u32>>, ApiError> {
+/// A job with the prompts, which are a string, a list of token ids, or a list of either.
+fn read_prompts(fields: &Fields<'_>, model: &Model) -> Result<Job, ApiError> {
     const PARAM: &str = Completions::PROMPT_FIELD;
     let add_special_tokens = fields.get("add_special_tokens")?.unwrap_or(true);
+    let echoes = fields.get("echo")?.unwrap_or(false);
     let whole: &RawValue = fields.require(PARAM)?;
     let items = whole.get().strip_prefix('[').unwrap_or_default();
     let is_list = items.trim_start().starts_with(['"', '[']);
     let sent: Vec<&RawValue> = if is_list { fields.require(PARAM)? } else { vec![whole] };
     at_most(PARAM, "choices", sent.len(), MAX_CHOICES)?;
 
-    let read = |prompt: &RawValue| {
-        let tokens = match serde_json::from_str::<String>(prompt.get()) {
-            Ok(text) => tokenize(model, &text, add_special_tokens, PARAM)?,
-            Err(_) => serde_json::from_str(prompt.get()).map_err(|_| {
+    let mut job = Job::new(Vec::new());
+    for prompt in sent {
+        let text = serde_json::from_str::<String>(prompt.get()).ok();
+        let tokens = match &text {
+            Some(text) => tokenize(model, text, add_special_tokens, PARAM)?,
+            None => serde_json::from_str(prompt.get()).map_err(|_| {
                 let message =
                     "`prompt` must be a string, a list of token ids, or a list of either.";
                 ApiError::invalid(PARAM, message)
@@ -36,14 +44,25 @@ fn read_prompts(fields: &Fields<'_>, model: &Model) -> Result<Vec<Vec<u32>>, Api
         // Checked at once, so that the rest of a hopeless list is not tokenised.
         let request = Request::new(tokens, 1);
         model.limits.check(&request).map_err(|error| ApiError::refused(&error, PARAM))?;
-        Ok(request.prompt)
-    };
-    sent.into_iter().map(read).collect()
+        if echoes {
+            let text = text.map_or_else(|| model.text.tokenizer.decode(&request.prompt), Ok);
+            job.echoes.push(text.map_err(|reason| ApiError::invalid(PARAM, reason))?);
+        }
+        job.prompts.push(request.prompt);
+    }
+    Ok(job)
+}
+
+fn read_guide(fields: &Fields<'_>, model: &Model) -> Result<Option<Guide>, ApiError> {
+    const PARAM: &str = "response_format";
+    let format = ResponseFormat::read(fields, PARAM, false)?;
+    let Some(grammar) = format::compile(model, format.as_ref(), None)? else { return Ok(None) };
+    let vocabulary = model.vocabulary().map_err(|why| ApiError::cannot_apply(PARAM, &why))?;
+    Ok(Some(Guide::new(vocabulary, false, None, Some(grammar))))
 }
 
 impl Endpoint for Completions {
     const PROMPT_FIELD: &str = "prompt";
-    const DEFAULT_MAX_TOKENS: Option<usize> = Some(16);
     const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
@@ -54,7 +73,23 @@ impl Endpoint for Completions {
             let message = "`thinking_token_budget` is not implemented for plain completions.";
             return Err(ApiError::unsupported("thinking_token_budget", message));
         }
-        read_prompts(fields, app.model()?).map(Job::new)
+        let model = app.model()?;
+        let job = read_prompts(fields, model)?;
+        // Evaluation tools ask for no tokens when they only score a prompt.
+        let max_tokens = match fields.get::<i64>("max_tokens")? {
+            Some(0) if !job.echoes.is_empty() => 0,
+            _ => read_max_tokens(fields)?.unwrap_or(DEFAULT_MAX_TOKENS),
+        };
+        let top = match fields.get::<bool>("logprobs") {
+            Ok(is_asked) => (is_asked == Some(true)).then_some(0),
+            Err(_) => fields.get("logprobs")?,
+        };
+        Ok(Job {
+            max_tokens: Some(max_tokens),
+            logprobs: top.map(|top| logprobs::request(model, "logprobs", top)).transpose()?,
+            guide: read_guide(fields, model)?,
+            ..job
+        })
     }
 
     fn output(whole: &Event, _: Delivery) -> (&'static str, Value) {
@@ -63,6 +98,10 @@ impl Endpoint for Completions {
 
     fn delta(piece: Option<&Piece>, _: usize, _: Delivery) -> (&'static str, Value) {
         ("text", if let Some(Piece::Content(text)) = piece { json!(text) } else { json!("") })
+    }
+
+    fn logprobs(scores: &[Score], vocabulary: &Vocabulary) -> Value {
+        logprobs::of_completion(scores, vocabulary)
     }
 
     fn opening() -> Option<(&'static str, Value)> {

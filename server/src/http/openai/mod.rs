@@ -2,6 +2,7 @@
 
 mod chat;
 mod completions;
+mod logprobs;
 mod options;
 mod reply;
 
@@ -17,8 +18,9 @@ use super::error::ApiError;
 use super::fields::{Body, Fields};
 use super::new_id;
 use super::routes::App;
-use crate::generation::{Event, Job};
+use crate::generation::{Event, Job, Score};
 use crate::parser::Piece;
+use crate::vocabulary::Vocabulary;
 #[cfg(test)]
 pub(crate) use chat::chat_from_request;
 pub(super) use chat::{read_chat, read_tool_choice};
@@ -29,7 +31,6 @@ use reply::Reply;
 trait Endpoint: 'static {
     /// The field to blame for a prompt that the engine refuses.
     const PROMPT_FIELD: &str;
-    const DEFAULT_MAX_TOKENS: Option<usize>;
     const ID_PREFIX: &str;
     /// The `object` of a whole reply, and of a chunk.
     const OBJECT: &str;
@@ -37,7 +38,7 @@ trait Endpoint: 'static {
     /// Whether `prompt_token_ids` goes in each choice rather than beside `choices`.
     const PROMPT_IDS_IN_CHOICES: bool;
 
-    /// A job with the request's prompts, and what else only this endpoint has.
+    /// A job with the request's prompts and `max_tokens`, and what else only this endpoint has.
     fn job(fields: &Fields<'_>, app: &App) -> Result<Job, ApiError>;
 
     /// The member of a choice that holds all its output.
@@ -46,7 +47,10 @@ trait Endpoint: 'static {
     /// The member of a streamed choice that holds a piece, or nothing. `calls` have begun so far.
     fn delta(piece: Option<&Piece>, calls: usize, delivery: Delivery) -> (&'static str, Value);
 
-    /// The same member in a chunk that opens each streamed choice, if there is one.
+    /// A choice's `logprobs`.
+    fn logprobs(scores: &[Score], vocabulary: &Vocabulary) -> Value;
+
+    /// The member with the output in a chunk that opens each streamed choice, if there is one.
     fn opening() -> Option<(&'static str, Value)>;
 }
 

@@ -1,40 +1,35 @@
 //! The request fields that chat and completions share.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{ApiError, Endpoint, Fields};
 use crate::ReasoningField;
 use crate::generation::Job;
-use crate::http::limits::{MAX_CHOICES, MAX_PROMPT_TOKENS, MAX_STOPS, at_most};
-use crate::http::options::{positive, read_sampling, read_stop_strings};
+use crate::http::limits::{
+    MAX_BIASES, MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_PROMPT_TOKENS, MAX_STOPS, at_most, check_ids,
+};
+use crate::http::options::{positive, read_penalties, read_sampling, read_stop_strings};
 use crate::http::routes::App;
 
 /// Fields that would change the result, each with the JSON of the value that does not, if any.
-const UNSUPPORTED: [(&str, Option<&str>); 27] = [
-    ("presence_penalty", Some("0")),
-    ("frequency_penalty", Some("0")),
-    ("repetition_penalty", Some("1")),
-    ("logit_bias", Some("{}")),
+const UNSUPPORTED: [(&str, Option<&str>); 18] = [
     ("bad_words", Some("[]")),
     ("allowed_token_ids", None),
-    ("min_tokens", Some("0")),
-    ("logprobs", Some("false")),
-    ("top_logprobs", Some("0")),
     ("prompt_logprobs", None),
-    ("echo", Some("false")),
+    ("return_tokens_as_token_ids", Some("false")),
     ("suffix", Some(r#""""#)),
     ("best_of", Some("1")),
     ("use_beam_search", Some("false")),
     ("include_stop_str_in_output", Some("false")),
     ("truncate_prompt_tokens", None),
-    ("response_format", Some(r#"{"type": "text"}"#)),
     ("structured_outputs", None),
     ("guided_json", None),
     ("guided_regex", None),
     ("guided_choice", None),
     ("guided_grammar", None),
-    ("include_reasoning", Some("true")),
     ("functions", Some("[]")),
     ("chat_template", None),
     ("documents", Some("[]")),
@@ -48,6 +43,7 @@ pub(super) struct Delivery {
     /// Whether a stream ends with a chunk that holds `usage`.
     pub(super) include_usage: bool,
     pub(super) token_ids: bool,
+    pub(super) include_reasoning: bool,
     pub(super) reasoning_field: ReasoningField,
     /// Whether the request names the tool to call, in which case a call finishes with `stop`.
     pub(super) names_tool: bool,
@@ -65,20 +61,27 @@ impl Delivery {
             stream: fields.get("stream")?.unwrap_or(false),
             include_usage: options.include_usage.unwrap_or(false),
             token_ids: fields.get("return_token_ids")?.unwrap_or(false),
+            include_reasoning: fields.get("include_reasoning")?.unwrap_or(true),
             reasoning_field: app.options.reasoning_field,
             names_tool: fields.get::<Value>("tool_choice")?.is_some_and(|it| it.is_object()),
         })
     }
 }
 
+pub(super) fn read_max_tokens(fields: &Fields<'_>) -> Result<Option<usize>, ApiError> {
+    Ok(positive(fields, "max_completion_tokens")?.or(positive(fields, "max_tokens")?))
+}
+
 pub(super) fn read_job<E: Endpoint>(fields: &Fields<'_>, app: &App) -> Result<Job, ApiError> {
     refuse_unsupported(fields)?;
+    let logit_bias: BTreeMap<u32, f32> = fields.get("logit_bias")?.unwrap_or_default();
     let job = Job {
         choices_per_prompt: positive(fields, "n")?.unwrap_or(1),
-        max_tokens: positive(fields, "max_completion_tokens")?
-            .or(positive(fields, "max_tokens")?)
-            .or(E::DEFAULT_MAX_TOKENS),
+        min_tokens: fields.get("min_tokens")?.unwrap_or(0),
         sampling: read_sampling(fields)?,
+        penalties: read_penalties(fields)?,
+        logit_bias: logit_bias.into_iter().collect(),
+        draft_width: fields.get("num_speculative_tokens")?,
         stop_strings: read_stop_strings(fields, "stop")?,
         stop_tokens: fields.get("stop_token_ids")?.unwrap_or_default(),
         ignore_eos: fields.get("ignore_eos")?.unwrap_or(false),
@@ -91,6 +94,17 @@ pub(super) fn read_job<E: Endpoint>(fields: &Fields<'_>, app: &App) -> Result<Jo
     let prompt_tokens = job.prompts.iter().map(Vec::len).sum::<usize>() * job.choices_per_prompt;
     at_most(choices_param, "prompt tokens over all choices", prompt_tokens, MAX_PROMPT_TOKENS)?;
     at_most("stop_token_ids", "stop tokens", job.stop_tokens.len(), MAX_STOPS)?;
+    at_most("logit_bias", "biases", job.logit_bias.len(), MAX_BIASES)?;
+    if let Some(asked) = job.logprobs.as_ref().filter(|_| !job.echoes.is_empty()) {
+        let count = prompt_tokens * (1 + asked.top);
+        at_most("logprobs", "logprobs of prompt tokens", count, MAX_PROMPT_LOGPROBS)?;
+    }
+    check_ids(app.model()?, "stop_token_ids", job.stop_tokens.iter().copied())?;
+    check_ids(app.model()?, "logit_bias", job.logit_bias.iter().map(|&(token, _)| token))?;
+    if let Some(most) = job.max_tokens.filter(|&most| most < job.min_tokens) {
+        let message = format!("min_tokens is {}, more than max_tokens, {most}.", job.min_tokens);
+        return Err(ApiError::invalid("min_tokens", message));
+    }
     Ok(job)
 }
 

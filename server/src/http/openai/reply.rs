@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use axum::Json;
+use axum::http::header;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, Stream, StreamExt};
@@ -14,6 +14,9 @@ use crate::generation::{End, Event, Job};
 use crate::http::PING_INTERVAL;
 use crate::model::Events;
 use crate::parser::Piece;
+
+/// More scores than this take milliseconds to write, which other streams should not wait for.
+const FEW_SCORES: usize = 64;
 
 pub(super) struct Reply {
     /// The members that every body and chunk of this reply starts with.
@@ -56,46 +59,54 @@ impl Reply {
     /// When the client hangs up, the server drops this future or the body, and `events` with it.
     pub(super) async fn send<E: Endpoint>(self, events: Events) -> Result<Response, ApiError> {
         if !self.delivery.stream {
-            return Ok(Json(self.whole::<E>(events).await?).into_response());
+            let body = self.whole::<E>(events).await?;
+            return Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response());
         }
-        let lines = self.chunks::<E>(events).map(|chunk| chunk.to_string());
-        let lines = lines.chain(stream::iter(["[DONE]".to_owned()]));
+        let lines = self.chunks::<E>(events).chain(stream::iter(["[DONE]".to_owned()]));
         let frames = lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line)));
         let ping = KeepAlive::new().interval(PING_INTERVAL).text("ping");
         Ok(Sse::new(frames).keep_alive(ping).into_response())
     }
 
-    async fn whole<E: Endpoint>(mut self, mut events: Events) -> Result<Value, ApiError> {
+    async fn whole<E: Endpoint>(mut self, mut events: Events) -> Result<String, ApiError> {
         let mut wholes: Vec<_> = (0..self.begun.len()).map(empty_event).collect();
         while let Some(event) = events.next().await {
-            let event = event.map_err(ApiError::internal)?;
-            self.count(&event);
+            let event = self.take_in(event.map_err(ApiError::internal)?);
             let whole = &mut wholes[event.choice];
             whole.pieces.extend(event.pieces);
             whole.has_calls = event.has_calls;
             whole.tokens.extend(event.tokens);
+            whole.scores.extend(event.scores);
             whole.end = event.end;
         }
-        let delivery = self.delivery;
-        let mut body =
-            self.body::<E>(wholes.iter().map(|whole| (whole, E::output(whole, delivery))));
-        body["usage"] = self.usage();
-        Ok(body)
+        Ok(write(wholes.iter().map(|whole| whole.scores.len()).sum(), || {
+            let delivery = self.delivery;
+            let mut body =
+                self.body::<E>(wholes.iter().map(|whole| (whole, E::output(whole, delivery))));
+            body["usage"] = self.usage();
+            body.to_string()
+        }))
     }
 
-    fn chunks<E: Endpoint>(mut self, events: Events) -> impl Stream<Item = Value> {
-        let openings: Vec<Value> = (0..self.begun.len())
+    fn chunks<E: Endpoint>(mut self, events: Events) -> impl Stream<Item = String> {
+        let openings: Vec<String> = (0..self.begun.len())
             .filter_map(|index| Some(self.body::<E>([(&empty_event(index), E::opening()?)])))
+            .map(|chunk| chunk.to_string())
             .collect();
         let rest = stream::unfold(Some((self, events)), |state| async move {
             let (mut reply, mut events) = state?;
             match events.next().await {
-                Some(Ok(event)) => Some((reply.chunks_of::<E>(event), Some((reply, events)))),
-                Some(Err(message)) => Some((vec![ApiError::internal(message).body()], None)),
+                Some(Ok(event)) => {
+                    let chunks = write(event.scores.len(), || reply.chunks_of::<E>(event));
+                    Some((chunks, Some((reply, events))))
+                }
+                Some(Err(message)) => {
+                    Some((vec![ApiError::internal(message).body().to_string()], None))
+                }
                 None => reply.delivery.include_usage.then(|| {
                     let mut last = reply.body::<E>([]);
                     last["usage"] = reply.usage();
-                    (vec![last], None)
+                    (vec![last.to_string()], None)
                 }),
             }
         });
@@ -104,36 +115,42 @@ impl Reply {
 
     /// A chunk for each piece, and then one for the end. That is apart because some clients ignore
     /// the text of a chunk that has a `finish_reason`.
-    fn chunks_of<E: Endpoint>(&mut self, event: Event) -> Vec<Value> {
-        self.count(&event);
-        let Event { choice, pieces, tokens, has_calls, end, .. } = event;
+    fn chunks_of<E: Endpoint>(&mut self, event: Event) -> Vec<String> {
+        let Event { choice, pieces, tokens, scores, has_calls, end, .. } = self.take_in(event);
         let mut deltas = Vec::new();
         for piece in pieces.iter().filter(|it| !matches!(it, Piece::CallEnd | Piece::CallDropped)) {
             self.calls[choice] += usize::from(matches!(piece, Piece::CallStart(_)));
             deltas.push(E::delta(Some(piece), self.calls[choice], self.delivery));
         }
         let nothing = E::delta(None, self.calls[choice], self.delivery);
-        if deltas.is_empty() && self.delivery.token_ids && !tokens.is_empty() {
+        let has_figures = !scores.is_empty() || (self.delivery.token_ids && !tokens.is_empty());
+        if deltas.is_empty() && has_figures {
             deltas.push(nothing.clone());
         }
         let (mut part, mut chunks) =
-            (Event { tokens, has_calls, ..empty_event(choice) }, Vec::new());
+            (Event { tokens, scores, has_calls, ..empty_event(choice) }, Vec::new());
         for delta in deltas {
-            chunks.push(self.body::<E>([(&part, delta)]));
+            chunks.push(self.body::<E>([(&part, delta)]).to_string());
             part.tokens.clear();
+            part.scores.clear();
         }
         if end.is_some() {
-            chunks.push(self.body::<E>([(&Event { end, ..part }, nothing)]));
+            chunks.push(self.body::<E>([(&Event { end, ..part }, nothing)]).to_string());
         }
         chunks
     }
 
-    fn count(&mut self, event: &Event) {
+    /// Counts the event, and takes out what the client does not want.
+    fn take_in(&mut self, mut event: Event) -> Event {
         self.completion_tokens += event.tokens.len();
         self.reasoning_tokens += event.reasoning_tokens;
         if event.choice.is_multiple_of(self.job.choices_per_prompt) {
             self.cached_tokens[event.choice / self.job.choices_per_prompt] = event.cached_tokens;
         }
+        if !self.delivery.include_reasoning {
+            event.pieces.retain(|piece| !matches!(piece, Piece::Reasoning(_)));
+        }
+        event
     }
 
     /// A body or a chunk, from events and the members that hold their output.
@@ -152,6 +169,9 @@ impl Reply {
                 "finish_reason": event.end.as_ref().map(|end| end.finish_reason(reports_calls)),
                 "stop_reason": stop_reason(event.end.as_ref()),
             });
+            if let Some(asked) = self.job.logprobs.as_ref().filter(|_| !event.scores.is_empty()) {
+                choice["logprobs"] = E::logprobs(&event.scores, &asked.vocabulary);
+            }
             let is_first = !std::mem::replace(&mut self.begun[event.choice], true);
             if self.delivery.token_ids {
                 choice["token_ids"] = json!(event.tokens);
@@ -177,6 +197,11 @@ impl Reply {
             "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         })
     }
+}
+
+/// Writes JSON that holds so many scores.
+fn write<T>(scores: usize, json: impl FnOnce() -> T) -> T {
+    if scores > FEW_SCORES { tokio::task::block_in_place(json) } else { json() }
 }
 
 fn empty_event(choice: usize) -> Event {
@@ -237,6 +262,7 @@ mod tests {
             stream,
             include_usage: true,
             token_ids: false,
+            include_reasoning: true,
             reasoning_field,
             names_tool: false,
         };

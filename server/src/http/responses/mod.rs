@@ -14,7 +14,7 @@ use futures_util::stream::{self, StreamExt};
 use super::blocks::Transcript;
 use super::error::ApiError;
 use super::fields::Body;
-use super::options::{positive, read_sampling};
+use super::options::{positive, read_penalties, read_sampling};
 use super::routes::App;
 use crate::generation::Job;
 use reply::Reply;
@@ -31,6 +31,7 @@ pub(super) async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Re
                 id: Some(reply.id.clone()),
                 max_tokens: positive(fields, "max_output_tokens")?,
                 sampling: read_sampling(fields)?,
+                penalties: read_penalties(fields)?,
                 ..request.job(app)?
             };
             let events = app.model()?.start(&job);

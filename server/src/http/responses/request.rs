@@ -8,6 +8,7 @@ use crate::chat::{Chat, Json, Message};
 use crate::http::chat_request::{ChatRequest, ToolChoice};
 use crate::http::error::ApiError;
 use crate::http::fields::{Fields, TextOrList};
+use crate::http::format::ResponseFormat;
 
 /// Marks an `encrypted_content` as ours, which holds the reasoning as it is.
 pub(super) const REASONING_MARK: &str = "laguna-rt:";
@@ -34,6 +35,9 @@ pub(super) fn read_request(fields: &Fields<'_>) -> Result<(ChatRequest, Toolbox)
     let mut request = ChatRequest::new(chat, ToolChoice::read(fields, read_name)?);
     request.parallel_calls = fields.get("parallel_tool_calls")?.unwrap_or(true);
     request.thinking_budget = fields.get("thinking_token_budget")?;
+    if let Some(text) = fields.object("text")? {
+        request.format = ResponseFormat::read(&text, "format", false)?;
+    }
     Ok((request, toolbox))
 }
 
@@ -54,12 +58,6 @@ fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
     }
     if fields.get::<usize>("top_logprobs")?.is_some_and(|count| count > 0) {
         return refuse("top_logprobs", "Leave it out.");
-    }
-    if let Some(text) = fields.object("text")?
-        && let Some(format) = text.object("format")?
-        && format.require::<String>("type")? != "text"
-    {
-        return refuse("text.format", "Leave it out, or give it the type `text`.");
     }
     Ok(())
 }
