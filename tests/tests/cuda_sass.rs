@@ -158,3 +158,22 @@ fn large_matmuls_and_attention_give_every_multiprocessor_a_block() {
         }
     }
 }
+
+/// GGUF files stack matrices of different types, and such a kernel holds a loop for each.
+#[test]
+fn mixed_formats_compile_without_spills() {
+    let format = |module: &str| match module.rsplit('.').next() {
+        _ if module.contains("shared_expert") => Some(Format::Q8_0),
+        Some("v_proj" | "down_proj") => Some(Format::Q6_K),
+        Some("g_proj") => Some(Format::Float(Float::F16)),
+        _ => Some(Format::Q4_K),
+    };
+    let all = kernels(plans(&RTX_3090, ("xs-2.1", None), format, |options| options));
+    let mixed = all.filter(|kernel| {
+        let Kernel::Matmul(matmul) = kernel else { return false };
+        let parts = &matmul.weights.parts;
+        parts.iter().any(|part| part.format != parts[0].format)
+            && (exhaustive() || matmul.tile_rows == 16)
+    });
+    check_machine_code(&RTX_3090, mixed, 2);
+}

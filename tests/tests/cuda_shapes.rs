@@ -103,8 +103,8 @@ fn attention_with_the_widest_heads_and_a_group_of_several_blocks() {
 
 #[test]
 fn the_real_dimensions() {
-    // The others take minutes on the emulator, or gigabytes.
-    let count = if exhaustive() { 3 } else { 1 };
+    // The others take minutes on the emulator, and the last takes gigabytes.
+    let count = if exhaustive() { check::real_cases().len() - 1 } else { 1 };
     on_emulator(&[], || {
         for case in check::real_cases().iter().take(count) {
             assert_agree(Setup::CUDA, case);

@@ -131,11 +131,18 @@ pub fn real_cases() -> Vec<Case> {
         Case { cache_element: CacheElement::F32, ..verify }.with_experts_in(int(4, 32, true)),
         Case::new("XS 2.1 INT4, prefill", xs(), Family::Prefill, Some(500..540))
             .with_experts_in(int(4, 128, false)),
-        Case { checks: is_expert_matmul, ..largest },
         Case { format: Box::new(q4_k_m), checks: reads_weights, ..gguf },
         Case { checks: is_expert_matmul, ..fp4 }.with_experts_in(Format::NVFP4),
-        Case { cache_element: CacheElement::Int8, ..fp8 }
-            .with_experts_in(Format::fp8(128, Float::Bf16)),
+        Case {
+            cache_element: CacheElement::Int8,
+            checks: |kernel| {
+                is_expert_matmul(kernel)
+                    || matches!(kernel, Kernel::Spans(_) | Kernel::Attention(_))
+            },
+            ..fp8
+        }
+        .with_experts_in(Format::fp8(128, Float::Bf16)),
+        Case { checks: is_expert_matmul, ..largest },
     ]
 }
 
