@@ -8,15 +8,12 @@
 mod kernels;
 mod matmul;
 mod parameters;
-
-use std::collections::HashMap;
+pub mod templates;
 
 use laguna_compiler::Tiling;
 use laguna_compiler::plan::{Access, BufferId, Kernel};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, UndefinedBehavior};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
+use templates::Templates;
 
 macro_rules! templates {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("wgsl/", $name, ".wgsl")))),*] };
@@ -43,20 +40,13 @@ pub struct Shader {
 
 /// Makes shaders for one device, each once.
 pub struct Emitter {
-    templates: Environment<'static>,
+    templates: Templates<Shader>,
     tiling: Tiling,
-    shaders: Vec<Shader>,
-    /// By template and parameters.
-    known: HashMap<(&'static str, String), usize>,
 }
 
 impl Emitter {
     pub fn new(tiling: Tiling) -> Self {
-        let mut templates = Environment::new();
-        let syntax = SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build();
-        templates.set_syntax(syntax.expect("the delimiters are the default ones"));
-        templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-        for (name, source) in templates![
+        let templates = Templates::new(&templates![
             "attention",
             "embed",
             "epilogue",
@@ -75,25 +65,15 @@ impl Emitter {
             "slice_max",
             "sortable",
             "spans"
-        ] {
-            templates.add_template(name, source).unwrap_or_else(|error| panic!("{error:#}"));
-        }
-        for (name, value) in parameters::step_layout() {
-            templates.add_global(name, Serde(value));
-        }
-        Self { templates, tiling, shaders: Vec::new(), known: HashMap::new() }
+        ]);
+        Self { templates, tiling }
     }
 
     pub fn emit(&mut self, kernel: &Kernel) -> Dispatch {
         let specialised = kernels::specialise(kernel, &self.tiling);
-        let (name, values) = (specialised.template, specialised.values);
-        let shader = *self.known.entry((name, values.to_string())).or_insert_with(|| {
-            let template = self.templates.get_template(name);
-            let source = template.and_then(|template| template.render(Serde(&values)));
-            self.shaders
-                .push(Shader { name, source: source.unwrap_or_else(|error| panic!("{error:#}")) });
-            self.shaders.len() - 1
-        });
+        let name = specialised.template;
+        let shader =
+            self.templates.render(name, &specialised.values, |source| Shader { name, source });
         Dispatch {
             shader,
             bindings: specialised.bindings,
@@ -104,7 +84,7 @@ impl Emitter {
 
     /// The shaders so far, in the order of their first use.
     pub fn shaders(&self) -> &[Shader] {
-        &self.shaders
+        self.templates.rendered()
     }
 }
 

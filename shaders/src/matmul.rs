@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use laguna_compiler::Tiling;
-use laguna_compiler::format::{COLUMN_ALIGNMENT, Codes, Field, Format, Quantised};
+use laguna_compiler::format::{COLUMN_ALIGNMENT, Codes, Format, Quantised};
 use laguna_compiler::plan::Access::{Read, Write};
 use laguna_compiler::plan::{Embed, Family, Matmul, TileSource, Weights};
 use serde_json::{Value, json};
 
 use crate::parameters::{Binder, F32, F32X4, Specialised, U32, U32X4};
+use crate::templates;
 
 /// The prefill template is written for 16 x 8 threads and 64 rows of weights.
 const PREFILL_THREADS: u32 = 128;
@@ -125,16 +126,7 @@ fn source(name: String, format: Format, columns: u32) -> Value {
 }
 
 fn describe(quantised: Quantised) -> Value {
-    let field = |field: Field| json!({ "bits": field.bits, "columns": field.columns, "straddles": field.straddles() });
-    let mut values = json!({
-        "planes": quantised.planes(),
-        "zero": quantised.zero(),
-        "minimums": quantised.has_minimums(),
-        "scale": field(quantised.scale_field()),
-        "extra": quantised.extra_field().map(field),
-        "codes": quantised.codes.kind(),
-        "scales": quantised.scales.kind(),
-    });
+    let mut values = templates::describe(quantised);
     if let Codes::Table(codebook) = quantised.codes {
         // The levels become codes of 8 bits, four to a word.
         let (levels, step) = codebook.levels();

@@ -1,12 +1,9 @@
 //! The values that templates are rendered with, and the bindings that those values name.
 
-use std::mem::offset_of;
-
 use laguna_compiler::format::CacheElement;
 use laguna_compiler::plan::{
     Access, Binary, BufferId, CacheView, Epilogue, Expr, Groups, Norm, Rows, Unary, View,
 };
-use laguna_compiler::step::{Header, Output, PAGE, Row, Tile};
 use serde_json::{Value, json};
 
 /// The type of a binding's elements.
@@ -15,28 +12,6 @@ pub(crate) const F32: Element = "f32";
 pub(crate) const U32: Element = "u32";
 pub(crate) const F32X4: Element = "vec4<f32>";
 pub(crate) const U32X4: Element = "vec4<u32>";
-
-/// For each record of the step buffer, its length and its fields' offsets, in words.
-pub(crate) fn step_layout() -> [(&'static str, Value); 5] {
-    macro_rules! record {
-        ($record:ty: $($field:ident),*) => {
-            json!({ "words": size_of::<$record>() / 4, $(stringify!($field): offset_of!($record, $field) / 4),* })
-        };
-    }
-    [
-        (
-            "header",
-            record!(Header: rows, outputs, tiles, rows_at, tiles_at, outputs_at, rope_at, rope_stride),
-        ),
-        ("row", record!(Row: token, position, pages)),
-        ("tile", record!(Tile: first_row, rows, position, table_at)),
-        (
-            "output",
-            record!(Output: row, temperature, top_k, top_p, min_p, noise_key, mask_at, edits, own_edits, repetition, scores, scored),
-        ),
-        ("page", json!(PAGE)),
-    ]
-}
 
 /// A template with all that it needs.
 pub(crate) struct Specialised {

@@ -76,29 +76,6 @@ pub enum Scales {
     },
 }
 
-impl Codes {
-    /// How the kernels' templates name the variant.
-    pub fn kind(self) -> &'static str {
-        match self {
-            Self::Int => "integer",
-            Self::ZeroPoints => "zero_points",
-            Self::Table(_) => "table",
-            Self::E4m3 => "e4m3",
-        }
-    }
-}
-
-impl Scales {
-    /// How the kernels' templates name the variant, or the type of float.
-    pub fn kind(self) -> &'static str {
-        match self {
-            Self::Float(float) => float.name(),
-            Self::E4m3 => "e4m3",
-            Self::Int { .. } => "integer",
-        }
-    }
-}
-
 impl Codebook {
     /// The entries, as multiples of a step. They are all exact in bf16.
     pub fn levels(self) -> ([i8; 16], f32) {

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use laguna_compiler::format::{
-    COLUMN_ALIGNMENT, Codes, Field, Float, Format, Quantised, RowLayout,
-};
+use laguna_compiler::format::{COLUMN_ALIGNMENT, Codes, Float, Format, Quantised, RowLayout};
 use laguna_compiler::plan::{BufferId, Embed, Family, Matmul, TileSource, View, Weights};
+use laguna_shaders::templates;
 use serde_json::{Value, json};
 
 use super::parameters::{Geometry, Parameters, Specialised};
@@ -195,18 +194,8 @@ fn describe(format: Format) -> Value {
         Format::Float(float) => return json!({ "float": float.name(), "bits": format.bits() }),
         Format::Quantised(quantised) => quantised,
     };
-    let field = |field: Field| json!({ "bits": field.bits, "columns": field.columns });
-    let mut values = json!({
-        "planes": quantised.planes(),
-        "codes": quantised.codes.kind(),
-        "scales": quantised.scales.kind(),
-        "zero": quantised.zero(),
-        "minimums": quantised.has_minimums(),
-        "scale": field(quantised.scale_field()),
-        "extra": quantised.extra_field().map(field),
-        "straddles": quantised.scale_field().straddles(),
-        "side_words": side_words(quantised),
-    });
+    let mut values = templates::describe(quantised);
+    values["side_words"] = side_words(quantised).into();
     if let Codes::Table(codebook) = quantised.codes {
         // The low bytes of the entries in bf16, and then the high ones, four to a word.
         let (levels, step) = codebook.levels();

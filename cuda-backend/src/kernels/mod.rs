@@ -9,13 +9,9 @@ mod parameters;
 mod rowwise;
 mod selection;
 
-use std::collections::HashMap;
-
 use laguna_compiler::plan::{BufferId, Kernel};
 use laguna_compiler::{Target, Tiling};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, UndefinedBehavior};
+use laguna_shaders::templates::Templates;
 use parameters::{Geometry, Specialised};
 
 const WARP: u32 = 32;
@@ -77,20 +73,13 @@ pub struct Dispatch {
 
 /// Makes sources for one kind of card, each once.
 pub struct Emitter {
-    templates: Environment<'static>,
+    templates: Templates<Source>,
     card: Card,
-    sources: Vec<Source>,
-    /// By template and parameters.
-    known: HashMap<(&'static str, String), usize>,
 }
 
 impl Emitter {
     pub fn new(card: &Card) -> Self {
-        let mut templates = Environment::new();
-        let syntax = SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build();
-        templates.set_syntax(syntax.expect("the delimiters are the default ones"));
-        templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-        for (name, source) in templates![
+        let templates = Templates::new(&templates![
             "attention",
             "embed",
             "formats",
@@ -108,13 +97,8 @@ impl Emitter {
             "slice_max",
             "spans",
             "weight_stream"
-        ] {
-            templates.add_template(name, source).unwrap_or_else(|error| panic!("{error:#}"));
-        }
-        for (name, value) in parameters::step_layout() {
-            templates.add_global(name, Serde(value));
-        }
-        Self { templates, card: *card, sources: Vec::new(), known: HashMap::new() }
+        ]);
+        Self { templates, card: *card }
     }
 
     /// `kernel` is any but an exchange, which is the device's own work.
@@ -132,19 +116,15 @@ impl Emitter {
             Kernel::Score(kernel) => selection::score(kernel),
             Kernel::Exchange(_) => unreachable!("an exchange has no source"),
         };
-        let source = *self.known.entry((name, values.to_string())).or_insert_with(|| {
-            let template = self.templates.get_template(name);
-            let text = template.and_then(|template| template.render(Serde(&values)));
-            let text = text.unwrap_or_else(|error| panic!("{error:#}"));
-            self.sources.push(Source { name, text: format!("{PTX}\n{text}") });
-            self.sources.len() - 1
-        });
+        let source = self
+            .templates
+            .render(name, &values, |text| Source { name, text: format!("{PTX}\n{text}") });
         let Geometry { grid, threads, shared_bytes } = geometry;
         Dispatch { source, grid, threads, shared_bytes, arguments }
     }
 
     /// The sources so far, in the order of their first use.
     pub fn sources(&self) -> &[Source] {
-        &self.sources
+        self.templates.rendered()
     }
 }

@@ -5,29 +5,10 @@ use std::mem::offset_of;
 use laguna_compiler::plan::{
     Access, Binary, BufferId, CacheView, Epilogue, Expr, Norm, Rows, Unary, View,
 };
-use laguna_compiler::step::{Header, Output, PAGE, Row, Tile};
-use serde_json::{Value, json};
+use laguna_compiler::step::Header;
+use serde_json::Value;
 
 use super::Argument;
-
-/// For each record of the step buffer, its length and its fields' offsets, in words.
-pub(super) fn step_layout() -> [(&'static str, Value); 5] {
-    macro_rules! record {
-        ($record:ty: $($field:ident),*) => {
-            json!({ "words": size_of::<$record>() / 4, $(stringify!($field): offset_of!($record, $field) / 4),* })
-        };
-    }
-    [
-        ("header", record!(Header: tiles, rows_at, tiles_at, outputs_at, rope_at, rope_stride)),
-        ("row", record!(Row: token, position, pages)),
-        ("tile", record!(Tile: first_row, rows, position, table_at)),
-        (
-            "output",
-            record!(Output: row, temperature, top_k, top_p, min_p, noise_key, mask_at, edits, own_edits, repetition, scores, scored),
-        ),
-        ("page", json!(PAGE)),
-    ]
-}
 
 /// The grid, the threads of a block, and its dynamic shared memory.
 pub(super) struct Geometry {

@@ -96,7 +96,7 @@ struct Description{{ loop.index0 }} : Plain {
     static constexpr Numbers NUMBERS = Numbers::{{ format.scales }};
     static constexpr unsigned LOW_BITS = {{ format.planes[0] }}, HIGH_BITS = {{ format.planes[1] }}, ZERO = {{ format.zero }};
     static constexpr unsigned GROUP = {{ format.scale.columns }}, SCALE_BITS = {{ format.scale.bits }}, SIDE_WORDS = {{ format.side_words }};
-    static constexpr bool MINIMUMS = {{ "true" if format.minimums else "false" }}, STRADDLES = {{ "true" if format.straddles else "false" }};
+    static constexpr bool MINIMUMS = {{ "true" if format.minimums else "false" }}, STRADDLES = {{ "true" if format.scale.straddles else "false" }};
 {% if format.extra %}
     static constexpr unsigned EXTRA_COLUMNS = {{ format.extra.columns }}, EXTRA_BITS = {{ format.extra.bits }};
 {% endif %}
