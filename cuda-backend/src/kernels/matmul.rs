@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use laguna_compiler::format::{COLUMN_ALIGNMENT, Codes, Float, Format, Quantised, RowLayout};
+use laguna_compiler::format::{
+    COLUMN_ALIGNMENT, Codes, Float, Format, Quantised, RowLayout, Scales,
+};
 use laguna_compiler::plan::{BufferId, Embed, Family, Matmul, TileSource, View, Weights};
 use laguna_shaders::templates;
 use serde_json::{Value, json};
@@ -64,6 +66,7 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
     };
     let values = json!({
         "formats": formats.iter().map(with_ring).collect::<Vec<_>>(),
+        "resident_blocks": resident_blocks(&formats),
         "parts": parts,
         "warps": WARPS,
         "warp_tiles": shape.warp_tiles,
@@ -113,6 +116,13 @@ fn tiles(parameters: &mut Parameters, matmul: &Matmul) -> u32 {
         ("tile_rows", matmul.tile_rows),
     ]);
     tiles
+}
+
+/// The blocks of the decode kernel that an SM's registers must hold. Two levels of scale would spill
+/// at three, and their rings leave room for only two on sm_86 anyway.
+fn resident_blocks(formats: &[Format]) -> u32 {
+    let two_levels = |format: &Format| matches!(format, Format::Quantised(quantised) if !matches!(quantised.scales, Scales::Float(_)));
+    if formats.iter().any(two_levels) { 2 } else { 3 }
 }
 
 /// How a block's warps share its work.

@@ -51,7 +51,7 @@ __device__ __forceinline__ void accumulate(Sums& sums, float (&squares)[TOKEN_TI
     copy_wait<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * WARP, 3) matmul_decode({{ parameters }}) {
+extern "C" __global__ void __launch_bounds__(WARPS * WARP, {{ resident_blocks }}) matmul_decode({{ parameters }}) {
 {{ locals }}
 {% include "matmul_work" %}
 
