@@ -11,6 +11,8 @@ mod plan;
 mod run;
 mod sampling;
 mod serve;
+#[cfg(feature = "viewer")]
+mod view;
 
 use std::io::{ErrorKind, IsTerminal, stderr};
 use std::process::ExitCode;
@@ -32,6 +34,9 @@ enum Command {
     Serve(serve::Args),
     /// Answer one prompt, or chat in the terminal
     Run(run::Args),
+    /// Watch drafts and experts: of a model, a live server or a recording
+    #[cfg(feature = "viewer")]
+    View(view::Args),
     /// Write the logits and experts for a list of token ids, to compare with another engine
     Dump(dump::Args),
     /// Show what a step launches and reads, and what fits on a rig, without reading weights
@@ -54,6 +59,8 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Serve(args) => serve::main(args),
         Command::Run(args) => run::main(args),
+        #[cfg(feature = "viewer")]
+        Command::View(args) => view::main(args),
         Command::Dump(args) => dump::main(args),
         Command::Plan(args) => plan::main(args),
         Command::Inspect(args) => inspect::main(args),

@@ -31,7 +31,7 @@ pub(crate) struct Args {
     /// The port to listen on. 0 takes a free one, which is logged.
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// The key that requests under /v1 must present
+    /// The key that requests under /v1, and for /trace, must present
     #[arg(long, value_name = "KEY", env = "LAGUNA_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// What clients may call the model; replies use the first [default: MODEL]
@@ -61,6 +61,12 @@ pub(crate) struct Args {
     /// Exit with an error if one step takes longer [default: 300, or more on a slow device]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     step_timeout: Option<Duration>,
+    /// Offer every step at /trace, for `laguna-rt view`. It holds users' text, so without --api-key it is for localhost only
+    #[arg(long)]
+    trace: bool,
+    /// Record every step, users' text included, for `laguna-rt view FILE`
+    #[arg(long, value_name = "FILE")]
+    trace_file: Option<PathBuf>,
     /// Fail unless the checkpoint's `quant_method` is this. It converts nothing.
     #[arg(long, value_name = "METHOD", hide_short_help = true)]
     quantization: Option<String>,
@@ -91,6 +97,8 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     options.max_queued_requests = args.max_queued_requests;
     options.shutdown_timeout = args.shutdown_timeout.unwrap_or(options.shutdown_timeout);
     options.step_timeout = args.step_timeout;
+    options.trace = args.trace;
+    options.trace_file = args.trace_file;
     let server = Server::bind(&args.host, args.port)?;
     if let Some(method) = &args.quantization {
         check_quantization(&args.engine.files()?, method)?;

@@ -12,6 +12,8 @@ mod operations;
 mod server_process;
 #[path = "serve/shaping.rs"]
 mod shaping;
+#[path = "serve/trace.rs"]
+mod trace;
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};

@@ -46,9 +46,10 @@ impl Conversation {
 
         let (ready, loaded) = mpsc::channel();
         let metrics = Arc::new(Metrics::new(source.name()));
-        let mut worker = Worker::spawn(source, Overrides::default(), metrics, move |model| {
-            _ = ready.send(model)
-        })?;
+        let mut worker =
+            Worker::spawn(source, Overrides::default(), metrics, None, move |model| {
+                _ = ready.send(model)
+            })?;
         let Ok(model) = loaded.recv() else {
             return Err(pollster::block_on(worker.ended()).err().unwrap_or(Error::EngineLost));
         };

@@ -17,6 +17,7 @@ mod model;
 mod pairing;
 mod parser;
 mod queue;
+mod recorder;
 mod sampling;
 #[cfg(test)]
 mod test_data;

@@ -16,6 +16,7 @@ use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::pairing::{self, Trial};
 use crate::queue::{Place, Queue};
+use crate::recorder::{self, Recorder, Tap};
 use crate::text::{Overrides, TextModel};
 use crate::watchdog::Watchdog;
 use crate::{Error, ModelSource};
@@ -98,6 +99,7 @@ impl Worker {
         source: impl ModelSource,
         overrides: Overrides,
         metrics: Arc<Metrics>,
+        recorder: Option<Arc<Recorder>>,
         on_ready: impl FnOnce(Model) + Send + 'static,
     ) -> Result<Self, Error> {
         let (commands, inbox) = mpsc::channel();
@@ -115,9 +117,11 @@ impl Worker {
             if text.has_markup && limits.draft_width == 0 {
                 tracing::info!("{}", pairing::hint(source.name()));
             }
+            let header = || recorder::header(&engine, &text, source.name());
+            let tap = recorder.map(|recorder| recorder.start(header())).transpose()?;
             on_ready(Model::new(text, limits, metrics.clone(), intake));
             let (sequences, trial) = (HashMap::new(), Trial::default());
-            Driver { engine, metrics, watchdog: watched, trial, sequences }.run(&inbox)
+            Driver { engine, tap, metrics, watchdog: watched, trial, sequences }.run(&inbox)
         };
         thread::Builder::new()
             .name("engine".to_owned())
@@ -166,6 +170,7 @@ struct Sequence {
 
 struct Driver {
     engine: Engine,
+    tap: Option<Tap>,
     metrics: Arc<Metrics>,
     watchdog: Arc<Watchdog>,
     trial: Trial,
@@ -208,6 +213,7 @@ impl Driver {
 
     fn step(&mut self) -> Result<(), Error> {
         let started = Instant::now();
+        self.tap.iter_mut().for_each(|tap| tap.before_step(&mut self.engine));
         let step = self.watchdog.watch(|| pollster::block_on(self.engine.step()));
         let updates = step.map_err(|error| {
             for sequence in self.sequences.values() {
@@ -215,6 +221,7 @@ impl Driver {
             }
             Error::Device(error.into())
         })?;
+        self.tap.iter().for_each(|tap| tap.after_step(&mut self.engine));
         // The metrics go first, so that a client that has its answer also finds it counted.
         self.metrics.record_load(self.engine.load());
         for id in self.engine.running().chain(updates.iter().map(|update| update.id)) {

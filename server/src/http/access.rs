@@ -38,13 +38,11 @@ fn check(app: &App, request: &Request) -> Result<(), ApiError> {
         let message = "Requests from this web page are refused; see --allowed-origins.";
         return Err(ApiError::new(StatusCode::FORBIDDEN, message));
     }
-    // The key guards `/v1` alone, as in vLLM: routers and monitors call the rest without one.
+    // Routers and monitors call the rest without a key, as in vLLM.
+    let path = request.uri().path();
+    let is_guarded = path.starts_with("/v1/") || path == "/trace";
     match &app.options.api_key {
-        Some(key)
-            if request.uri().path().starts_with("/v1/") && !has_key(request.headers(), key) =>
-        {
-            Err(ApiError::wrong_key())
-        }
+        Some(key) if is_guarded && !has_key(request.headers(), key) => Err(ApiError::wrong_key()),
         _ => Ok(()),
     }
 }

@@ -14,6 +14,7 @@ mod responses;
 mod routes;
 mod server_options;
 mod signals;
+mod trace;
 mod utilities;
 
 use std::io;
@@ -61,6 +62,11 @@ impl Server {
         }
     }
 
+    /// Where it listens.
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
     /// Loads the model, answering 503 meanwhile, and serves it. Blocks until Ctrl-C, or until the
     /// running requests have ended after SIGTERM. A model that does not load, and a device that fails
     /// or hangs, are errors.
@@ -80,18 +86,20 @@ impl Server {
     async fn serve(self, source: impl ModelSource, options: ServerOptions) -> Result<(), Error> {
         let overrides = options.overrides()?;
         let mut signals = Signals::take_over()?;
-        let address = self.listener.local_addr()?;
+        let address = self.address()?;
         self.listener.set_nonblocking(true)?;
         // Without this, a token's small packet would wait for the last one's acknowledgement.
         let listener = tokio::net::TcpListener::from_std(self.listener)?
             .tap_io(|connection| _ = connection.set_nodelay(true));
         tracing::info!("listening on http://{address}");
 
-        let app = Arc::new(App::new(source.name(), options));
+        let app = Arc::new(App::new(source.name(), options)?);
         let mut worker = load_into(app.clone(), source, overrides, address)?;
         let (stop_accepting, stopped) = oneshot::channel::<()>();
-        let connections = axum::serve(listener, routes::router(app.clone()))
-            .with_graceful_shutdown(async { _ = stopped.await });
+        let router =
+            routes::router(app.clone()).into_make_service_with_connect_info::<SocketAddr>();
+        let connections =
+            axum::serve(listener, router).with_graceful_shutdown(async { _ = stopped.await });
         let mut connections = tokio::spawn(connections.into_future());
 
         let mut stop_accepting = Some(stop_accepting);
@@ -100,6 +108,7 @@ impl Server {
             if signals.next().await == Signal::Terminate {
                 tracing::info!("draining: running requests have {shutdown_timeout:?} to end");
                 stop_accepting = None;
+                app.is_closing.send_replace(true);
                 tokio::select! {
                     _ = tokio::time::timeout(shutdown_timeout, &mut connections) => {}
                     _ = signals.next() => {}
@@ -112,6 +121,7 @@ impl Server {
             () = serve_until_told => Ok(()),
         };
         drop(stop_accepting);
+        app.is_closing.send_replace(true);
         worker.stop();
         let wind_down = async {
             // Loading cannot be interrupted, and nothing depends on it yet.
@@ -133,7 +143,7 @@ fn load_into(
     overrides: Overrides,
     address: SocketAddr,
 ) -> Result<Worker, Error> {
-    Worker::spawn(source, overrides, app.metrics.clone(), move |model| {
+    Worker::spawn(source, overrides, app.metrics.clone(), app.recorder.clone(), move |model| {
         let context = model.limits.max_model_len;
         app.set_model(model);
         tracing::info!("ready: {} at http://{address}/v1, with a context of {context}", app.name());
@@ -175,7 +185,7 @@ mod tests {
     #[test]
     fn a_loading_server_answers_503_and_ends_with_the_loaders_error() {
         let server = Server::bind("127.0.0.1", 0).unwrap();
-        let address = server.listener.local_addr().unwrap();
+        let address = server.address().unwrap();
         let (keep_loading, loading) = mpsc::channel();
         let serving =
             std::thread::spawn(move || server.run(SlowFailure(loading), ServerOptions::default()));

@@ -9,13 +9,16 @@ use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
 use super::error::ApiError;
 use super::fields::Fields;
 use super::limits::MAX_BODY_BYTES;
-use super::{ServerOptions, access, anthropic, openai, responses, utilities};
+use super::{ServerOptions, access, anthropic, openai, responses, trace, utilities};
+use crate::Error;
 use crate::metrics::Metrics;
 use crate::model::Model;
+use crate::recorder::Recorder;
 
 pub(super) struct App {
     /// The model as it was named for loading.
@@ -26,23 +29,32 @@ pub(super) struct App {
     /// When the server started, in seconds since 1970.
     pub(super) started: i64,
     pub(super) metrics: Arc<Metrics>,
+    /// Present with a trace of either kind.
+    pub(super) recorder: Option<Arc<Recorder>>,
+    /// Turns true when the server takes no more connections.
+    pub(super) is_closing: watch::Sender<bool>,
     model: OnceLock<Model>,
 }
 
 impl App {
-    pub(super) fn new(root: &str, options: ServerOptions) -> Self {
+    pub(super) fn new(root: &str, options: ServerOptions) -> Result<Self, Error> {
         let names = match &options.model_names[..] {
             [] => vec![root.to_owned()],
             names => names.to_vec(),
         };
-        Self {
+        let file = options.trace_file.as_deref();
+        let recorder =
+            (options.trace || file.is_some()).then(|| Recorder::new(file)).transpose()?;
+        Ok(Self {
             root: root.to_owned(),
+            recorder,
+            is_closing: watch::Sender::new(false),
             started: jiff::Timestamp::now().as_second(),
             metrics: Arc::new(Metrics::new(&names[0])),
             model: OnceLock::new(),
             names,
             options,
-        }
+        })
     }
 
     /// The name in replies and metrics.
@@ -108,6 +120,7 @@ pub(super) fn router(app: Arc<App>) -> Router {
         .route("/version", get(version))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
+        .route("/trace", get(trace::follow))
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))

@@ -14,7 +14,7 @@ use crate::{Error, SamplingOptions};
 pub struct ServerOptions {
     /// What clients may call the model; replies use the first. Empty means the source's name.
     pub model_names: Vec<String>,
-    /// What requests under `/v1` must present.
+    /// What requests under `/v1`, and for `/trace`, must present.
     pub api_key: Option<String>,
     /// A Jinja file to use in place of the checkpoint's chat template.
     pub chat_template: Option<PathBuf>,
@@ -34,6 +34,10 @@ pub struct ServerOptions {
     pub shutdown_timeout: Duration,
     /// A step that takes longer ends the server. `None` is 5 minutes, or more on a slow device.
     pub step_timeout: Option<Duration>,
+    /// Whether `/trace` streams every step, users' text included. Without a key it is for localhost.
+    pub trace: bool,
+    /// A file to record every step in, replacing what it held.
+    pub trace_file: Option<PathBuf>,
 }
 
 impl Default for ServerOptions {
@@ -50,6 +54,8 @@ impl Default for ServerOptions {
             max_queued_requests: NonZero::new(1024).expect("it is not 0"),
             shutdown_timeout: Duration::from_secs(30),
             step_timeout: None,
+            trace: false,
+            trace_file: None,
         }
     }
 }

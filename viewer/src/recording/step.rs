@@ -1,0 +1,222 @@
+//! One step, checked and made compact.
+
+use std::ops::Range;
+
+use laguna_runtime::trace::{self, Model, Pass, Phases, Routes, Sequence, Stage};
+
+use super::{Kind, Mark, Sums};
+
+/// The shape of the routing. It is empty for a dense model.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Grid {
+    /// Sparse ones only.
+    pub(crate) layers: usize,
+    pub(crate) experts: usize,
+    /// Experts that one layer sends one row to.
+    pub(crate) top_k: usize,
+}
+
+impl Grid {
+    /// Twenty times Laguna S's. A header that claims more is not believed.
+    const MOST_CELLS: usize = 1 << 18;
+
+    pub(super) fn of(model: &Model) -> Self {
+        let (experts, top_k) = (model.experts as usize, model.experts_per_token as usize);
+        let layers = model.sparse_layers.len();
+        let is_sound = (1..=Self::MOST_CELLS).contains(&layers.saturating_mul(experts))
+            && (1..=experts).contains(&top_k);
+        if is_sound { Self { layers, experts, top_k } } else { Self::default() }
+    }
+
+    pub(crate) fn cells(self) -> usize {
+        self.layers * self.experts
+    }
+}
+
+/// The experts of a sequence's last rows, as `[row, layer, slot]`, in three bytes each.
+#[derive(Default)]
+pub(crate) struct Routing {
+    pub(crate) rows: usize,
+    grid: Grid,
+    experts: Box<[u16]>,
+    /// In 255ths of `heaviest`.
+    weights: Box<[u8]>,
+    heaviest: f32,
+}
+
+impl Routing {
+    /// `None` unless the routes fit the grid.
+    fn new(layers: &[Routes], grid: Grid) -> Option<Self> {
+        let rows = layers.first()?.experts.len().checked_div(grid.top_k)?;
+        let fits = |routes: &Routes| {
+            [routes.experts.len(), routes.weights.len()] == [rows * grid.top_k; 2]
+                && routes.experts.iter().all(|&expert| usize::from(expert) < grid.experts)
+        };
+        if layers.len() != grid.layers || !layers.iter().all(fits) {
+            return None;
+        }
+        let heaviest = layers.iter().flat_map(|routes| &routes.weights).fold(0.0, |a, b| b.max(a));
+        let mut experts = Vec::with_capacity(rows * grid.layers * grid.top_k);
+        let mut weights = Vec::with_capacity(experts.capacity());
+        for row in 0..rows {
+            let slots = row * grid.top_k..(row + 1) * grid.top_k;
+            for routes in layers {
+                experts.extend(&routes.experts[slots.clone()]);
+                let shares = routes.weights[slots.clone()].iter().map(|weight| weight / heaviest);
+                weights.extend(shares.map(|share| (share * 255.0 + 0.5) as u8));
+            }
+        }
+        Some(Self { rows, grid, experts: experts.into(), weights: weights.into(), heaviest })
+    }
+
+    /// Calls `visit` with the cell, `layer * experts + expert`, of each pick of these rows.
+    pub(crate) fn visit(&self, rows: Range<usize>, mut visit: impl FnMut(usize)) {
+        let Grid { layers, experts, top_k } = self.grid;
+        for row in rows {
+            let picks = &self.experts[row * layers * top_k..][..layers * top_k];
+            for (layer, picks) in picks.chunks(top_k).enumerate() {
+                picks.iter().for_each(|&expert| visit(layer * experts + usize::from(expert)));
+            }
+        }
+    }
+
+    /// A row's experts in one layer, with their weights.
+    pub(crate) fn picks(&self, row: usize, layer: usize) -> impl Iterator<Item = (usize, f32)> {
+        let first = (row * self.grid.layers + layer) * self.grid.top_k;
+        (first..first + self.grid.top_k).map(|slot| {
+            let weight = f32::from(self.weights[slot]) / 255.0 * self.heaviest;
+            (usize::from(self.experts[slot]), weight)
+        })
+    }
+}
+
+/// One request's share of a step.
+pub(crate) struct Part {
+    /// Without its history and routes, and with counts that its lists bear out.
+    pub(crate) event: Sequence,
+    /// Of the text where the step began.
+    pub(crate) kind: Kind,
+    pub(crate) routing: Routing,
+}
+
+impl Part {
+    pub(super) fn new(mut event: Sequence, kind: Kind, grid: Grid) -> Self {
+        let routing = Routing::new(&std::mem::take(&mut event.routes), grid).unwrap_or_default();
+        let mut part = Self { event, kind, routing };
+        part.event.emitted = part.event.emitted.min(part.event.choices.len() as u32);
+        part.event.accepted =
+            part.event.accepted.min(part.event.emitted.min(part.verified() as u32));
+        part
+    }
+
+    /// Drafts that the target checked.
+    pub(crate) fn verified(&self) -> usize {
+        self.event.choices.len().saturating_sub(1).min(self.event.drafts.len())
+    }
+
+    /// How a choice came to be in the text. `None` if it is not.
+    pub(crate) fn mark(&self, column: usize) -> Option<Mark> {
+        if column >= self.event.emitted as usize {
+            None
+        } else if column < self.event.accepted as usize {
+            Some(Mark::Accepted)
+        } else if column < self.verified() {
+            Some(Mark::Correction)
+        } else {
+            Some(Mark::Plain)
+        }
+    }
+
+    /// The row of the routing that drew a choice.
+    pub(crate) fn row_of(&self, column: usize) -> Option<usize> {
+        let row = (self.routing.rows + column).checked_sub(self.event.choices.len());
+        row.filter(|&row| row < self.routing.rows)
+    }
+
+    /// The rows of the routing that the text needed. The later ones followed a refused draft.
+    pub(crate) fn needed_rows(&self) -> usize {
+        self.routing.rows.saturating_sub(self.event.choices.len() - self.event.emitted as usize)
+    }
+
+    fn bytes(&self) -> usize {
+        fn of<T>(list: &Vec<T>) -> usize {
+            list.capacity() * size_of::<T>()
+        }
+        let Sequence { drafts, choices, width, .. } = &self.event;
+        let candidates = width.as_ref().map_or(0, |width| of(&width.candidates));
+        size_of::<Self>() + of(drafts) + of(choices) + candidates + 3 * self.routing.experts.len()
+    }
+}
+
+/// What one step asked of one expert.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Use {
+    pub(crate) rows: u32,
+    /// Whether any of those rows was needed.
+    pub(crate) is_needed: bool,
+}
+
+pub(crate) struct Step {
+    /// Its place in the recording.
+    pub(crate) number: usize,
+    /// Its place among the engine's steps.
+    pub(crate) index: u64,
+    pub(crate) stage: Stage,
+    pub(crate) seconds: Phases,
+    pub(crate) passes: Vec<Pass>,
+    pub(crate) parts: Vec<Part>,
+    /// Of all earlier steps.
+    pub(crate) before: Sums,
+    pub(crate) sums: Sums,
+}
+
+impl Step {
+    pub(super) fn new(
+        number: usize,
+        event: trace::Step,
+        parts: Vec<Part>,
+        grid: Grid,
+        before: Sums,
+    ) -> Self {
+        let trace::Step { index, stage, seconds, passes, .. } = event;
+        let sums = Sums::default();
+        let mut step = Self { number, index, stage, seconds, passes, parts, before, sums };
+        if stage == Stage::Decode {
+            step.sums = step.parts.iter().map(Sums::of).fold(sums, |all, one| all + one);
+            step.sums.seconds = seconds.total().into();
+            if step.parts.iter().any(|part| part.routing.rows > 0) {
+                let uses = step.uses(grid);
+                let per_layer = |count: usize| count as f64 / grid.layers as f64;
+                step.sums.routed_steps = 1.0;
+                step.sums.experts = per_layer(uses.iter().filter(|it| it.rows > 0).count());
+                step.sums.needed_experts = per_layer(uses.iter().filter(|it| it.is_needed).count());
+            }
+        }
+        step
+    }
+
+    pub(crate) fn part(&self, request: u64) -> Option<&Part> {
+        self.parts.iter().find(|part| part.event.request == request)
+    }
+
+    /// For each cell of the grid, over all requests.
+    pub(crate) fn uses(&self, grid: Grid) -> Vec<Use> {
+        let mut uses = vec![Use::default(); grid.cells()];
+        for part in &self.parts {
+            part.routing.visit(0..part.routing.rows, |cell| uses[cell].rows += 1);
+            part.routing.visit(0..part.needed_rows(), |cell| uses[cell].is_needed = true);
+        }
+        uses
+    }
+
+    /// The passes whose launches were timed.
+    pub(crate) fn timed_passes(&self) -> impl Iterator<Item = &Pass> {
+        self.passes.iter().filter(|pass| !pass.launch_seconds.is_empty())
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        let pass = |pass: &Pass| size_of::<Pass>() + 4 * pass.launch_seconds.capacity();
+        let passes: usize = self.passes.iter().map(pass).sum();
+        size_of::<Self>() + passes + self.parts.iter().map(Part::bytes).sum::<usize>()
+    }
+}

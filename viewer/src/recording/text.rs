@@ -1,0 +1,235 @@
+//! A request's text, token by token.
+
+use laguna_runtime::trace::{Ending, History, Piece};
+
+use super::{Part, Sums};
+
+/// An agent's prompt can be a hundred thousand tokens, of which only the end is kept.
+const PROMPT_TOKENS: usize = 512;
+/// A request without a last step counts as cancelled after this many steps without it.
+const ABSENT_STEPS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Reasoning,
+    Content,
+    ToolCall,
+}
+
+impl Kind {
+    pub(crate) const ALL: [Self; 3] = [Self::Reasoning, Self::Content, Self::ToolCall];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Reasoning => "reasoning",
+            Self::Content => "content",
+            Self::ToolCall => "tool call",
+        }
+    }
+
+    /// The kind that follows a text of this kind, which has just had a `>` added.
+    fn after(self, text: &str) -> Self {
+        let exits: &[_] = match self {
+            Self::Reasoning => &[("</think>", Self::Content), ("<assistant>", Self::Content)],
+            Self::Content => &[("<think>", Self::Reasoning), ("<tool_call>", Self::ToolCall)],
+            Self::ToolCall => &[("</tool_call>", Self::Content), ("<assistant>", Self::Content)],
+        };
+        exits.iter().find(|(tag, _)| text.ends_with(tag)).map_or(self, |&(_, next)| next)
+    }
+}
+
+/// How a token came to be in the text.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mark {
+    /// A draft that the target agreed with.
+    Accepted,
+    /// The target's choice in place of a draft.
+    Correction,
+    /// The target's choice where there was no draft.
+    Plain,
+    /// Part of the prompt, or of a step that is not in the trace.
+    Given,
+    /// Stands for tokens that are not known.
+    Gap,
+}
+
+impl Mark {
+    /// Whether a step of the recording brought the token.
+    pub(crate) fn is_traced(self) -> bool {
+        !matches!(self, Self::Given | Self::Gap)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Token {
+    pub(crate) mark: Mark,
+    /// The step that brought it.
+    pub(crate) step: usize,
+    /// Its index among that step's choices.
+    pub(crate) column: usize,
+    /// Where its text ends. A character belongs to the token with its last byte.
+    end: usize,
+}
+
+pub(crate) struct Request {
+    pub(crate) id: u64,
+    pub(crate) tokens: Vec<Token>,
+    pub(crate) first_step: usize,
+    pub(crate) last_step: usize,
+    pub(crate) finish: Option<Ending>,
+    pub(crate) sums: Sums,
+    text: String,
+    /// The start of a character.
+    unfinished: Vec<u8>,
+    kind: Kind,
+    /// The position of the token that is to follow.
+    next_position: usize,
+}
+
+impl Request {
+    pub(super) fn new(id: u64, step: usize) -> Self {
+        Self {
+            id,
+            tokens: Vec::new(),
+            first_step: step,
+            last_step: step,
+            finish: None,
+            sums: Sums::default(),
+            text: String::new(),
+            unfinished: Vec::new(),
+            kind: Kind::Content,
+            next_position: 0,
+        }
+    }
+
+    /// It has no control characters but newlines and tabs.
+    pub(crate) fn text_of(&self, index: usize) -> &str {
+        let start = index.checked_sub(1).map_or(0, |before| self.tokens[before].end);
+        &self.text[start..self.tokens[index].end]
+    }
+
+    /// A few words to know it by: the user's last message if the text shows one, else its start.
+    pub(crate) fn title(&self) -> String {
+        let given = self.tokens.iter().take_while(|it| !it.mark.is_traced());
+        let prompt = &self.text[..given.last().map_or(0, |token| token.end)];
+        let message = prompt.rsplit_once("<user>").and_then(|(_, it)| it.split("</user>").next());
+        let words = message.unwrap_or(&self.text).split_whitespace();
+        words.flat_map(|word| word.chars().chain([' '])).take(80).collect()
+    }
+
+    pub(crate) fn runs_at(&self, step: usize) -> bool {
+        let patience = if self.finish.is_some() { 0 } else { ABSENT_STEPS };
+        (self.first_step..=self.last_step + patience).contains(&step)
+    }
+
+    /// Of the next token.
+    pub(super) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        size_of::<Self>() + self.text.capacity() + self.tokens.capacity() * size_of::<Token>()
+    }
+
+    /// Adds what the history has beyond the tokens that are known.
+    pub(super) fn recall(&mut self, history: &History, step: usize, vocabulary: &[Piece]) {
+        self.skip_to((history.prompt_length as usize).saturating_sub(PROMPT_TOKENS), step);
+        for &id in history.tokens.iter().skip(self.next_position) {
+            self.add(id, Mark::Given, (step, 0), vocabulary);
+        }
+    }
+
+    pub(super) fn extend(&mut self, part: &Part, step: usize, vocabulary: &[Piece]) {
+        let event = &part.event;
+        (self.last_step, self.finish, self.sums) = (step, event.finish, self.sums + Sums::of(part));
+        if event.emitted > 0 {
+            let after_last_choice = event.position as usize + event.rows as usize + 1;
+            self.skip_to(after_last_choice.saturating_sub(event.choices.len()), step);
+        }
+        for (column, choice) in event.choices.iter().enumerate() {
+            let Some(mark) = part.mark(column) else { break };
+            self.add(choice.token, mark, (step, column), vocabulary);
+        }
+    }
+
+    fn skip_to(&mut self, position: usize, step: usize) {
+        if position > self.next_position {
+            self.next_position = position;
+            self.unfinished.clear();
+            self.text += "[…]";
+            self.tokens.push(Token { mark: Mark::Gap, step, column: 0, end: self.text.len() });
+        }
+    }
+
+    fn add(&mut self, id: u32, mark: Mark, (step, column): (usize, usize), vocabulary: &[Piece]) {
+        let mut bytes = std::mem::take(&mut self.unfinished);
+        match vocabulary.get(id as usize) {
+            Some(piece) => bytes.extend(piece.as_bytes()),
+            None => bytes.extend(format!("[{id}]").bytes()),
+        }
+        let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        if str::from_utf8(tail).is_err_and(|error| error.error_len().is_none()) {
+            self.unfinished = bytes.split_off(bytes.len() - tail.len());
+        }
+        for character in String::from_utf8_lossy(&bytes).chars() {
+            // A terminal would obey them.
+            let is_hidden = character.is_control() && !matches!(character, '\n' | '\t');
+            self.text.push(if is_hidden { '¤' } else { character });
+            if character == '>' {
+                self.kind = self.kind.after(&self.text);
+            }
+        }
+        self.tokens.push(Token { mark, step, column, end: self.text.len() });
+        self.next_position += 1;
+    }
+}
+
+/// A token by itself, on one line and with its white space visible.
+pub(crate) fn token_label(id: u32, vocabulary: &[Piece]) -> String {
+    let piece = vocabulary.get(id as usize).map(Piece::as_bytes).filter(|bytes| !bytes.is_empty());
+    let Some(bytes) = piece else { return format!("[{id}]") };
+    let mut label = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            match character {
+                ' ' => label.push('·'),
+                '\n' => label.push('↵'),
+                _ if character.is_control() => label.extend(character.escape_default()),
+                _ => label.push(character),
+            }
+        }
+        label.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02x}")));
+    }
+    label
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The text of each piece, and the kind that follows it.
+    fn follow(pieces: &[&[u8]]) -> (Vec<String>, Vec<Kind>) {
+        let vocabulary: Vec<Piece> = pieces.iter().map(|piece| piece.to_vec().into()).collect();
+        let mut request = Request::new(0, 0);
+        let add = |index| {
+            request.add(index as u32, Mark::Plain, (0, 0), &vocabulary);
+            (request.text_of(index).to_owned(), request.kind())
+        };
+        (0..pieces.len()).map(add).unzip()
+    }
+
+    #[test]
+    fn a_character_belongs_to_the_token_that_ends_it() {
+        let (texts, _) = follow(&[b"a\xe3", b"\x80", b"\x88b", b"\xe3", b"c\xff", b"\x1b[2J\n"]);
+        assert_eq!(texts, ["a", "", "\u{3008}b", "", "\u{fffd}c\u{fffd}", "¤[2J\n"]);
+        assert_eq!(token_label(0, &[b" a\n\xe3".to_vec().into()]), "·a↵\\xe3");
+    }
+
+    #[test]
+    fn tags_change_the_kind_however_they_are_cut() {
+        use Kind::*;
+        let pieces = ["<think>", "<tool_call>", "</th", "ink>Hi", "<tool_call>f", "</tool_call>"];
+        let (_, kinds) = follow(&pieces.map(str::as_bytes));
+        assert_eq!(kinds, [Reasoning, Reasoning, Reasoning, Content, ToolCall, Content]);
+    }
+}

@@ -1,0 +1,161 @@
+use eframe::egui::{Key, Theme};
+use egui_kittest::kittest::Queryable;
+use laguna_runtime::trace::{Event, Header, Model, Reader, Step};
+
+use super::{Window, small_run, viewer_of};
+
+/// The recording that pins the format, whose numbers are small enough to work out by hand.
+fn version_1() -> impl Iterator<Item = Event> {
+    let text = include_bytes!("../../../runtime/src/trace/version-1.jsonl");
+    Reader::new(&text[..]).map(Result::unwrap)
+}
+
+#[test]
+fn each_panel_shows_the_numbers_of_the_trace() {
+    let mut window = Window::open(&viewer_of(version_1()));
+    window.expect("Read 2 tokens of the prompt.");
+    window.click("Next step");
+    for text in [
+        "2 steps missed",
+        "gap token […]",
+        "correction token \u{3008}",
+        "1 of 2 drafts accepted. It broke at draft 2: the target chose “\\x88” over “a”. That was \
+         the drafter's number 3. The request reached its limit.",
+        "width 2, expected to be fastest",
+        "The drafter proposed “a” (id 1) at 50.0%.\nThe target chose “\\x88” (id 4) at 80.0%.",
+        "Position 3: computed, and thrown away.",
+        "125 tokens per second",
+        "2.00 tokens per verify",
+        "50% drafts accepted",
+        "4.00 experts per layer",
+        "Draft 1: 1 of 1 accepted",
+        "Draft 2: 0 of 1 accepted",
+        "1 row: 2.00 of 4 experts",
+        "3 rows: 4.00 of 4 experts",
+    ] {
+        window.expect(text);
+    }
+    window.click("Acceptance");
+    window.expect("reasoning: 2.00 tokens");
+    window.expect("1 of 2 drafts accepted (50%)");
+    window.expect("tool call: none yet");
+    window.click("Time");
+    window.expect("verify: 10.0 ms  (62%)");
+    window.expect("experts ×1: 9.00 ms  (100%)");
+    window.expect("Width 2: 2.40 tokens in 15.0 ms");
+    window.click("Plan");
+    window.expect("experts in layers.1.mlp: norm + linear");
+    window.0.get_by_label("Filter").focus();
+    window.0.get_by_label("Filter").type_text("attention");
+    window.settle();
+    assert!(!window.has("experts in layers.1.mlp"));
+}
+
+#[test]
+fn the_heat_map_tells_a_cells_rows_and_the_selected_tokens_weight() {
+    let mut window = Window::open(&viewer_of(version_1()));
+    window.click("Next step");
+    window.click("Experts");
+    window.expect("read 4.00");
+    window.click("correction token \u{3008}");
+    window.click("All steps");
+    window.expect("an even share of the rows");
+    let map = window.0.get_by_label("Heat map").rect();
+    window.0.hover_at(map.lerp_inside([0.1, 0.5]));
+    window.0.run_steps(80);
+    window.expect(
+        "Layer 1, expert 0\nThis step: 2 rows\nAll steps: 3 rows, 1.20 times an even share\n\
+         Weight for the selected token: 0.50",
+    );
+}
+
+#[test]
+fn the_transport_plays_pauses_steps_and_scrubs() {
+    let mut window = Window::open(&viewer_of(small_run(40)));
+    window.0.run_steps(100);
+    window.click("Pause");
+    let paused = window.cursor();
+    assert!((3..=5).contains(&paused), "three steps a second, but at {paused} after one");
+    window.0.run_steps(50);
+    window.click("Next step");
+    assert_eq!(window.cursor(), paused + 1);
+    for _ in 0..2 {
+        window.0.key_press(Key::ArrowLeft);
+        window.settle();
+    }
+    assert_eq!(window.cursor(), paused - 1);
+    window.scrub_to(20);
+    window.expect("step 21 of 40");
+
+    window.click("Pace");
+    window.click("real time");
+    window.click("Play");
+    window.0.run_steps(40);
+    window.expect("step 40 of 40");
+    window.scrub_to(0);
+    window.click("Newest step");
+    assert_eq!(window.cursor(), 39);
+}
+
+#[test]
+fn a_token_selects_its_step_and_the_picker_its_request() {
+    let viewer = viewer_of(small_run(40));
+    let mut window = Window::open(&viewer);
+    window.click("Newest step");
+    window.click("Request");
+    window.click("#0  Write a function for Fibonacci numbers.");
+    window.expect("The request ended.");
+    window.expect("given token \u{3008}|EOS|\u{3009}");
+
+    let token = {
+        let state = viewer.feed.lock();
+        let request = state.recording.as_ref().unwrap().request(0).unwrap();
+        let index = (0..).find(|&index| request.text_of(index) == " avoids").unwrap();
+        request.tokens[index]
+    };
+    assert!(token.step < window.cursor());
+    window.0.get_by_label_contains("token avoids").click();
+    window.settle();
+    let playback = &window.0.state().playback;
+    assert_eq!((playback.cursor, playback.column), (token.step, token.column));
+    window.expect("the path that led to “·avoids”");
+
+    window.0.get_by_label_contains("Position 16:").click();
+    window.settle();
+    assert_eq!(window.0.state().playback.column, 15);
+    window.click("Light");
+    assert_eq!(window.0.ctx.theme(), Theme::Light);
+}
+
+#[test]
+fn a_trace_that_contradicts_itself_is_shown_as_far_as_it_can_be() {
+    let faults: [fn(&mut Step); 9] = [
+        |step| step.sequences.clear(),
+        |step| step.sequences[0].accepted = u32::MAX,
+        |step| step.sequences[0].emitted = u32::MAX,
+        |step| step.sequences[0].drafts.clear(),
+        |step| step.sequences[0].choices.clear(),
+        |step| step.sequences[0].routes[1].experts[0] = 16,
+        |step| step.sequences[0].routes[0].weights.clear(),
+        |step| (step.sequences[0].position, step.index) = (u32::MAX, u64::MAX),
+        |step| (step.passes[0].plan, step.seconds) = (9, Default::default()),
+    ];
+    let mut events: Vec<_> = small_run(faults.len() + 1).collect();
+    for (event, fault) in events[2..].iter_mut().zip(faults) {
+        let Event::Step(step) = event else { unreachable!() };
+        fault(step);
+    }
+    let mut window = Window::open(&viewer_of(events.clone()));
+    for step in 1..=faults.len() {
+        window.scrub_to(step);
+        window.visit_every_tab();
+        window.expect(&format!("step {} of 10", step + 1));
+    }
+
+    let target = Model { sparse_layers: vec![0], experts: u32::MAX, ..Model::default() };
+    events[0] = Event::Header(Box::new(Header { target, ..Header::default() }));
+    let mut window = Window::open(&viewer_of(events));
+    window.visit_every_tab();
+    window.expect("This model has no experts.");
+    window.expect("given token [1]");
+}
