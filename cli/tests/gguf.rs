@@ -89,6 +89,22 @@ fn plan_bench_and_dump_take_a_gguf() {
 }
 
 #[test]
+fn what_has_no_tokenizer_is_still_called_what_it_is() {
+    let folder = tempdir().unwrap();
+    fs::write(folder.path().join("m.gguf.part"), "GGUF").unwrap();
+    let drafter = Gguf::convert(&golden("odd-dflash")).write(folder.path().join("drafter"));
+    for (model, cause) in [
+        (&*golden("s-dflash"), "is a DFlash drafter"),
+        (&drafter, "is a DFlash drafter"),
+        (folder.path(), "half-finished download"),
+    ] {
+        let output = command("run", model).args(["--prompt", "Hi"]).output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && log.contains(cause), "{log}");
+    }
+}
+
+#[test]
 fn inspect_shows_what_a_header_says_about_text() {
     let (mut gguf, folder) = (Gguf::convert(&golden("f16-overflow")), tempdir().unwrap());
     let report = |gguf: &Gguf| inspect(&gguf.write(folder.path().join("m.gguf")));

@@ -21,6 +21,10 @@ pub struct Blueprint {
 }
 
 impl Checkpoint {
+    pub(super) fn target_config(&self) -> Result<ModelConfig, LoadError> {
+        self.config.clone().into_target().map_err(|error| self.config_error(error))
+    }
+
     /// From the tensors if they are there, and else from the config.
     pub(super) fn format(&self, matrix: &Matrix) -> Result<Format, LoadError> {
         match &self.declared {
@@ -96,8 +100,7 @@ impl Blueprint {
         layers: Option<NonZeroU32>,
     ) -> Result<Self, LoadError> {
         let blamed = drafting.unwrap_or(target);
-        let config = target.config.clone().into_target();
-        let mut config = config.map_err(|error| target.config_error(error))?;
+        let mut config = target.target_config()?;
         let drafter = drafting.map(|drafter| drafter.config.clone().into_drafter()).transpose();
         let mut drafter = drafter.map_err(|error| blamed.config_error(error))?;
         if let Some(layers) = layers {

@@ -70,6 +70,7 @@ impl Checkpoint {
         let mut checkpoint = Self::from_config(&files)?;
         match safetensors::open(&files) {
             Ok(tensors) => checkpoint = checkpoint.with_tensors(tensors)?,
+            Err(_) if files.is_config_only() => {}
             Err(error) => tracing::warn!("going by config.json alone, because of {error}"),
         }
         Ok((checkpoint, Some(files)))

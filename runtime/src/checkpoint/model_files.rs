@@ -10,7 +10,7 @@ use laguna_compiler::tensors::Role;
 use serde_json::{Map, Value};
 
 use super::folder::{Folder, StaticFiles, is_unfinished};
-use super::{builtin, gguf};
+use super::{Checkpoint, builtin, gguf};
 use crate::LoadError;
 
 pub(super) const CONFIG: &str = "config.json";
@@ -39,7 +39,12 @@ impl ModelFiles {
     /// The model at a path, or the cached copy of a huggingface.co id, downloaded first if need be.
     /// `ORG/REPO:Q4_K_M` picks one of a repository's GGUFs.
     pub fn locate(name: &str) -> Result<Self, LoadError> {
-        Self::find(name, Role::Target)?.downloaded()
+        let files = Self::find(name, Role::Target)?;
+        // The tokenizer is read before the weights, and its absence would hide these mistakes.
+        if files.gguf.is_none() && files.config()?["dflash_config"].is_object() {
+            Checkpoint::from_config(&files)?.target_config()?;
+        }
+        files.downloaded()
     }
 
     /// The same, but where a target and its drafter lie together, the drafter.
@@ -150,6 +155,11 @@ impl ModelFiles {
         self.json(CONFIG)?.ok_or_else(|| self.lacks("no model: it has no config.json and no GGUF"))
     }
 
+    /// Whether nothing suggests that weights were meant to be here.
+    pub(super) fn is_config_only(&self) -> bool {
+        !self.folder.names().iter().any(|name| name.contains(".safetensors"))
+    }
+
     /// The safetensors files, which are all there.
     pub(super) fn shards(&self) -> Result<Vec<String>, LoadError> {
         // As in transformers, a single file wins over an index that an earlier save left behind.
@@ -228,7 +238,7 @@ impl ModelFiles {
     fn downloaded(self) -> Result<Self, LoadError> {
         let Folder::Hub(snapshot) = &self.folder else { return Ok(self) };
         // What would be refused after an hour's download is refused before it.
-        snapshot.download(&self.needed()?, || super::Checkpoint::from_files(&self).map(drop))?;
+        snapshot.download(&self.needed()?, || Checkpoint::from_files(&self).map(drop))?;
         snapshot.mark_as_newest();
         Ok(Self { folder: Folder::Disk(snapshot.folder().to_owned()), gguf: self.gguf })
     }
