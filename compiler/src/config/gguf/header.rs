@@ -11,6 +11,8 @@ const MAX_NESTING: u32 = 4;
 /// A value takes up to 72 times its bytes once read, and a damaged count may have a whole model's
 /// bytes behind it. The largest vocabulary that we accept needs about half of these.
 const MAX_VALUES: u32 = 1 << 22;
+/// Of a value, by its type.
+const LEAST_BYTES: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8];
 
 /// Why a file's header could not be read.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -140,6 +142,11 @@ impl Reader<'_> {
             8 => self.string()?.into(),
             9 if nesting < MAX_NESTING => {
                 let (kind, count) = (self.u32()?, self.u64()?);
+                // Or a damaged count would have the weights read as the array's values.
+                let least_bytes = LEAST_BYTES.get(kind as usize).copied().unwrap_or(0);
+                if count.saturating_mul(least_bytes) > self.rest.len() as u64 {
+                    return Err(HeaderError::Truncated);
+                }
                 let mut list = Vec::new();
                 for _ in 0..count {
                     list.push(self.value(kind, nesting + 1)?);
