@@ -14,7 +14,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::metrics::Metrics;
 use crate::model::Model;
-use crate::pairing::{self, Trial};
+use crate::pairing;
 use crate::queue::{Place, Queue};
 use crate::recorder::{self, Recorder, Tap};
 use crate::text::{Overrides, TextModel};
@@ -120,8 +120,8 @@ impl Worker {
             let header = || recorder::header(&engine, &text, source.name());
             let tap = recorder.map(|recorder| recorder.start(header())).transpose()?;
             on_ready(Model::new(text, limits, metrics.clone(), intake));
-            let (sequences, trial) = (HashMap::new(), Trial::default());
-            Driver { engine, tap, metrics, watchdog: watched, trial, sequences }.run(&inbox)
+            let sequences = HashMap::new();
+            Driver { engine, tap, metrics, watchdog: watched, sequences }.run(&inbox)
         };
         thread::Builder::new()
             .name("engine".to_owned())
@@ -173,7 +173,6 @@ struct Driver {
     tap: Option<Tap>,
     metrics: Arc<Metrics>,
     watchdog: Arc<Watchdog>,
-    trial: Trial,
     sequences: HashMap<RequestId, Sequence>,
 }
 
@@ -242,7 +241,6 @@ impl Driver {
             self.metrics.record_prefill(sequence.since.elapsed());
         }
         self.metrics.record_update(&update, std::mem::take(&mut sequence.uncounted_prompt));
-        self.trial.record(&update);
         // The channel's last slot is for the message that ends it.
         let is_unread = update.finish.is_none() && sequence.updates.capacity() == 1;
         let is_last = is_unread || update.finish.is_some();

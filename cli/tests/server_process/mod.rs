@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-/// Only a hung server takes this long.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// Only a hung server takes this long. The exhaustive tests have prompts that take minutes.
+fn patience() -> Duration {
+    Duration::from_secs(if laguna_tests::exhaustive() { 3600 } else { 300 })
+}
 
 pub(crate) fn golden(case: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/golden").join(case)
@@ -39,7 +41,7 @@ impl ServerProcess {
     pub(crate) fn start(serve: &mut Command) -> Self {
         let child = serve.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = config.timeout_global(Some(PATIENCE)).build().into();
+        let agent = config.timeout_global(Some(patience())).build().into();
         let mut server = Self { child, address: String::new(), agent, log: Arc::default() };
 
         let log = BufReader::new(server.child.stderr.take().unwrap()).lines();
@@ -95,7 +97,7 @@ impl ServerProcess {
     /// Sends a request line with any headers, and a body, as they are.
     pub(crate) fn send(&self, head: &str, body: &str) -> TcpStream {
         let mut connection = TcpStream::connect(&self.address).unwrap();
-        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        connection.set_read_timeout(Some(patience())).unwrap();
         write!(connection, "{head}\r\nhost: test\r\nconnection: close\r\n\r\n{body}").unwrap();
         connection
     }
@@ -133,7 +135,7 @@ impl ServerProcess {
 fn wait_until(what: &str, has_happened: impl Fn() -> bool) {
     let started = Instant::now();
     while !has_happened() {
-        assert!(started.elapsed() < PATIENCE, "waited in vain for {what}");
+        assert!(started.elapsed() < patience(), "waited in vain for {what}");
         thread::sleep(Duration::from_millis(10));
     }
 }
