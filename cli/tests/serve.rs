@@ -3,6 +3,8 @@
 
 #[path = "serve/agents.rs"]
 mod agents;
+#[path = "serve/builtin.rs"]
+mod builtin;
 #[path = "serve/cache.rs"]
 mod cache;
 #[path = "serve/limits.rs"]

@@ -54,6 +54,9 @@ impl ModelFiles {
 
     /// Downloads nothing: the weights of a model on the hub cannot be read through the result.
     pub(super) fn find(name: &str, role: Role) -> Result<Self, LoadError> {
+        if name == crate::builtin::NAME {
+            return crate::builtin::files(role);
+        }
         let path = Path::new(name);
         if path.exists() {
             return Self::on_disk(path, role);

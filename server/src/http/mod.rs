@@ -16,6 +16,7 @@ mod server_options;
 mod signals;
 mod trace;
 mod utilities;
+mod welcome;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -147,6 +148,7 @@ fn load_into(
         let context = model.limits.max_model_len;
         app.set_model(model);
         tracing::info!("ready: {} at http://{address}/v1, with a context of {context}", app.name());
+        welcome::log(&app, address);
     })
 }
 

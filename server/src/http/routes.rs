@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::limits::MAX_BODY_BYTES;
-use super::{ServerOptions, access, anthropic, openai, responses, trace, utilities};
+use super::{ServerOptions, access, anthropic, openai, responses, trace, utilities, welcome};
 use crate::Error;
 use crate::metrics::Metrics;
 use crate::model::Model;
@@ -117,6 +117,7 @@ pub(super) fn router(app: Arc<App>) -> Router {
         .route("/tokenize", post(utilities::tokenize))
         .route("/detokenize", post(utilities::detokenize))
         .route("/parse", post(utilities::parse))
+        .route("/", get(welcome::page))
         .route("/version", get(version))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
