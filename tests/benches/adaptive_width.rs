@@ -109,7 +109,8 @@ impl Contest {
     /// Adaptive width's rate as a share of the best other.
     fn decide(&mut self, name: &str) -> f64 {
         let all: Vec<Width> = (0..=WIDEST).map(Some).chain([None]).collect();
-        let survey: Vec<f64> = self.rounds(0..SURVEY_ROUNDS, &all).into_iter().map(median).collect();
+        let survey: Vec<f64> =
+            self.rounds(0..SURVEY_ROUNDS, &all).into_iter().map(median).collect();
         println!("  {name}\n    tok/s at widths 0 to {WIDEST}: {:.0?}", &survey[..=WIDEST]);
         let mut finalists = all[..=WIDEST].to_vec();
         finalists.sort_by(|a, b| survey[b.unwrap_or(0)].total_cmp(&survey[a.unwrap_or(0)]));
@@ -118,7 +119,8 @@ impl Contest {
 
         let mut rates = self.rounds(SURVEY_ROUNDS..SURVEY_ROUNDS + FINAL_ROUNDS, &finalists);
         let adaptive = rates.remove(FINALISTS);
-        let share = |fixed: &[f64]| median(adaptive.iter().zip(fixed).map(|(a, b)| a / b).collect());
+        let share =
+            |fixed: &[f64]| median(adaptive.iter().zip(fixed).map(|(a, b)| a / b).collect());
         let shares = rates.iter().map(|fixed| share(fixed)).enumerate();
         let (best, share) = shares.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are finalists");
         println!(

@@ -19,15 +19,6 @@ impl Unary {
             Self::Tanh => "tanh",
         }
     }
-
-    pub fn apply(self, x: f32) -> f32 {
-        match self {
-            Self::Silu => x / (1.0 + (-x).exp()),
-            Self::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-            Self::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
-            Self::Tanh => x.tanh(),
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,19 +62,6 @@ impl Expr {
 
     pub fn binary(op: Binary, a: Self, b: Self) -> Self {
         Self::Binary(op, Box::new(a), Box::new(b))
-    }
-
-    /// `load` gives the element at a column of a view, in the row being computed.
-    pub fn evaluate(&self, results: &[f32], column: u32, load: &impl Fn(View, u32) -> f32) -> f32 {
-        let value = |expr: &Self| expr.evaluate(results, column, load);
-        match self {
-            Self::Result(index) => results[*index],
-            Self::Load { view, repeat } => load(*view, column / repeat),
-            Self::Constant(constant) => *constant,
-            Self::Unary(op, x) => op.apply(value(x)),
-            Self::Binary(Binary::Add, a, b) => value(a) + value(b),
-            Self::Binary(Binary::Mul, a, b) => value(a) * value(b),
-        }
     }
 
     pub(crate) fn leaves_mut(&mut self) -> Vec<&mut Self> {

@@ -1,26 +1,39 @@
 //! The kernels that read weights.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
+use fearless_simd::dispatch;
 use laguna_compiler::plan::{Embed, Matmul, Part, TileSource};
 use rayon::prelude::*;
 
-use super::{Buffers, Inputs, dot, normalise};
+use super::epilogue::{RUN, Run, evaluate};
+use super::products::{Workspace, multiply};
+use super::simd::{LANES, Line};
+use super::weights::{BUNDLE, Decoder, UNIT};
+use super::{Buffers, Inputs, grain, normalise};
 
-/// Rows of weights in one parallel task. They are decoded once, and stay in cache for all inputs.
-const BLOCK: u32 = 16;
+/// A task has about so many weights, which as f32 stay in the second-level cache.
+const TASK_WEIGHTS: usize = 64 << 10;
 
-fn decode(inputs: &Inputs, part: &Part, expert: u32, row: u32, out: &mut [f32]) {
+thread_local! {
+    static WORKSPACE: RefCell<Workspace> = RefCell::default();
+}
+
+/// From the start of an expert's rows to the end of their buffer.
+fn matrix<'a>(inputs: &Inputs<'a>, part: &Part, expert: u32) -> &'a [u8] {
     let start = part.offset + u64::from(expert - part.experts.start) * part.expert_stride;
-    let matrix = &inputs.buffers.get(part.buffer)[start as usize..];
-    let layout = part.format.row_layout(out.len() as u32);
-    part.format.decode(layout.row(matrix, row - part.rows.start), out);
+    &inputs.buffers.get(part.buffer)[start as usize..]
 }
 
 pub(super) fn embed(embed: &Embed, inputs: &Inputs, out: &mut Buffers) {
     for (index, row) in inputs.step.rows.iter().enumerate() {
         if let Some(part) = embed.weights.parts.iter().find(|part| part.rows.contains(&row.token)) {
-            decode(inputs, part, 0, row.token, out.row_mut(embed.out, index));
+            let layout = part.format.row_layout(embed.weights.columns);
+            let stored = layout.row(matrix(inputs, part, 0), row.token - part.rows.start);
+            part.format.decode(stored, out.row_mut(embed.out, index));
         }
     }
 }
@@ -51,61 +64,104 @@ fn rows_by_expert(matmul: &Matmul, inputs: &Inputs) -> BTreeMap<u32, Vec<usize>>
     rows
 }
 
+/// Each input row, normed, in lines that are padded with zeros to whole units.
+fn prologue(matmul: &Matmul, inputs: &Inputs, rows: usize, lines: usize) -> Vec<Line> {
+    let mut all = vec![Line::ZERO; rows * lines];
+    let fill = |(row, lines): (usize, &mut [Line])| {
+        let input = inputs.buffers.row(matmul.input, inputs.source_row(row, matmul.select_outputs));
+        let x = &mut cast_slice_mut(lines)[..input.len()];
+        x.copy_from_slice(input);
+        if let Some(norm) = matmul.norm {
+            normalise(x, inputs.buffers.get(norm.weight), norm.eps);
+        }
+    };
+    all.par_chunks_mut(lines).enumerate().with_min_len(grain(4 * LANES * lines)).for_each(fill);
+    all
+}
+
+/// Some rows of one expert's weights, for all the rows of the result that are that expert's.
+struct Task<'a> {
+    decoder: &'a Decoder,
+    matrix: &'a [u8],
+    /// Within `matrix`.
+    weight_rows: Range<u32>,
+    first_column: usize,
+    rows: &'a [usize],
+    inputs: &'a [&'a [Line]],
+    /// For each of `rows`, its columns of the result.
+    outs: Vec<&'a mut [f32]>,
+}
+
 pub(super) fn matmul(matmul: &Matmul, inputs: &Inputs, out: &mut Buffers) {
-    let columns = matmul.weights.columns as usize;
+    let Matmul { weights, epilogue, .. } = matmul;
     let input_is_pairs = matmul.experts.is_some_and(|experts| experts.input_is_pairs);
     let pairs_per_input = if input_is_pairs { 1 } else { matmul.rows.slots as usize };
-    let prologue = |row| {
-        let mut x = inputs
-            .buffers
-            .row(matmul.input, inputs.source_row(row, matmul.select_outputs))
-            .to_vec();
-        if let Some(norm) = matmul.norm {
-            normalise(&mut x, inputs.buffers.get(norm.weight), norm.eps);
-        }
-        x
-    };
-    let x: Vec<Vec<f32>> =
-        (0..inputs.active(matmul.rows) / pairs_per_input).map(prologue).collect();
-
-    let rows_by_expert = rows_by_expert(matmul, inputs);
-    let mut tasks = Vec::new();
-    for part in &matmul.weights.parts {
-        for (&expert, rows) in rows_by_expert.range(part.experts.clone()) {
-            let blocks = part.rows.clone().step_by(BLOCK as usize);
-            tasks.extend(
-                blocks.map(|start| (part, expert, rows, start..part.rows.end.min(start + BLOCK))),
-            );
-        }
-    }
+    let columns = (weights.columns as usize).next_multiple_of(UNIT);
+    let (active, lines) = (inputs.active(matmul.rows), columns / LANES);
+    let x = prologue(matmul, inputs, active / pairs_per_input, lines);
 
     let per_column = if matmul.paired { 2 } else { 1 };
-    let finished: Vec<Vec<f32>> = (tasks.par_iter())
-        .map_init(Vec::new, |weights, (part, expert, rows, block)| {
-            weights.resize(block.len() * columns, 0.0);
-            for (row, out) in block.clone().zip(weights.chunks_mut(columns)) {
-                decode(inputs, part, *expert, row, out);
-            }
-            let mut values = Vec::with_capacity(rows.len() * block.len() / per_column);
-            for &row in *rows {
-                let column_weights = weights.chunks(per_column * columns);
-                for (column, weights) in (block.start / per_column as u32..).zip(column_weights) {
-                    let mut results = [0.0; 2];
-                    for (result, weights) in results.iter_mut().zip(weights.chunks(columns)) {
-                        *result = dot(weights, &x[row / pairs_per_input]);
-                    }
-                    values.push(inputs.evaluate(&matmul.epilogue.expr, &results, row, column));
-                }
-            }
-            values
-        })
+    let stored = out.get_mut::<f32>(epilogue.out.buffer).chunks_mut(epilogue.out.stride as usize);
+    // What no task has of each row yet, and its first column. Parts come in the order of their rows.
+    let mut unclaimed: Vec<(&mut [f32], usize)> =
+        stored.take(active).map(|row| (&mut row[epilogue.out.row(0)], 0)).collect();
+    let by_expert: BTreeMap<u32, (Vec<&[Line]>, Vec<usize>)> = (rows_by_expert(matmul, inputs)
+        .into_iter())
+    .map(|(expert, rows)| {
+        let input = |row: &usize| &x[row / pairs_per_input * lines..][..lines];
+        (expert, (rows.iter().map(input).collect(), rows))
+    })
+    .collect();
+    let mut parts: Vec<(&Part, Decoder)> = weights
+        .parts
+        .iter()
+        .map(|part| (part, Decoder::new(part.format, weights.columns)))
         .collect();
+    parts.sort_by_key(|(part, _)| part.rows.start);
 
-    let (view, stored) = (matmul.epilogue.out, out.get_mut::<f32>(matmul.epilogue.out.buffer));
-    for ((_, _, rows, block), values) in tasks.iter().zip(finished) {
-        let (first, width) = (block.start as usize / per_column, block.len() / per_column);
-        for (&row, values) in rows.iter().zip(values.chunks(width)) {
-            stored[view.row(row)][first..first + width].copy_from_slice(values);
+    let block = (TASK_WEIGHTS / columns).next_multiple_of(BUNDLE).clamp(BUNDLE, RUN);
+    let (mut tasks, mut work) = (Vec::new(), 0);
+    for (part, decoder) in &parts {
+        for (&expert, (task_inputs, rows)) in by_expert.range(part.experts.clone()) {
+            let matrix = matrix(inputs, part, expert);
+            for start in (0..part.rows.len()).step_by(block) {
+                let end = part.rows.len().min(start + block);
+                let first_column = (part.rows.start as usize + start) / per_column;
+                let claim = |&row: &usize| {
+                    let (rest, first) = &mut unclaimed[row];
+                    let own = &mut std::mem::take(rest)[first_column - *first..];
+                    let (own, after) = own.split_at_mut((end - start) / per_column);
+                    (*rest, *first) = (after, first_column + own.len());
+                    own
+                };
+                let outs = rows.iter().map(claim).collect();
+                let weight_rows = start as u32..end as u32;
+                tasks.push(Task {
+                    decoder,
+                    matrix,
+                    weight_rows,
+                    first_column,
+                    rows,
+                    inputs: task_inputs,
+                    outs,
+                });
+                work += (end - start) * columns * rows.len();
+            }
         }
     }
+
+    let run = |task: Task| {
+        WORKSPACE.with_borrow_mut(|workspace| {
+            let weights = (task.decoder, task.matrix, task.weight_rows);
+            let results =
+                dispatch!(inputs.level, simd => multiply(simd, weights, task.inputs, workspace));
+            let results = results.chunks(results.len() / task.rows.len());
+            for ((&row, results), out) in task.rows.iter().zip(results).zip(task.outs) {
+                let run = Run { row, first_column: task.first_column, results, per_column };
+                evaluate(&epilogue.expr, inputs, run, out);
+            }
+        })
+    };
+    let each = work / tasks.len().max(1);
+    tasks.into_par_iter().with_min_len(grain(each)).for_each(run);
 }

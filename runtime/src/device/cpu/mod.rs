@@ -4,26 +4,36 @@
 
 mod attention;
 pub(super) mod cache;
+mod codes;
+mod epilogue;
 mod matmul;
+mod products;
 mod routing;
 mod rowwise;
 mod sample;
+mod scales;
+mod simd;
+mod weights;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::future::ready;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use fearless_simd::Level;
 use laguna_compiler::Target;
-use laguna_compiler::plan::{Access, BufferId, Expr, Kernel, Plan, Rows, View};
+use laguna_compiler::plan::{Access, BufferId, Kernel, Plan, Rows, View};
 use laguna_compiler::step::StepView;
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 
 use super::{Counters, Description, Device, DeviceError, Job, Memory, Pending, PlanId};
 use crate::human_bytes;
 
 pub struct Cpu {
     description: Description,
+    /// The vector instructions to use.
+    level: Level,
     buffers: Buffers,
     /// Each kernel with the buffers that it writes.
     plans: Vec<Vec<(Kernel, Vec<BufferId>)>>,
@@ -31,7 +41,7 @@ pub struct Cpu {
 }
 
 #[derive(Default)]
-struct Buffers(HashMap<BufferId, Vec<u32>>);
+struct Buffers(FxHashMap<BufferId, Vec<u32>>);
 
 impl Buffers {
     fn get<T: Pod>(&self, id: BufferId) -> &[T] {
@@ -55,6 +65,7 @@ impl Buffers {
 struct Inputs<'a> {
     buffers: &'a Buffers,
     step: StepView<'a>,
+    level: Level,
 }
 
 impl Inputs<'_> {
@@ -66,10 +77,6 @@ impl Inputs<'_> {
     /// The input row that a result's row comes from.
     fn source_row(&self, row: usize, select_outputs: bool) -> usize {
         if select_outputs { self.step.outputs[row].row as usize } else { row }
-    }
-
-    fn evaluate(&self, expr: &Expr, results: &[f32], row: usize, column: u32) -> f32 {
-        expr.evaluate(results, column, &|view, column| self.buffers.row(view, row)[column as usize])
     }
 }
 
@@ -86,6 +93,7 @@ impl Cpu {
         };
         Self {
             description,
+            level: Level::new(),
             buffers: Buffers::default(),
             plans: Vec::new(),
             counters: Counters::default(),
@@ -103,7 +111,7 @@ impl Cpu {
             between();
             for (kernel, written) in kernels {
                 if kernel.runs_at(job.context) {
-                    buffers.launch(kernel, written);
+                    buffers.launch(kernel, written, self.level);
                 }
                 between();
             }
@@ -116,7 +124,7 @@ impl Cpu {
     }
 
     pub(super) fn launch(&mut self, kernel: &Kernel) {
-        self.buffers.launch(kernel, &written(kernel));
+        self.buffers.launch(kernel, &written(kernel), self.level);
     }
 }
 
@@ -130,9 +138,10 @@ fn written(kernel: &Kernel) -> Vec<BufferId> {
 }
 
 impl Buffers {
-    fn launch(&mut self, kernel: &Kernel, written: &[BufferId]) {
+    fn launch(&mut self, kernel: &Kernel, written: &[BufferId], level: Level) {
         let mut out = Self(written.iter().filter_map(|id| self.0.remove_entry(id)).collect());
-        let inputs = Inputs { buffers: self, step: StepView::new(self.get(BufferId::Step)) };
+        let step = StepView::new(self.get(BufferId::Step));
+        let inputs = Inputs { buffers: self, step, level };
         match kernel {
             Kernel::Embed(kernel) => matmul::embed(kernel, &inputs, &mut out),
             Kernel::Matmul(kernel) => matmul::matmul(kernel, &inputs, &mut out),
@@ -230,6 +239,11 @@ impl Device for Cpu {
     }
 }
 
+/// How many tasks of so many multiplications are worth handing to another thread.
+fn grain(work: usize) -> usize {
+    (1_usize << 16).div_ceil(work.max(1))
+}
+
 /// A dot product in an order that is fixed and that the compiler can vectorise.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     const LANES: usize = 16;
@@ -246,4 +260,17 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 fn normalise(x: &mut [f32], weight: &[f32], eps: f32) {
     let scale = (dot(x, x) / x.len() as f32 + eps).sqrt().recip();
     x.iter_mut().zip(weight).for_each(|(x, weight)| *x *= scale * weight);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn narrower_vectors_agree_with_the_widest() {
+        for level in simd::levels() {
+            pollster::block_on(crate::device::check::start_up(&mut Cpu { level, ..Cpu::new() }))
+                .unwrap();
+        }
+    }
 }

@@ -4,21 +4,32 @@ use laguna_compiler::plan::{Map, MapSource, Rotation, Sink, Spans};
 use rayon::prelude::*;
 
 use super::cache::Entry;
-use super::{Buffers, Inputs, normalise};
+use super::epilogue::{RUN, Run, evaluate};
+use super::{Buffers, Inputs, grain, normalise};
 
 pub(super) fn map(map: &Map, inputs: &Inputs, out: &mut Buffers) {
     let view = map.epilogue.out;
     let rows = out.get_mut::<f32>(view.buffer).par_chunks_mut(view.stride as usize);
-    rows.take(inputs.active(map.rows)).enumerate().for_each(|(row, stored)| {
-        let values = &mut stored[view.row(0)];
-        values.fill(0.0);
-        if let Some(source) = map.source {
-            add_source(source, inputs, row, values);
-        }
-        for (column, value) in (0..).zip(values) {
-            *value = inputs.evaluate(&map.epilogue.expr, &[*value], row, column);
-        }
-    });
+    rows.take(inputs.active(map.rows))
+        .enumerate()
+        .with_min_len(grain(16 * view.width as usize))
+        .for_each(|(row, stored)| {
+            let values = &mut stored[view.row(0)];
+            values.fill(0.0);
+            if let Some(source) = map.source {
+                add_source(source, inputs, row, values);
+            }
+            for (first_column, values) in (0..).step_by(RUN).zip(values.chunks_mut(RUN)) {
+                let results = &mut [0.0; RUN][..values.len()];
+                results.copy_from_slice(values);
+                evaluate(
+                    &map.epilogue.expr,
+                    inputs,
+                    Run { row, first_column, results, per_column: 1 },
+                    values,
+                );
+            }
+        });
 }
 
 fn add_scaled(sums: &mut [f32], factor: f32, values: &[f32]) {
