@@ -11,7 +11,8 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use indicatif::{ProgressBar, ProgressStyle};
 use laguna_compiler::format::Format;
 use laguna_runtime::{
-    Blueprint, CacheType, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress, Settings,
+    Blueprint, CacheType, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress,
+    Quantize, Settings,
 };
 use pollster::block_on;
 
@@ -26,8 +27,14 @@ enum LoadFormat {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+enum QuantizeName {
+    /// 8-bit integers, with a scale for each 32
+    Int8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 enum PrecisionName {
-    /// Keys and values are cached as f16
+    /// Keys and values are cached as f16, and a drafter is held in 8 bits
     Fast,
     /// Everything but the stored weights is f32
     Exact,
@@ -82,6 +89,9 @@ pub(crate) struct EngineArgs {
     /// How keys and values are cached: f16, f32, int8 (half the memory of f16), or auto, which follows --precision
     #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = cache_type)]
     kv_cache_dtype: CacheType,
+    /// Round float matrices as they are loaded, except routers and an embedding that is not the head
+    #[arg(long, value_name = "TYPE")]
+    quantize: Option<QuantizeName>,
     /// Prompt and output of one request, in tokens [default: the model's, as far as it fits]
     #[arg(long, value_name = "N")]
     max_model_len: Option<usize>,
@@ -144,6 +154,7 @@ impl EngineArgs {
             PrecisionName::Exact => Precision::Exact,
         };
         settings.kv_cache_dtype = self.kv_cache_dtype;
+        settings.quantize = self.quantize.map(|QuantizeName::Int8| Quantize::Int8);
         settings.num_speculative_tokens = self.num_speculative_tokens;
         settings.max_model_len = self.max_model_len;
         settings.max_num_batched_tokens = self.max_num_batched_tokens;

@@ -95,6 +95,7 @@ fn loads(model: &Model, formats: &[Format], options: &Options) -> Vec<Load> {
         .filter(|(output, _)| matches!(output, Output::Hidden(1..)))
         .count();
     let mut loads = vec![Load::default(); layers];
+    let roundings = model.roundings(formats, options.rounded);
     let mut counted = vec![false; formats.len()];
     let one_layer_each = vec![1; layers];
     for (graph, stores) in [(Some(&model.target), true), (model.draft.as_ref(), false)] {
@@ -106,7 +107,8 @@ fn loads(model: &Model, formats: &[Format], options: &Options) -> Vec<Load> {
                 .filter(|id| !std::mem::replace(&mut counted[id.0 as usize], true))
             {
                 let matrix = &model.tensors()[id];
-                let row_bytes = formats[id.0 as usize].row_layout(matrix.columns).bytes;
+                let format = roundings[id.0 as usize].unwrap_or(formats[id.0 as usize]);
+                let row_bytes = format.row_layout(matrix.columns).bytes;
                 loads[layer].fixed += f64::from(matrix.row_count()) * f64::from(row_bytes);
             }
             if let (Op::Store(CacheId(cache)), true) = (&node.op, stores) {

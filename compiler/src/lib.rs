@@ -21,6 +21,6 @@ mod target;
 pub mod tensors;
 
 pub use layout::Layout;
-pub use models::Model;
+pub use models::{Model, Rounded};
 pub use program::{CompileError, Footprint, Options, Program, Upload, compile, compile_shapes};
 pub use target::{Target, Tiling};

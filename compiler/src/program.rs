@@ -9,7 +9,7 @@ use crate::passes::{self, Context, Placement, Sharded};
 use crate::plan::{BufferId, Family, Output, Plan, Pool, StepShape};
 use crate::step::{DECODE_ROWS, PAGE, Step};
 use crate::tensors::{Role, Shard};
-use crate::{Layout, Model, Target};
+use crate::{Layout, Model, Rounded, Target};
 
 /// Short prompts get a plan of their own, which launches fewer idle workgroups.
 const SHORT_PREFILL_ROWS: u32 = 64;
@@ -34,6 +34,7 @@ pub struct Options {
     pub fuse: bool,
     pub layout: Layout,
     pub cache_element: CacheElement,
+    pub rounded: Rounded,
     /// Positions of one sequence.
     pub max_model_len: u32,
     /// Pages in each [`Pool`].
@@ -123,7 +124,7 @@ impl Program {
     }
 }
 
-/// Compiles the plans that serving needs. `formats` has an entry for each of the model's matrices.
+/// Compiles the plans that serving needs. `formats` says how each of the model's matrices is stored.
 ///
 /// Decode plans double in size up to the options' rows, and there are one or two prefill
 /// plans. Sizes whose values the device cannot bind are left out.
@@ -133,7 +134,7 @@ pub fn compile(
     target: &Target,
     options: &Options,
 ) -> Result<Program, CompileError> {
-    let sharded = passes::shard(model, formats, &options.layout)?;
+    let sharded = passes::shard(model, formats, options.rounded, &options.layout)?;
     let mut compiler = Compiler::new(&sharded, target, options);
 
     let most_rows = options.decode_rows.max(DECODE_ROWS);
@@ -173,7 +174,7 @@ pub fn compile_shapes(
     options: &Options,
     shapes: &[StepShape],
 ) -> Result<Program, CompileError> {
-    let sharded = passes::shard(model, formats, &options.layout)?;
+    let sharded = passes::shard(model, formats, options.rounded, &options.layout)?;
     let mut compiler = Compiler::new(&sharded, target, options);
     shapes.iter().try_for_each(|&shape| compiler.add(shape))?;
     compiler.finish()

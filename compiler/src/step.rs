@@ -3,7 +3,7 @@
 //! It is an array of 32-bit words: a [`Header`], then the sections that the header points to.
 //! Kernels find every offset there, so one shader serves plans of any size.
 
-use bytemuck::{Pod, Zeroable, cast_slice};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use crate::rope::Rope;
 
@@ -194,28 +194,63 @@ impl Step {
     pub fn context(&self) -> u32 {
         self.rows.iter().map(|row| row.position + 1).max().unwrap_or(1)
     }
+}
 
-    pub fn encode(&self, ropes: &[Rope]) -> Vec<u32> {
-        let (rows, tiles) = (self.rows.len() as u32, self.tiles.len() as u32);
-        let outputs = self.outputs.len() as u32;
-        let rows_at = words::<Header>() + self.shaping.len() as u32;
+/// Lays steps out as words.
+///
+/// A verify has the positions of the drafter's pass before it, which has those of the drafts that
+/// were last refused. So most rotary rows are copied from the last step, which is quicker.
+#[derive(Default)]
+pub struct Encoder {
+    ropes: Vec<Rope>,
+    words: Vec<u32>,
+    last_words: Vec<u32>,
+    /// The positions of the last step, sorted, each with where its rotary row is.
+    last_rows: Vec<(u32, u32)>,
+}
+
+impl Encoder {
+    pub fn new(ropes: &[Rope]) -> Self {
+        Self { ropes: ropes.to_vec(), ..Self::default() }
+    }
+
+    pub fn encode(&mut self, step: &Step) -> &[u32] {
+        let (rows, tiles) = (step.rows.len() as u32, step.tiles.len() as u32);
+        let outputs = step.outputs.len() as u32;
+        let rows_at = words::<Header>() + step.shaping.len() as u32;
         let tiles_at = rows_at + rows * words::<Row>();
         let outputs_at = tiles_at + tiles * words::<Tile>();
         let rope_at = outputs_at + outputs * words::<Output>();
-        let rope_stride = rope_stride(ropes);
+        let rope_stride = rope_stride(&self.ropes);
         let header =
             Header { rows, outputs, tiles, rows_at, tiles_at, outputs_at, rope_at, rope_stride };
 
-        let mut encoded = Vec::with_capacity((rope_at + rows * rope_stride) as usize);
-        encoded.extend_from_slice(cast_slice(&[header]));
-        encoded.extend_from_slice(&self.shaping);
-        encoded.extend_from_slice(cast_slice(&self.rows));
-        encoded.extend_from_slice(cast_slice(&self.tiles));
-        encoded.extend_from_slice(cast_slice(&self.outputs));
-        for row in &self.rows {
-            encoded.extend(ropes.iter().flat_map(|rope| rope.row(row.position)).map(f32::to_bits));
+        std::mem::swap(&mut self.words, &mut self.last_words);
+        self.words.clear();
+        self.words.extend_from_slice(cast_slice(&[header]));
+        self.words.extend_from_slice(&step.shaping);
+        self.words.extend_from_slice(cast_slice(&step.rows));
+        self.words.extend_from_slice(cast_slice(&step.tiles));
+        self.words.extend_from_slice(cast_slice(&step.outputs));
+        step.rows.iter().for_each(|row| self.push_rotary_row(row.position, rope_stride));
+
+        self.last_rows.clear();
+        let place = |(index, row): (u32, &Row)| (row.position, rope_at + index * rope_stride);
+        self.last_rows.extend((0..).zip(&step.rows).map(place));
+        self.last_rows.sort_unstable();
+        &self.words
+    }
+
+    fn push_rotary_row(&mut self, position: u32, stride: u32) {
+        if let Ok(index) = self.last_rows.binary_search_by_key(&position, |&(known, _)| known) {
+            let (_, at) = self.last_rows[index];
+            return self.words.extend_from_slice(section(&self.last_words, at, stride));
         }
-        encoded
+        for rope in &self.ropes {
+            let start = self.words.len();
+            self.words.resize(start + rope.rotated() as usize, 0);
+            rope.write_row(position, cast_slice_mut(&mut self.words[start..]));
+        }
     }
 }
 
@@ -263,5 +298,27 @@ impl<'a> StepView<'a> {
     /// The rotary values of `row`, of all tables.
     pub fn rope(&self, row: usize) -> &'a [f32] {
         &self.rope[row * self.rope_stride..][..self.rope_stride]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rope::Scaling;
+
+    #[test]
+    fn a_step_is_encoded_alike_whatever_came_before() {
+        let ropes = [Rope::new(8, 1e4, Scaling::None), Rope::new(4, 5e5, Scaling::None)];
+        let mut encoder = Encoder::new(&ropes);
+        for (mask_words, segments) in [(0, [90..98, 3..6]), (5, [4..9, 95..99]), (2, [5..7, 6..8])]
+        {
+            let mut step = Step::default();
+            step.push_mask(&vec![1; mask_words]);
+            for positions in segments {
+                let rows = positions.map(|position| Row { token: 0, position, pages: [0; 2] });
+                step.push_segment(rows, 0, 4);
+            }
+            assert_eq!(encoder.encode(&step), Encoder::new(&ropes).encode(&step));
+        }
     }
 }

@@ -37,7 +37,7 @@ pub use checkpoint::{Checkpoint, ModelFiles};
 pub use device::{Backend, DeviceError, DeviceSettings, OpenDevice};
 pub use engine::{
     CacheType, Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties,
-    Precision, Progress, Request, RequestError, RequestId, Sampling, Settings, Update,
+    Precision, Progress, Quantize, Request, RequestError, RequestId, Sampling, Settings, Update,
 };
 #[doc(hidden)]
 pub use engine::{Candidate, Fitting, StepTiming};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use laguna_runtime::{Engine, Request, Settings};
+use laguna_runtime::{CacheType, Engine, Precision, Request, Settings};
 use laguna_tests::{Generated, Setup, exhaustive, generate};
 use pollster::block_on;
 use serde_json::Value;
@@ -63,6 +63,20 @@ fn greedy_text_is_transformers_and_a_step_of_15_drafts_yields_at_least_3_tokens(
         println!("{kind}: acceptance length {:.2} over {} steps", length(steps), steps.len());
     }
     assert!(length(&steps["all"]) >= 3.0);
+}
+
+#[test]
+fn the_drafter_is_accepted_as_often_in_8_bits() {
+    let [stored, rounded] = [Precision::Exact, Precision::Fast].map(|precision| {
+        let adjust =
+            |s: &mut Settings| (s.precision, s.kv_cache_dtype) = (precision, CacheType::F32);
+        let replies = check_greedy(&mut engine(Setup::CPU, adjust).unwrap(), &cases());
+        let steps: Vec<u32> = replies.into_iter().flat_map(|reply| reply.accepted).collect();
+        let length = 1.0 + f64::from(steps.iter().sum::<u32>()) / steps.len() as f64;
+        println!("{precision:?}: acceptance length {length:.3} over {} steps", steps.len());
+        length
+    });
+    assert!(rounded >= 0.98 * stored);
 }
 
 #[test]

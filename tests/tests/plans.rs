@@ -84,7 +84,8 @@ fn a_drafter_and_its_target_hold_each_weight_once() {
         program(&s, drafter, &Target::DESKTOP, &[1, 8, 512], |_| {}).footprint().weights as f64
     };
     assert_eq!((weights(None) / 1e8).round(), 1287.0);
-    assert_eq!(((weights(Some(&drafter)) - weights(None)) / 1e7).round(), 223.0);
+    // 1.115 billion weights of 8.5 bits.
+    assert_eq!(((weights(Some(&drafter)) - weights(None)) / 1e7).round(), 118.0);
 }
 
 #[test]
@@ -257,7 +258,8 @@ fn rotary_tables_match_the_reference() {
             ["inv_freq", "cos", "sin"].map(|part| expected.floats(&format!("rope.{table}.{part}")));
         let (pairs, stride) = (frequencies.len(), cos.len() / positions.len());
         for (row, &position) in positions.iter().enumerate() {
-            let found: Vec<f32> = rope.row(position).collect();
+            let mut found = vec![f32::NAN; 2 * pairs];
+            rope.write_row(position, &mut found);
             for (pair, (&ours, &theirs)) in rope.frequencies().iter().zip(&frequencies).enumerate()
             {
                 // The reference's `pow` is not correctly rounded, and a last bit shows far out.

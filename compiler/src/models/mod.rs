@@ -4,6 +4,9 @@ mod blocks;
 mod dflash;
 mod laguna;
 mod llama;
+mod rounding;
+
+pub use rounding::Rounded;
 
 use crate::config::{Architecture, ConfigError, DrafterConfig, ModelConfig};
 use crate::ir::{Builder, Graph, Resources};

@@ -1,4 +1,4 @@
-//! One matrix of a checkpoint, and its rows, repacked without loss for a device.
+//! One matrix of a checkpoint, and its rows, repacked for a device.
 
 use laguna_compiler::format::Format;
 use laguna_compiler::tensors::Shard;

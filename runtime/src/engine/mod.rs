@@ -32,7 +32,7 @@ pub use request::{
 use runner::Runner;
 use scheduler::{Room, Scheduler};
 use sequence::Sequence;
-pub use settings::{CacheType, Precision, Settings};
+pub use settings::{CacheType, Precision, Quantize, Settings};
 use tracer::Tracer;
 use width::Policy;
 

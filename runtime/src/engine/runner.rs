@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Family, Output, Plan, StepShape, View};
 use laguna_compiler::rope::Rope;
-use laguna_compiler::step::{self, DRAWN, NOT_FINITE, Row, Step};
+use laguna_compiler::step::{self, DRAWN, Encoder, NOT_FINITE, Row, Step};
 use laguna_compiler::tensors::Role;
 
 use super::cache::{Cache, Pages, TableUpdate};
@@ -68,7 +68,7 @@ pub(super) struct Runner {
     pub device: Box<dyn Device>,
     /// By size. Each is prepared when first needed.
     plans: Vec<(Plan, Option<PlanId>)>,
-    ropes: Vec<Rope>,
+    encoder: Encoder,
 }
 
 /// The rows of an output that a pass has read back.
@@ -94,7 +94,7 @@ impl Runner {
         Self {
             device,
             plans: plans.into_iter().map(|plan| (plan, None)).collect(),
-            ropes: ropes.to_vec(),
+            encoder: Encoder::new(ropes),
         }
     }
 
@@ -181,7 +181,7 @@ impl Runner {
             .map(|&((card, view), rows)| (card, view.buffer, rows * view.stride as usize));
         let reads: Vec<_> = reads.filter(|&(.., words)| words > 0).collect();
         let job = Job {
-            writes: &input.writes(),
+            writes: &input.writes(&mut self.encoder),
             plan: input.plan,
             context: input.step.context(),
             reads: &reads,
@@ -204,7 +204,7 @@ impl Runner {
         let input = self.input(shape, segments, cache).await?;
         self.device
             .time(Job {
-                writes: &input.writes(),
+                writes: &input.writes(&mut self.encoder),
                 plan: input.plan,
                 context: input.step.context(),
                 reads: &[],
@@ -237,8 +237,7 @@ impl Runner {
             Some(id) => id,
             None => *prepared.insert(self.device.prepare(plan).await?),
         };
-        let step = lay_out(plan, segments);
-        Ok(Input { plan: id, words: step.encode(&self.ropes), step, tables: cache.take_updates() })
+        Ok(Input { plan: id, step: lay_out(plan, segments), tables: cache.take_updates() })
     }
 }
 
@@ -246,17 +245,16 @@ impl Runner {
 struct Input {
     plan: PlanId,
     step: Step,
-    words: Vec<u32>,
     tables: Vec<TableUpdate>,
 }
 
 impl Input {
-    fn writes(&self) -> Vec<(BufferId, usize, &[u32])> {
+    fn writes<'a>(&'a self, encoder: &'a mut Encoder) -> Vec<(BufferId, usize, &'a [u32])> {
         let tables = self
             .tables
             .iter()
             .map(|update| (BufferId::PageTable(update.pool), update.at, &update.pages[..]));
-        tables.chain([(BufferId::Step, 0, &self.words[..])]).collect()
+        tables.chain([(BufferId::Step, 0, encoder.encode(&self.step))]).collect()
     }
 }
 
@@ -264,6 +262,9 @@ fn lay_out(plan: &Plan, segments: &[Segment]) -> Step {
     // A target's row predicts the next position; a drafter's row predicts its own.
     let ahead = u32::from(plan.shape.role == Role::Target);
     let mut step = Step::default();
+    step.rows.reserve(plan.shape.rows as usize);
+    step.tiles.reserve(plan.shape.segments as usize);
+    step.outputs.reserve(plan.shape.outputs as usize);
     for segment in segments {
         let Segment { pages, position, tokens, .. } = segment;
         let row = |(position, &token)| Row { token, position, pages: pages.at(position) };

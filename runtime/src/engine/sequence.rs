@@ -143,6 +143,7 @@ impl Sequence {
     fn accept(&mut self, drafts: &[u32], drawn: Vec<Drawn>) -> Update {
         let prompt_logprobs = self.prompt_logprobs.take().unwrap_or_default();
         let mut update = Update { drafted: drafts.len(), prompt_logprobs, ..self.update() };
+        update.tokens.reserve(drawn.len());
         for (index, Drawn { token, logprobs }) in drawn.into_iter().enumerate() {
             if token == NOT_FINITE {
                 update.finish = Some(Finish::NotFinite);

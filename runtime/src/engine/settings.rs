@@ -2,7 +2,7 @@
 
 use laguna_compiler::format::CacheElement;
 use laguna_compiler::step::{DECODE_ROWS, PAGE};
-use laguna_compiler::{Layout, Options};
+use laguna_compiler::{Layout, Options, Rounded};
 
 use crate::{Blueprint, LoadError};
 
@@ -15,7 +15,7 @@ const MAX_SEQUENCES: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
-    /// Keys and values are cached as f16.
+    /// Keys and values are cached as f16, and a drafter's float matrices are held in 8 bits.
     #[default]
     Fast,
     /// Everything but the stored weights is f32.
@@ -37,6 +37,15 @@ pub enum CacheType {
     Int8,
 }
 
+/// What the matrices that a checkpoint stores as floats are rounded to, as they are loaded. Routers
+/// never are, nor an embedding that is not also the head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quantize {
+    /// Symmetric 8-bit integers, with a scale for each 32.
+    Int8,
+}
+
 /// How an [`Engine`](super::Engine) is set up.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -45,6 +54,8 @@ pub struct Settings {
     pub precision: Precision,
     /// The type of cached keys and values.
     pub kv_cache_dtype: CacheType,
+    /// Trades a little accuracy for memory and speed, whatever the precision.
+    pub quantize: Option<Quantize>,
     /// Prompt and output of one request, in tokens. By default the model's own, as far as it fits.
     pub max_model_len: Option<usize>,
     /// Prompt tokens of one request in one step.
@@ -84,6 +95,7 @@ impl Default for Settings {
         Self {
             precision: Precision::default(),
             kv_cache_dtype: CacheType::default(),
+            quantize: None,
             max_model_len: None,
             max_num_batched_tokens: 512,
             max_num_seqs: 16,
@@ -145,6 +157,12 @@ impl Settings {
                 (CacheType::F32, _) | (CacheType::Auto, Precision::Exact) => CacheElement::F32,
                 (CacheType::F16, _) | (CacheType::Auto, Precision::Fast) => CacheElement::F16,
                 (CacheType::Int8, _) => CacheElement::Int8,
+            },
+            rounded: match (self.quantize, self.precision) {
+                (Some(Quantize::Int8), _) => Rounded::Both,
+                // A drafter cannot change the output.
+                (None, Precision::Fast) => Rounded::Drafter,
+                (None, Precision::Exact) => Rounded::Neither,
             },
             max_model_len: within(
                 "--max-model-len",

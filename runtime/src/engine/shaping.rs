@@ -84,16 +84,23 @@ impl Shaper {
 
     /// The shaping of the next token.
     pub(super) fn next(&mut self) -> Result<Shaping, String> {
+        let mut rows = Vec::new();
+        if self.rows_differ() {
+            rows.push(RowShaping { mask: self.mask(0)?, edits: Vec::new() });
+        }
         Ok(Shaping {
             repetition: self.penalties.repetition,
             edits: self.tallies.iter().map(|(&token, &tally)| self.edit(token, tally)).collect(),
-            rows: vec![RowShaping { mask: self.mask(0)?, edits: Vec::new() }],
+            rows,
         })
     }
 
     /// Adds a row to `shaping` for each draft, and drops the drafts from the first that the
     /// target could not draw.
     pub(super) fn follow(&mut self, shaping: &mut Shaping, drafts: &mut Vec<u32>) {
+        if !self.rows_differ() {
+            return;
+        }
         let mut tallies = BTreeMap::new();
         for (index, &draft) in drafts.iter().enumerate() {
             if shaping.rows[index].mask.as_ref().is_some_and(|mask| !allows(mask, draft)) {
@@ -135,6 +142,11 @@ impl Shaper {
             constraint.pop(refused);
         }
         constraint.push(last)
+    }
+
+    /// Whether a row can have anything of its own. For most requests none does.
+    fn rows_differ(&self) -> bool {
+        self.constraint.is_some() || self.owed_tokens > 0 || self.penalties != Penalties::NONE
     }
 
     fn edit(&self, token: u32, Tally { bias, in_prompt, generated }: Tally) -> Edit {

@@ -24,15 +24,10 @@ pub(super) struct Part {
     /// What the drafter drew, and the first of those tokens, which the target verifies.
     pub proposed: Vec<Drawn>,
     pub drafts: Vec<u32>,
+    /// All that it drew, as the policy sees it.
+    block: Vec<Draft>,
     /// Only for the trace.
     pub width: Option<trace::Width>,
-}
-
-impl Part {
-    fn block(&self) -> Vec<Draft> {
-        let draft = |drawn: &Drawn| Draft { token: drawn.token, confidence: drawn.probability() };
-        self.proposed.iter().map(draft).collect()
-    }
 }
 
 struct Stopwatch(Instant);
@@ -100,6 +95,7 @@ impl Engine {
                 is_free: sequence.is_generating() && sequence.draft_width.is_none(),
                 proposed: Vec::new(),
                 drafts: Vec::new(),
+                block: Vec::new(),
                 width: None,
             })
         };
@@ -152,6 +148,9 @@ impl Engine {
             // A broken drafter costs speed, never a request.
             drawn.truncate(drawn.iter().take_while(|drawn| drawn.token != NOT_FINITE).count());
             part.drafts = drawn.iter().map(|drawn| drawn.token).collect();
+            let draft =
+                |drawn: &Drawn| Draft { token: drawn.token, confidence: drawn.probability() };
+            part.block = drawn.iter().map(draft).collect();
             part.proposed = drawn;
         }
         Ok(rows)
@@ -164,20 +163,19 @@ impl Engine {
         intent: Option<&mut Intent>,
     ) {
         if let Some(intent) = intent {
-            let blocks: Vec<_> =
-                parts.iter().filter(|part| part.is_free).map(Part::block).collect();
-            let blocks: Vec<&[Draft]> = blocks.iter().map(Vec::as_slice).collect();
+            let free = parts.iter().filter(|part| part.is_free);
+            let blocks: Vec<&[Draft]> = free.map(|part| &part.block[..]).collect();
             let widths = self.policy.choose(situation, intent, &blocks);
             let all: usize = widths.iter().sum();
             let free = parts.iter_mut().filter(|part| part.is_free);
-            for ((part, block), width) in free.zip(blocks).zip(widths) {
+            for (part, width) in free.zip(widths) {
                 part.drafts.truncate(width);
                 part.width = self.tracer.is_on.then(|| trace::Width {
                     drafts: 0,
                     reason: intent.reason,
-                    candidates: match block {
+                    candidates: match &part.block[..] {
                         [] => intent.candidates.clone(),
-                        _ => self.policy.candidates(situation, intent, block, all - width),
+                        block => self.policy.candidates(situation, intent, block, all - width),
                     },
                 });
             }
@@ -225,7 +223,7 @@ impl Engine {
 
     fn accept(&mut self, parts: Vec<Part>, Pass { drawn, routes }: Pass) -> Vec<Update> {
         let Scheduler { running, cache, .. } = &mut self.scheduler;
-        let (mut updates, mut first_row) = (Vec::new(), 0);
+        let (mut updates, mut first_row) = (Vec::with_capacity(parts.len()), 0);
         for (part, drawn) in parts.into_iter().zip(drawn) {
             let Running { sequence, pages } = &mut running[part.share.index];
             let rows = first_row..first_row + part.share.tokens + part.drafts.len();
@@ -239,7 +237,7 @@ impl Engine {
             if update.finish == Some(Finish::NotFinite) {
                 cache.discredit(pages, &sequence.prefix);
             }
-            self.policy.odds.settle(&mut sequence.bets, &part.block(), &update.tokens);
+            self.policy.odds.settle(&mut sequence.bets, &part.block, &update.tokens);
             self.tracer.note_update(&update);
             updates.push(update);
         }

@@ -82,6 +82,7 @@ impl Tracer {
         let width = if adaptive { "adaptive".into() } else { limits.draft_width.into() };
         let named = [
             ("precision", format!("{:?}", settings.precision).to_lowercase().into()),
+            ("quantize", settings.quantize.map(|to| format!("{to:?}").to_lowercase()).into()),
             ("max_model_len", limits.max_model_len.into()),
             ("cache_tokens", limits.cache_tokens.into()),
             ("max_num_seqs", settings.max_num_seqs.into()),

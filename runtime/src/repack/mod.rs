@@ -1,8 +1,10 @@
-//! Turns the rows of a checkpoint's matrix into a device's, without loss.
+//! Turns the rows of a checkpoint's matrix into a device's: without loss, unless a shard of floats
+//! asks for integers.
 //!
 //! The readers of checkpoints check shapes and lengths. Here they are taken for granted.
 
 mod ggml;
+mod rounding;
 #[cfg(test)]
 mod tests;
 
@@ -88,7 +90,7 @@ impl Source<'_> {
 
     fn repack_row(&self, row: usize, shard: &Shard, out: &mut [u8]) {
         let stored = &self.codes[row * self.row_bytes()..][..self.row_bytes()];
-        let (start, bits) = (shard.columns.start, shard.format.bits());
+        let (start, bits) = (shard.columns.start, self.format().bits());
         let packed = || {
             &stored[(start * bits / 8) as usize..(shard.columns.end * bits).div_ceil(8) as usize]
         };
@@ -96,13 +98,16 @@ impl Source<'_> {
             return out[..packed().len()].copy_from_slice(packed());
         };
         let mut writer = RowWriter::new(format, shard.columns.len() as u32, out);
+        if let Format::Float(float) = self.format() {
+            return rounding::to_int8(float, packed(), &mut writer);
+        }
         // Where the group of one of the shard's columns is, in a tensor with a row of groups for `row`.
         let index = |row: usize, group: u32, column: u32| {
             row * self.columns.div_ceil(group) as usize + ((start + column) / group) as usize
         };
         let scale_bits = format.scale_field().bits;
         match self.encoding {
-            Encoding::Float(_) => unreachable!("a shard has its matrix's kind of format"),
+            Encoding::Float(_) => unreachable!("floats are copied or rounded"),
             Encoding::Ggml(ggml) => ggml.repack(stored, start, &mut writer),
             Encoding::Int { group, scales, zero_points, .. } => {
                 writer.packed_codes(packed());

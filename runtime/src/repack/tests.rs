@@ -168,3 +168,43 @@ fn even_short_rows_take_under_3_percent_more_than_in_the_file() {
         }
     }
 }
+
+/// Rounds and decodes some columns of one row of f32.
+fn rounded(weights: &[f32], columns: std::ops::Range<u32>, encoding: Encoding) -> Vec<f32> {
+    let source =
+        Source { codes: bytemuck::cast_slice(weights), columns: weights.len() as u32, encoding };
+    let (format, mut decoded) = (Format::int(8, 32, Float::Bf16, false), vec![0.0; columns.len()]);
+    let mut row = vec![0; format.row_layout(columns.len() as u32).bytes as usize];
+    let shard = Shard { matrix: MatrixId(0), rows: 0..1, columns, format };
+    source.repack(0, &shard, [&mut row[..]].into_iter());
+    format.decode_row(&row, &mut decoded);
+    decoded
+}
+
+#[test]
+fn floats_are_rounded_to_within_half_a_step_wherever_they_are_cut() {
+    let mut rng = Rng::with_seed(0);
+    let sizes = [1.0, 1e-30, 0.0, 1e30, 0.02].into_iter().flat_map(|size| [size; 32]);
+    let weights: Vec<f32> = sizes.take(150).map(|size| size * (rng.f32() - 0.5)).collect();
+    for encoding in [Encoding::Float(Float::F32), Encoding::Ggml(Ggml::F32)] {
+        for columns in [0..150, 32..96, 7..83, 149..150] {
+            let exact = &weights[columns.start as usize..columns.end as usize];
+            for (found, exact) in
+                rounded(&weights, columns, encoding).chunks(32).zip(exact.chunks(32))
+            {
+                let largest = exact.iter().fold(0.0, |most, weight| weight.abs().max(most));
+                // A bf16 scale is at most a 128th too large.
+                let half_step = largest / 127.0 * (129.0 / 128.0) / 2.0;
+                let mut pairs = found.iter().zip(exact);
+                assert!(pairs.all(|(a, b)| (a - b).abs() <= half_step), "{found:?} for {exact:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn rounding_does_not_hide_a_weight_that_is_not_finite() {
+    for broken in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+        assert!(!rounded(&[1.0, broken, 2.0], 0..3, Encoding::Float(Float::F32))[1].is_finite());
+    }
+}

@@ -16,7 +16,7 @@ use crate::format::{COLUMN_ALIGNMENT, Format};
 use crate::ir::{CacheId, Graph, Node, NodeId, Op, Resources};
 use crate::plan::{Binary, CacheLayer, Output};
 use crate::tensors::{MatrixId, Shard};
-use crate::{CompileError, Layout, Model};
+use crate::{CompileError, Layout, Model, Rounded};
 
 /// A model whose matrices and caches are the parts that single cards hold.
 pub(crate) struct Sharded {
@@ -30,6 +30,7 @@ pub(crate) struct Sharded {
 pub(crate) fn shard(
     model: &Model,
     formats: &[Format],
+    rounded: Rounded,
     layout: &Layout,
 ) -> Result<Sharded, CompileError> {
     let resources = Resources {
@@ -40,6 +41,7 @@ pub(crate) fn shard(
     let mut parts = Parts {
         model,
         formats,
+        roundings: model.roundings(formats, rounded),
         resources,
         shards: Vec::new(),
         matrices: HashMap::new(),
@@ -77,6 +79,8 @@ pub(crate) fn stage_of_each_node(graph: &Graph, stage_layers: &[u32]) -> Vec<usi
 struct Parts<'a> {
     model: &'a Model,
     formats: &'a [Format],
+    /// A matrix is rounded after it is cut, so it can be cut anywhere.
+    roundings: Vec<Option<Format>>,
     resources: Resources,
     shards: Vec<Shard>,
     matrices: HashMap<Shard, MatrixId>,
@@ -91,7 +95,7 @@ impl Parts<'_> {
             Format::Quantised(quantised) if columns != (0..whole.columns) => {
                 Format::Quantised(quantised.cut(&columns))
             }
-            format => format,
+            format => self.roundings[matrix.0 as usize].unwrap_or(format),
         };
         *self.matrices.entry(Shard { matrix, rows, columns, format }).or_insert_with_key(|shard| {
             self.shards.push(shard.clone());

@@ -8,9 +8,9 @@ use fastrand::Rng;
 use laguna_compiler::config::ModelConfig;
 use laguna_compiler::format::Format;
 use laguna_compiler::plan::{Attention, BufferId, CacheHalf, Kernel, Plan, Pool};
-use laguna_compiler::step::{DRAWN, Edit, Edits, MOST_RANKED, Output, PAGE, Row, Step};
+use laguna_compiler::step::{DRAWN, Edit, Edits, Encoder, MOST_RANKED, Output, PAGE, Row, Step};
 use laguna_compiler::tensors::{Matrix, Role, VectorId};
-use laguna_compiler::{Layout, Model, Options, Program, Target, compile_shapes};
+use laguna_compiler::{Layout, Model, Options, Program, Rounded, Target, compile_shapes};
 
 use super::Case;
 use crate::device::cpu::Cpu;
@@ -44,6 +44,7 @@ impl State {
             fuse: case.fuse,
             layout: Layout::one_card(),
             cache_element: case.cache_element,
+            rounded: Rounded::Neither,
             max_model_len,
             pages: [sequences * max_model_len.div_ceil(PAGE) + 1; 2],
             max_sequences: sequences,
@@ -189,7 +190,7 @@ impl State {
             rng.choose_multiple(0..step.rows.len() as u32, self.plan.shape.outputs as usize);
         rng.shuffle(&mut rows);
         random_outputs(&mut step, &rows, vocab, rng);
-        let words = step.encode(model.ropes());
+        let words = Encoder::new(model.ropes()).encode(&step).to_vec();
         self.cpu.words(BufferId::Step)[..words.len()].copy_from_slice(&words);
     }
 }

@@ -1,5 +1,5 @@
-use laguna_compiler::Layout;
 use laguna_compiler::format::CacheElement;
+use laguna_compiler::{Layout, Rounded};
 
 use super::*;
 
@@ -10,6 +10,7 @@ fn cache(pages: [u32; 2]) -> Cache {
         fuse: true,
         layout: Layout::one_card(),
         cache_element: CacheElement::F16,
+        rounded: Rounded::Neither,
         max_model_len: 1 << 16,
         pages,
         max_sequences: 2,

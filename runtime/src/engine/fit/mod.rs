@@ -166,7 +166,7 @@ impl<'a> Fitting<'a> {
             0 if footprint.weights < usable => {
                 "lower --max-num-seqs or --max-num-batched-tokens, or raise --gpu-memory-utilization".into()
             }
-            0 => "use a quantised checkpoint, or more cards".into(),
+            0 => "use a quantised checkpoint, --quantize int8, or more cards".into(),
             tokens => format!("--max-model-len {tokens} would fit"),
         };
         let on = if program.buffers.len() > 1 { format!("on card {card} ") } else { String::new() };
