@@ -88,7 +88,7 @@ fn examine_cuda(out: &mut impl Write, cards: &[Description], quick: bool) -> Res
 }
 
 fn examine_adapter(out: &mut impl Write, id: usize, adapter: &Adapter, args: &Args) -> Result<()> {
-    let mut device = block_on(adapter.open(args.portable, None))?;
+    let mut device = block_on(adapter.open_tuned(args.portable))?;
     describe(out, &format!("\nwgpu {id}: "), &device.cards()[0])?;
     let target = device.cards()[0].target;
     writeln!(
@@ -105,6 +105,7 @@ fn examine_adapter(out: &mut impl Write, id: usize, adapter: &Adapter, args: &Ar
             None => "none".into(),
         },
     )?;
+    writeln!(out, "  {:?}", target.tiling)?;
 
     // After a failure at start-up, the full check tells which kernels are at fault.
     let start_up = check_start_up(out, &mut device);

@@ -127,9 +127,9 @@ fn dump_refuses_bad_input() {
 fn plan_needs_only_a_config() {
     let plan = |flags: &[&str]| stdout(laguna_rt("plan").arg(config("s-2.1-w8a16")).args(flags));
     let report: Value = plan(&["--json"]).parse().unwrap();
-    assert_eq!(report["launches"], 482);
+    assert_eq!(report["launches"], 388);
     assert_eq!(report["weight_bytes_read"].as_u64().unwrap() / 10_000_000, 1212);
-    assert_eq!(report["kernels"].as_array().unwrap().len(), 482);
+    assert_eq!(report["kernels"].as_array().unwrap().len(), 388);
 
     let drafter = config("s-2.1-dflash");
     let report: Value =

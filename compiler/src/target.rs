@@ -67,18 +67,28 @@ pub struct Tiling {
     /// The most rows in a tile of the decode matmul: of a dense one, and of one expert.
     pub decode_rows: u32,
     pub expert_rows: u32,
-    /// The decode matmul's inner loop takes this many groups of four weights at a time.
+    /// The decode matmul's inner loop is unrolled until the rows of its tile take this many groups
+    /// of four columns in all; a power of two.
     pub unroll: u32,
-    /// Rows in a tile of the prefill matmul: 16, 32 or 64.
+    /// Prefill passes its operands through workgroup memory. Where that is no nearer than any other
+    /// memory, the decode matmul is faster and takes its place.
+    pub staged_prefill: bool,
+    /// Rows in a tile of a matmul in prefill: 16, 32 or 64 if it is staged, and else 2 to 16.
     pub prefill_rows: u32,
+    /// Staged prefill multiplies cooperative matrices of this size, 8 or 16, unless it is 0. That
+    /// needs 32 KiB of workgroup memory, and subgroups of at most `largest_subgroup`, 128 or fewer.
+    pub matrix_size: u32,
+    pub largest_subgroup: u32,
     /// Keys that attention scores at a time, one per thread.
     pub key_block: u32,
-    /// Query vectors (rows times heads of a group) that an attention tile aims to hold.
+    /// Query vectors (rows times heads of a group) that a workgroup of attention aims to hold.
     pub queries: u32,
     /// Workgroups that share the keys of a full-attention layer in decode.
     pub splits: u32,
     /// Where a layer has few KV heads, it takes more splits, to reach this many workgroups.
     pub attention_workgroups: u32,
+    /// In prefill, attention splits its keys only to reach about this many workgroups.
+    pub prefill_workgroups: u32,
 }
 
 impl Tiling {
@@ -90,27 +100,36 @@ impl Tiling {
         subgroups: false,
         decode_rows: DECODE_ROWS,
         expert_rows: DECODE_ROWS,
-        unroll: 8,
+        unroll: 8 * DECODE_ROWS,
+        staged_prefill: true,
         prefill_rows: 64,
+        matrix_size: 0,
+        largest_subgroup: 32,
         key_block: 64,
-        queries: 36,
+        queries: 48,
         splits: 32,
         attention_workgroups: 0,
+        prefill_workgroups: 1024,
     };
 
-    /// For software drivers, where barriers are dear, both sides of a branch are run, and each load
-    /// in a shader's text takes some 10 ms to compile.
+    /// For software drivers, where barriers are dear, and a load is cheap only if all threads make
+    /// the same. On old ones each load in a shader's text takes some 10 ms to compile, so the tiles
+    /// are small until tuning has found that larger ones pay.
     pub const SOFTWARE: Self = Self {
-        threads: 32,
+        threads: 16,
         lanes: 1,
         subgroups: false,
         decode_rows: 4,
         expert_rows: 2,
         unroll: 1,
-        prefill_rows: 64,
+        staged_prefill: false,
+        prefill_rows: 4,
+        matrix_size: 0,
+        largest_subgroup: 32,
         key_block: 32,
         queries: 1,
         splits: 2,
         attention_workgroups: 0,
+        prefill_workgroups: 1,
     };
 }

@@ -3,10 +3,10 @@
 use laguna_compiler::Tiling;
 use laguna_compiler::plan::Access::{Read, Write};
 use laguna_compiler::plan::{
-    Attention, BufferId, CacheHalf, Group, Kernel, Map, MapSource, Route, Sample, Score, Sink,
-    Slices, Spans,
+    Access, Attention, BufferId, CacheHalf, Group, Kernel, Map, MapSource, Route, Sample, Score,
+    Sink, Slices, Spans, View,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::matmul;
 use crate::parameters::{Binder, F32, F32X4, Specialised, U32, U32X4, float};
@@ -34,11 +34,9 @@ pub(crate) fn specialise(kernel: &Kernel, tiling: &Tiling) -> Specialised {
 fn map(map: &Map, tiling: &Tiling) -> Specialised {
     let mut binder = Binder::new();
     let mut values = match map.source {
-        Some(MapSource::Combine { pairs, routing }) => json!({ "combine": {
-            "pairs": binder.view("pairs", pairs, Read, F32),
-            "routing": binder.view("routing", routing, Read, U32),
-            "slots": routing.width / 2,
-        }}),
+        Some(MapSource::Combine { pairs, routing }) => {
+            json!({ "combine": combine(&mut binder, pairs, Read, routing) })
+        }
         Some(MapSource::Merge { partials, splits, head_dim }) => json!({ "merge": {
             "partials": binder.view("partials", partials, Read, F32),
             "splits": splits,
@@ -49,6 +47,15 @@ fn map(map: &Map, tiling: &Tiling) -> Specialised {
     values["epilogue"] = binder.epilogue(&map.epilogue);
     let blocks = map.epilogue.out.width.div_ceil(tiling.threads);
     binder.finish("map", map.rows, tiling.threads, [blocks, map.rows.total(), 1], values)
+}
+
+/// What the template `combine` needs. A kernel that makes the pairs itself has them for writing.
+pub(crate) fn combine(binder: &mut Binder, pairs: View, access: Access, routing: View) -> Value {
+    json!({
+        "pairs": binder.view("pairs", pairs, access, F32),
+        "routing": binder.view("routing", routing, Read, U32),
+        "slots": routing.width / 2,
+    })
 }
 
 fn spans(spans: &Spans, tiling: &Tiling) -> Specialised {
@@ -107,26 +114,31 @@ fn attention(attention: &Attention) -> Specialised {
         "scale": float((cache.head_dim as f32).sqrt().recip()),
         "group": attention.group,
         "window": attention.window,
-        "tile_rows": attention.tile_rows,
+        "tile_rows": attention.workgroup_rows,
         "splits": attention.splits,
     });
-    let workgroups = [attention.splits, attention.tiles, cache.heads.len() as u32];
+    let workgroups =
+        [attention.splits * attention.parts_of_a_tile(), attention.tiles, cache.heads.len() as u32];
     Specialised {
         uniform: Some([attention.keys.start, attention.keys.end]),
         ..binder.finish("attention", attention.rows, attention.key_block, workgroups, values)
     }
 }
 
-fn route(route: &Route) -> Specialised {
-    let mut binder = Binder::new();
-    binder.bind("bias", route.bias, Read, F32);
-    let values = json!({
+/// What the template `routing` needs.
+pub(crate) fn routing(binder: &mut Binder, route: &Route) -> Value {
+    json!({
+        "bias": binder.bind("bias", route.bias, Read, F32),
         "scores": binder.view("scores", route.scores, Read, F32),
-        "out": binder.view("out", route.out, Write, U32),
+        "out": binder.view("routing", route.out, Write, U32),
         "top_k": route.top_k,
         "scale": float(route.scale),
-        "shared": route.shared,
-    });
+    })
+}
+
+fn route(route: &Route) -> Specialised {
+    let mut binder = Binder::new();
+    let values = json!({ "route": routing(&mut binder, route) });
     let threads = route.scores.width.next_multiple_of(32).min(WIDE);
     binder.finish("route", route.rows, threads, [1, route.rows.total(), 1], values)
 }
@@ -137,7 +149,7 @@ fn group(group: &Group) -> Specialised {
         "routing": binder.view("routing", group.routing, Read, U32),
         "groups": binder.groups(group.out, Write),
         "tiles": group.out.tiles,
-    "tile_rows": group.out.tile_rows,
+        "tile_rows": group.out.tile_rows,
         "experts": group.experts,
     });
     let threads = group.experts.next_multiple_of(32).min(WIDE);

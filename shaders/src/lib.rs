@@ -19,6 +19,31 @@ macro_rules! templates {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("wgsl/", $name, ".wgsl")))),*] };
 }
 
+/// Each is a name and its text.
+pub const TEMPLATES: &[(&str, &str)] = &templates![
+    "attention",
+    "combine",
+    "embed",
+    "epilogue",
+    "formats",
+    "group",
+    "lanes",
+    "map",
+    "matmul_common",
+    "matmul_cooperative",
+    "matmul_decode",
+    "matmul_prefill",
+    "prelude",
+    "route",
+    "routing",
+    "sample",
+    "score",
+    "shaping",
+    "slice_max",
+    "sortable",
+    "spans"
+];
+
 /// One launch, as a backend needs it. The entry point is `main`, and all bindings are in group 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dispatch {
@@ -46,27 +71,7 @@ pub struct Emitter {
 
 impl Emitter {
     pub fn new(tiling: Tiling) -> Self {
-        let templates = Templates::new(&templates![
-            "attention",
-            "embed",
-            "epilogue",
-            "formats",
-            "group",
-            "lanes",
-            "map",
-            "matmul_common",
-            "matmul_decode",
-            "matmul_prefill",
-            "prelude",
-            "route",
-            "sample",
-            "score",
-            "shaping",
-            "slice_max",
-            "sortable",
-            "spans"
-        ]);
-        Self { templates, tiling }
+        Self { templates: Templates::new(TEMPLATES), tiling }
     }
 
     pub fn emit(&mut self, kernel: &Kernel) -> Dispatch {
@@ -94,7 +99,10 @@ impl Shader {
         let source = &self.source;
         let module =
             naga::front::wgsl::parse_str(source).map_err(|error| error.emit_to_string(source))?;
-        let capabilities = Capabilities::SUBGROUP | Capabilities::SHADER_FLOAT16_IN_FLOAT32;
+        let capabilities = Capabilities::SUBGROUP
+            | Capabilities::SHADER_FLOAT16_IN_FLOAT32
+            | Capabilities::SHADER_FLOAT16
+            | Capabilities::COOPERATIVE_MATRIX;
         let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
         Ok((module, info.map_err(|error| error.emit_to_string(source))?))
     }

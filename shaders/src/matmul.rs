@@ -8,12 +8,16 @@ use laguna_compiler::plan::Access::{Read, Write};
 use laguna_compiler::plan::{Embed, Family, Matmul, TileSource, Weights};
 use serde_json::{Value, json};
 
+use crate::kernels::{combine, routing};
 use crate::parameters::{Binder, F32, F32X4, Specialised, U32, U32X4};
 use crate::templates;
 
-/// The prefill template is written for 16 x 8 threads and 64 rows of weights.
+/// The prefill templates are written for 16 x 8 threads and 64 rows of weights.
 const PREFILL_THREADS: u32 = 128;
 const PREFILL_BLOCK: u32 = 64;
+/// In a matmul that adds up its slots, about a subgroup takes each. Were it the whole workgroup,
+/// there would be too few of those to fill a card.
+const TEAM_THREADS: u32 = 32;
 
 pub(crate) fn embed(embed: &Embed, tiling: &Tiling) -> Specialised {
     let mut binder = Binder::new();
@@ -28,8 +32,13 @@ pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
     // This sets the order of a dot product's sum, so it must not depend on the number of rows.
     let chunks = parts.iter().map(|part| columns.div_ceil(chunk_columns(part.format)));
     let lanes = tiling.lanes.min(chunks.max().unwrap_or(1).next_power_of_two());
+    let teams =
+        matmul.combine.as_ref().map_or(1, |_| tiling.threads.div_ceil(TEAM_THREADS.max(lanes)));
     let (template, threads, block) = match matmul.family {
-        Family::Decode => ("matmul_decode", tiling.threads, 4 * tiling.threads / lanes),
+        Family::Decode => ("matmul_decode", tiling.threads, 4 * tiling.threads / teams / lanes),
+        Family::Prefill if tiling.matrix_size != 0 => {
+            ("matmul_cooperative", PREFILL_THREADS, PREFILL_BLOCK)
+        }
         Family::Prefill => ("matmul_prefill", PREFILL_THREADS, PREFILL_BLOCK),
     };
 
@@ -38,9 +47,20 @@ pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
     values["input"] = binder.view("input", matmul.input, Read, F32X4);
     values["norm"] = binder.norm(matmul.norm, F32X4);
     let tiles = match matmul.experts.map(|experts| experts.source) {
-        Some(TileSource::Routing(routing)) => {
-            values["routing"] = binder.view("routing", routing, Read, U32);
-            matmul.rows.total()
+        Some(TileSource::Routing(view)) => {
+            match &matmul.route {
+                Some(route) => values["route"] = routing(&mut binder, route),
+                None => values["routing"] = binder.view("routing", view, Read, U32),
+            }
+            match &matmul.combine {
+                Some(epilogue) => {
+                    values["combine"] = combine(&mut binder, matmul.epilogue.out, Write, view);
+                    values["combined"] = binder.epilogue(epilogue);
+                    values["teams"] = teams.into();
+                    1
+                }
+                None => matmul.rows.total(),
+            }
         }
         Some(TileSource::Groups(groups)) => {
             values["groups"] = binder.groups(groups, Read);
@@ -59,7 +79,9 @@ pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
     values["paired"] = matmul.paired.into();
     values["tile_rows"] = matmul.tile_rows.into();
     values["block"] = block.into();
-    values["unroll"] = tiling.unroll.into();
+    values["unroll"] = (tiling.unroll / matmul.tile_rows.next_power_of_two()).max(1).into();
+    values["matrix_size"] = tiling.matrix_size.into();
+    values["matrix_subgroups"] = (PREFILL_THREADS / tiling.largest_subgroup.max(32)).into();
     values["lanes"] = lanes.into();
     values["subgroups"] = tiling.subgroups.into();
     binder.finish(template, matmul.rows, threads, [blocks, tiles, 1], values)

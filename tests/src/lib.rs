@@ -26,7 +26,7 @@ pub fn exhaustive() -> bool {
 }
 
 /// Says, past the harness's capture, that the current test leaves something out.
-fn report_skip(reason: &str) {
+pub fn report_skip(reason: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     writeln!(std::io::stderr(), "SKIPPED: {test}: {reason}").expect("stderr is open");
 }

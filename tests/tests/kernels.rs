@@ -6,9 +6,9 @@ use laguna_compiler::Tiling;
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_runtime::device::check::Case;
 use laguna_tests::checks::kernels::{
-    assert_agree, check_each_format, check_random_shapes, random_config,
+    assert_agree, check_each_format, check_random_shapes, random_case, random_config,
 };
-use laguna_tests::{Setup, best_adapter, skip};
+use laguna_tests::{Setup, best_adapter, exhaustive, report_skip, skip};
 use serde_json::json;
 
 #[test]
@@ -33,6 +33,38 @@ fn random_shapes_with_subgroups() {
 fn each_weight_format_in_portable_tiles_of_a_real_gpu() {
     check_each_format(Setup::GPU_TILES, Family::Decode);
     check_each_format(Setup::GPU_TILES, Family::Prefill);
+}
+
+/// Debian 12's lavapipe has none, so this is no skip that `LAGUNA_NO_SKIP` would refuse.
+#[test]
+fn prefill_on_cooperative_matrices() {
+    let Some(adapter) = best_adapter() else { return };
+    let Some(matrix_size) = adapter.matrix_size() else {
+        return report_skip("the adapter has no cooperative matrices");
+    };
+    let largest_subgroup = adapter.tiling(false).largest_subgroup;
+    let tiling = Tiling { matrix_size, largest_subgroup, ..Tiling::GPU };
+    for seed in (2..).step_by(3).take(if exhaustive() { 8 } else { 1 }) {
+        let checks = |kernel: &Kernel| matches!(kernel, Kernel::Matmul(matmul) if matmul.family == Family::Prefill);
+        assert_agree(
+            Setup { tiling: Some(tiling), ..Setup::WGPU },
+            &Case { checks, ..random_case(seed) },
+        );
+    }
+}
+
+/// With Laguna's groups of 6 and 9, a tile holds 8 rows, and the sliding layer takes it in halves.
+#[test]
+fn attention_takes_a_tile_in_parts_in_portable_tiles_of_a_real_gpu() {
+    let mut config = random_config(&mut Rng::with_seed(1));
+    for (key, value) in [("head_dim", 16), ("num_key_value_heads", 1), ("num_hidden_layers", 2)] {
+        config[key] = value.into();
+    }
+    config["layer_types"] = json!(["full_attention", "sliding_attention"]);
+    config["num_attention_heads_per_layer"] = json!([6, 9]);
+    let case = Case::new("two groups", config, Family::Decode, [300..311, 5..10]);
+    let checks = |kernel: &Kernel| matches!(kernel, Kernel::Attention(attention) if attention.parts_of_a_tile() == 2);
+    assert_agree(Setup::GPU_TILES, &Case { checks, ..case });
 }
 
 /// Past the 65,535 loop iterations after which Debian's lavapipe stops an invocation.

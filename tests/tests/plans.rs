@@ -34,12 +34,12 @@ fn weight_bytes_read(plan: &Plan) -> f64 {
 }
 
 #[test]
-fn a_one_row_step_of_s_takes_ten_launches_a_layer() {
+fn a_one_row_step_of_s_takes_eight_launches_a_layer() {
     let plan =
         program(&config("s-2.1-w8a16"), None, &Target::DESKTOP, &[1], |_| {}).plans.remove(0);
     // The embedding, a dense layer, 47 sparse ones, the head, the sampler and scores; at full context.
-    assert_eq!(plan.launches.len(), 1 + 7 + 47 * 10 + 4);
-    assert!(plan.launches.len() <= 10 * 48 + 8);
+    assert_eq!(plan.launches.len(), 1 + 7 + 47 * 8 + 4);
+    assert!(plan.launches.len() <= 8 * 48 + 8);
     assert_eq!((weight_bytes_read(&plan) / 1e7).round(), 1212.0);
 }
 
@@ -202,6 +202,10 @@ fn translate(shader: &Shader, workgroup_bytes: u32) {
             .0
             .contains("kernel void")
     );
+    // DX12 has no cooperative matrices.
+    if shader.name == "matmul_cooperative" {
+        return;
+    }
     let (mut text, options) = (
         String::new(),
         hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() },
@@ -217,6 +221,8 @@ fn naga_translates_every_kernel_to_spir_v_msl_and_hlsl() {
     let with_subgroups =
         Target { tiling: Tiling { subgroups: true, ..Tiling::GPU }, ..Target::DESKTOP };
     let software = Target { tiling: Tiling::SOFTWARE, split_bytes: 16 << 10, ..Target::WEBGPU };
+    let with_matrices =
+        Target { tiling: Tiling { matrix_size: 16, ..with_subgroups.tiling }, ..Target::DESKTOP };
     let variants = [
         (
             config("s-2.1-w8a16"),
@@ -225,6 +231,7 @@ fn naga_translates_every_kernel_to_spir_v_msl_and_hlsl() {
             true,
             Precision::Fast,
         ),
+        (golden("w4a16-asym").unwrap(), None, with_matrices, true, Precision::Fast),
         (golden("resaved").unwrap(), None, Target::WEBGPU, true, Precision::Exact),
         (
             golden("odd-shapes").unwrap(),

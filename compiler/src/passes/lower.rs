@@ -12,8 +12,8 @@ use crate::tensors::MatrixId;
 
 /// WebGPU's limit on each axis of a dispatch. Kernels put rows or tiles on one axis.
 const MAX_GRID: u32 = 65_535;
-/// Attention in prefill splits its keys only to reach about this many workgroups.
-const PREFILL_WORKGROUPS: u32 = 1024;
+/// A token and seven drafts.
+const USUAL_VERIFY_ROWS: u32 = 8;
 /// The sampler keeps a list of slices in workgroup memory.
 const MAX_SLICES: u32 = 1024;
 
@@ -22,11 +22,14 @@ pub(super) fn lower(
     shape: StepShape,
     context: Context,
 ) -> Result<Schedule, CompileError> {
-    let groups = graph.nodes.iter().filter_map(|node| match node.op {
-        Op::Attention(cache) => Some(group_size(node, &context.resources.caches[cache.0])),
+    let layers = graph.nodes.iter().filter_map(|node| match node.op {
+        Op::Attention(cache) => Some((node, &context.resources.caches[cache.0])),
         _ => None,
     });
-    let widest_group = groups.max().unwrap_or(1);
+    let group = |(node, layer)| group_size(node, layer);
+    let widest_group = layers.clone().map(group).max().unwrap_or(1);
+    let full_layers = layers.filter(|(_, layer)| layer.window.is_none());
+    let widest_full_group = full_layers.map(group).max().unwrap_or(widest_group);
     let tiling = &context.target.tiling;
     // Attention's workgroup memory: a score for each key of a block, and four words, per query.
     let queries_that_fit = |block: u32| context.target.workgroup_bytes / (4 * (block + 4));
@@ -35,13 +38,26 @@ pub(super) fn lower(
     let key_block = blocks.into_iter().find(|&block| queries_that_fit(block) >= widest_group);
     let key_block = key_block.ok_or(CompileError::GroupTooWide(widest_group))?;
     let queries = tiling.queries.min(queries_that_fit(key_block));
-    let attention_rows = (queries / widest_group).clamp(1, shape.rows);
+    // Full layers have the most keys, so a verify should read theirs once, even if the other layers
+    // must then take a tile in parts.
+    let verify_rows = (queries / widest_full_group).min(USUAL_VERIFY_ROWS);
+    let attention_rows = (queries / widest_group).max(verify_rows).clamp(1, shape.rows);
 
     let schedule =
         Schedule { tasks: Vec::new(), sizes: Vec::new(), outputs: Vec::new(), attention_rows };
     let (views, tiles, exchanges) = (Vec::new(), HashMap::new(), HashMap::new());
-    let mut lowering =
-        Lowering { graph, shape, context, key_block, schedule, views, tiles, exchanges, card: 0 };
+    let mut lowering = Lowering {
+        graph,
+        shape,
+        context,
+        key_block,
+        queries,
+        schedule,
+        views,
+        tiles,
+        exchanges,
+        card: 0,
+    };
     for (id, node) in graph.iter() {
         if lowering.rows(node.shape.rows).total() > MAX_GRID {
             return Err(CompileError::StepTooLarge(shape.rows));
@@ -74,7 +90,9 @@ struct Lowering<'a> {
     graph: &'a Graph,
     shape: StepShape,
     context: Context<'a>,
+    /// The keys and the queries that a workgroup of attention can hold.
     key_block: u32,
+    queries: u32,
     schedule: Schedule,
     /// Where the value of each node so far lies.
     views: Vec<View>,
@@ -278,16 +296,17 @@ impl Lowering<'_> {
         let input_is_pairs = matches!(self.graph[node.inputs[0]].shape.rows, RowKind::Pairs(_));
         let experts =
             node.inputs.get(1).map(|route| ExpertTiles { input_is_pairs, ..self.tiles[route] });
+        let tiling = &self.context.target.tiling;
         // The head sees a few rows even in prefill.
         let family = if rows.outputs { Family::Decode } else { self.shape.family };
         let tile_rows = match (experts.map(|experts| experts.source), family) {
             (Some(TileSource::Routing(_)), _) => 1,
             (Some(TileSource::Groups(groups)), _) => groups.tile_rows,
-            (None, Family::Decode) => rows.capacity.min(self.context.target.tiling.decode_rows),
-            (None, Family::Prefill) => self.context.target.tiling.prefill_rows,
+            (None, Family::Decode) => rows.capacity.min(tiling.decode_rows),
+            (None, Family::Prefill) => tiling.prefill_rows,
         };
         Kernel::Matmul(Matmul {
-            family,
+            family: if tiling.staged_prefill { family } else { Family::Decode },
             rows,
             tile_rows,
             input,
@@ -297,6 +316,8 @@ impl Lowering<'_> {
             paired: false,
             experts,
             epilogue: Epilogue::store(out),
+            route: None,
+            combine: None,
         })
     }
 
@@ -313,7 +334,8 @@ impl Lowering<'_> {
             Family::Decode => rows.capacity.min(tiling.expert_rows),
             Family::Prefill => {
                 let per_expert = (rows.capacity * top_k).div_ceil(routed);
-                per_expert.next_power_of_two().clamp(16, tiling.prefill_rows)
+                let fewest = if tiling.staged_prefill { 16 } else { 2 };
+                per_expert.next_power_of_two().clamp(fewest, tiling.prefill_rows)
             }
         };
         let experts = routed + u32::from(route.shared);
@@ -342,16 +364,18 @@ impl Lowering<'_> {
             splits = splits.min(window.div_ceil(key_block));
         }
         if self.shape.family == Family::Prefill {
-            splits = splits.min(PREFILL_WORKGROUPS.div_ceil(tiles * layer.kv_heads));
+            splits = splits.min(tiling.prefill_workgroups.div_ceil(tiles * layer.kv_heads));
         }
-        let heads = queries.width / layer.head_dim;
+        let (heads, group) = (queries.width / layer.head_dim, group_size(node, layer));
+        let parts = tile_rows.div_ceil((self.queries / group).max(1));
         Attention {
             rows,
             queries,
-            group: group_size(node, layer),
+            group,
             window: layer.window,
             tiles,
             tile_rows,
+            workgroup_rows: tile_rows.div_ceil(parts),
             key_block,
             splits,
             keys: 0..self.context.options.max_model_len,

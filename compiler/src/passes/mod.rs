@@ -1,6 +1,7 @@
 //! The passes, in order.
 
 mod fuse;
+mod join;
 mod lower;
 mod memory;
 mod merge;
@@ -74,7 +75,10 @@ pub(crate) fn plan(
         fuse::fuse(&mut schedule, context);
     }
     let Schedule { tasks, sizes, outputs, attention_rows } = schedule;
-    let launches = split::split(tasks, context, placement)?;
+    let mut launches = split::split(tasks, context, placement)?;
+    if context.options.fuse {
+        join::join(&mut launches, context.target);
+    }
     let mut plan = Plan { shape, attention_rows, launches, outputs };
     let scratch = memory::share_buffers(&mut plan, &sizes, context.options.layout.cards());
     check(&plan, context.target);

@@ -17,7 +17,7 @@ pub struct Cost {
     /// Matrices read, each once. With several rows, no two are taken to share a routed expert
     /// until all experts are in use, so this is exact for one row and an upper bound otherwise.
     pub weight_bytes: u64,
-    /// Keys and values read, once for each attention tile.
+    /// Keys and values read, once for each part of each attention tile.
     pub cache_bytes: u64,
     /// Activations read and written.
     pub value_bytes: u64,
@@ -68,7 +68,8 @@ impl Kernel {
     pub fn cost_for(&self, context: u32, sequences: u32) -> Cost {
         match self {
             Self::Attention(attention) => {
-                Attention { tiles: sequences, ..attention.clone() }.cost(context)
+                let workgroup_rows = attention.tile_rows;
+                Attention { tiles: sequences, workgroup_rows, ..attention.clone() }.cost(context)
             }
             _ => self.cost(context),
         }
@@ -84,7 +85,10 @@ impl Kernel {
                     first.map_or(0, |part| part.format.row_layout(embed.weights.columns).bytes);
                 Cost { weight_bytes: table_row(bytes), ..Cost::values(embed.rows, &[embed.out]) }
             }
-            Self::Matmul(matmul) => matmul.cost(),
+            Self::Matmul(matmul) => match matmul.stages() {
+                Some(stages) => stages.iter().map(|stage| stage.cost(context)).sum(),
+                None => matmul.cost(),
+            },
             Self::Map(map) => {
                 let out = map.epilogue.out;
                 let read = match map.source {
@@ -142,7 +146,8 @@ impl Attention {
         let head_bytes = self.cache.element.head_page_bytes(self.cache.head_dim) / PAGE;
         Cost {
             flops: 4 * channels * u64::from(self.group * self.rows.capacity),
-            cache_bytes: self.cache.heads.len() as u64 * u64::from(head_bytes * self.tiles),
+            cache_bytes: self.cache.heads.len() as u64
+                * u64::from(head_bytes * self.tiles * self.parts_of_a_tile()),
             ..Cost::default()
         }
     }

@@ -76,6 +76,7 @@ pub struct Embed {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Matmul {
+    /// Whose kernel runs it, which need not be that of the plan.
     pub family: Family,
     /// The rows of the result.
     pub rows: Rows,
@@ -90,6 +91,31 @@ pub struct Matmul {
     pub paired: bool,
     pub experts: Option<ExpertTiles>,
     pub epilogue: Epilogue,
+    /// In a step of one row, the launch may first make the routing that it needs.
+    pub route: Option<Box<Route>>,
+    /// Or it may end with a [`MapSource::Combine`] of its pairs, which has this epilogue. Then each
+    /// of its parts has all the rows, and together they have all the experts.
+    pub combine: Option<Box<Epilogue>>,
+}
+
+impl Matmul {
+    /// The most columns that a matmul may combine. Backends size grids and counters by it.
+    pub const WIDEST_COMBINE: u32 = 1 << 16;
+
+    /// If the launch also routes or combines, the plain launches that do the same.
+    pub fn stages(&self) -> Option<Vec<Kernel>> {
+        let fused = self.route.is_some() || self.combine.is_some();
+        let TileSource::Routing(routing) = self.experts.filter(|_| fused)?.source else {
+            return None;
+        };
+        let route = self.route.as_deref().cloned().map(Kernel::Route);
+        let plain = Kernel::Matmul(Self { route: None, combine: None, ..self.clone() });
+        let combine = self.combine.as_deref().cloned().map(|epilogue| {
+            let source = Some(MapSource::Combine { pairs: self.epilogue.out, routing });
+            Kernel::Map(Map { rows: Rows { slots: 1, ..self.rows }, source, epilogue })
+        });
+        Some(route.into_iter().chain([plain]).chain(combine).collect())
+    }
 }
 
 /// How an expert matmul finds its work.
@@ -181,6 +207,8 @@ pub struct Attention {
     /// The most tiles in a step, and the most rows in one.
     pub tiles: u32,
     pub tile_rows: u32,
+    /// A tile is taken in parts of so many rows, each of which reads the keys and values.
+    pub workgroup_rows: u32,
     /// Block `j` of this many positions belongs to split `j % splits`.
     pub key_block: u32,
     pub splits: u32,
@@ -189,6 +217,12 @@ pub struct Attention {
     /// `[row][head][split][head_dim + 4]`: the weighted values, the largest score, and the sum of
     /// the weights. Where the sum is 0 the split saw no key, and the values are undefined.
     pub partials: View,
+}
+
+impl Attention {
+    pub fn parts_of_a_tile(&self) -> u32 {
+        self.tile_rows.div_ceil(self.workgroup_rows)
+    }
 }
 
 /// Picks each row's experts. A row of `out` holds an id (`u32`) for each slot, best first and the
@@ -319,15 +353,31 @@ impl Kernel {
                 uses.extend(weights.parts.iter_mut().map(|part| (&mut part.buffer, Read)));
                 uses.push((&mut out.buffer, Write));
             }
-            Self::Matmul(Matmul { input, norm, weights, experts, epilogue, .. }) => {
+            Self::Matmul(Matmul {
+                input,
+                norm,
+                weights,
+                experts,
+                epilogue,
+                route,
+                combine,
+                ..
+            }) => {
+                let routing_access = if route.is_some() { Write } else { Read };
+                if let Some(route) = route {
+                    route_uses(route, &mut uses);
+                }
                 uses.push((&mut input.buffer, Read));
                 uses.extend(norm.iter_mut().map(|norm| (&mut norm.weight, Read)));
                 uses.extend(weights.parts.iter_mut().map(|part| (&mut part.buffer, Read)));
                 uses.extend(experts.iter_mut().map(|experts| match &mut experts.source {
-                    TileSource::Routing(routing) => (&mut routing.buffer, Read),
+                    TileSource::Routing(routing) => (&mut routing.buffer, routing_access),
                     TileSource::Groups(groups) => (&mut groups.buffer, Read),
                 }));
                 epilogue_uses(epilogue, &mut uses);
+                if let Some(epilogue) = combine {
+                    epilogue_uses(epilogue, &mut uses);
+                }
             }
             Self::Map(Map { source, epilogue, .. }) => {
                 match source {
@@ -358,9 +408,7 @@ impl Kernel {
                 uses.extend(cache.shards.iter_mut().map(|shard| (shard, Read)));
                 uses.push((&mut partials.buffer, Write));
             }
-            Self::Route(Route { scores, bias, out, .. }) => {
-                uses.extend([(&mut scores.buffer, Read), (bias, Read), (&mut out.buffer, Write)]);
-            }
+            Self::Route(route) => route_uses(route, &mut uses),
             Self::Group(Group { routing, out, .. }) => {
                 uses.extend([(&mut routing.buffer, Read), (&mut out.buffer, Write)]);
             }
@@ -383,6 +431,11 @@ impl Kernel {
         }
         uses
     }
+}
+
+fn route_uses<'a>(Route { scores, bias, out, .. }: &'a mut Route, uses: &mut Uses<'a>) {
+    uses.extend([&mut scores.buffer, bias].map(|buffer| (buffer, Access::Read)));
+    uses.push((&mut out.buffer, Access::Write));
 }
 
 fn epilogue_uses<'a>(epilogue: &'a mut Epilogue, uses: &mut Uses<'a>) {

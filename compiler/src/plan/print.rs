@@ -81,7 +81,15 @@ impl Kernel {
     pub fn detail(&self) -> String {
         match self {
             Self::Embed(embed) => embed.weights.to_string(),
-            Self::Matmul(matmul) => format!("{} => {}", matmul.weights, matmul.epilogue.expr),
+            Self::Matmul(matmul) => {
+                let combined = matmul.combine.as_ref().map(|last| format!(" => {}", last.expr));
+                format!(
+                    "{} => {}{}",
+                    matmul.weights,
+                    matmul.epilogue.expr,
+                    combined.unwrap_or_default()
+                )
+            }
             Self::Map(map) => format!("{} wide => {}", map.epilogue.out.width, map.epilogue.expr),
             Self::Spans(spans) => {
                 let shapes = spans

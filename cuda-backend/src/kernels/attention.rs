@@ -67,7 +67,7 @@ pub(super) fn merge(map: &Map, partials: View, splits: u32, head_dim: u32) -> Sp
     let mut parameters = Parameters::new(map.rows);
     parameters.view("partials", "const float", partials);
     parameters.word("splits", splits);
-    parameters.epilogue(&map.epilogue);
+    parameters.epilogue("", &map.epilogue);
     // A warp has eight loads under way at a time.
     let warps = splits.div_ceil(16).min(8);
     let geometry = Geometry {

@@ -10,7 +10,7 @@ use laguna_shaders::templates;
 use serde_json::{Value, json};
 
 use super::parameters::{Geometry, Parameters, Specialised};
-use super::{Card, WARP};
+use super::{Card, WARP, selection};
 
 const WARPS: u32 = 4;
 /// Tiles whose blocks are launched together, and so share their weights in L2.
@@ -55,7 +55,12 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
         Some(norm) => parameters.norm("", norm),
         None => parameters.local("const float *const gains = nullptr, eps = 0.0f;".into()),
     }
-    parameters.epilogue(&matmul.epilogue);
+    parameters.epilogue("", &matmul.epilogue);
+    let route = matmul.route.as_ref().map(|route| selection::router(&mut parameters, route));
+    if let Some(epilogue) = &matmul.combine {
+        parameters.arrivals();
+        parameters.epilogue("combined_", epilogue);
+    }
 
     let ring_bytes = formats.iter().map(|&format| shape.ring(format).bytes).max().unwrap_or(0);
     let with_ring = |&format: &Format| {
@@ -74,6 +79,8 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
         "ring_bytes": ring_bytes,
         "norm": matmul.norm.is_some(),
         "paired": matmul.paired,
+        "experts_per_lane": route,
+        "combines": matmul.combine.as_ref().map(|_| matmul.rows.slots),
         "ragged": !matmul.weights.columns.is_multiple_of(COLUMN_ALIGNMENT),
         "tile_sources": { "routing": Tiles::Routing as u32, "groups": Tiles::Groups as u32 },
     });
@@ -102,12 +109,14 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
 /// Declares how the kernel finds its tiles, and gives their number.
 fn tiles(parameters: &mut Parameters, matmul: &Matmul) -> u32 {
     let rows = matmul.rows.total();
+    let no_words = View::whole(BufferId::Step, 0);
     let (source, words, tiles) = match matmul.experts.map(|experts| experts.source) {
+        Some(TileSource::Routing(_)) if matmul.route.is_some() => (Tiles::Routing, no_words, rows),
         Some(TileSource::Routing(routing)) => (Tiles::Routing, routing, rows),
         Some(TileSource::Groups(groups)) => {
             (Tiles::Groups, View::whole(groups.buffer, 0), groups.tiles)
         }
-        None => (Tiles::Dense, View::whole(BufferId::Step, 0), rows.div_ceil(matmul.tile_rows)),
+        None => (Tiles::Dense, no_words, rows.div_ceil(matmul.tile_rows)),
     };
     parameters.view("tile_words", "const unsigned", words);
     parameters.words([

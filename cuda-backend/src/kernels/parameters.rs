@@ -108,12 +108,19 @@ impl Parameters {
         self.local(format!("const auto {name}_page = [&](unsigned page) {{ {choices} }};"));
     }
 
-    /// Declares the function `store`, which takes a row, a column and the two results there.
-    pub(super) fn epilogue(&mut self, epilogue: &Epilogue) {
+    /// Declares `arrivals`; see [`Argument::Arrivals`].
+    pub(super) fn arrivals(&mut self) {
+        self.declarations.push("unsigned* arrivals".into());
+        self.arguments.push(Argument::Arrivals);
+    }
+
+    /// Declares, after `prefix`, `out` and the function `store`, which takes a row, a column and the
+    /// two results there.
+    pub(super) fn epilogue(&mut self, prefix: &str, epilogue: &Epilogue) {
         let value = self.expr(&epilogue.expr);
-        self.view("out", "float", epilogue.out);
+        self.view(&format!("{prefix}out"), "float", epilogue.out);
         self.local(format!(
-            "const auto store = [&](unsigned row, unsigned column, float r0, float r1) {{ out.row(row)[column] = {value}; }};"
+            "const auto {prefix}store = [&](unsigned row, unsigned column, float r0, float r1) {{ {prefix}out.row(row)[column] = {value}; }};"
         ));
     }
 

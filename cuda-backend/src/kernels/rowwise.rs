@@ -19,14 +19,14 @@ pub(super) fn map(map: &Map) -> Specialised {
         }
         Some(MapSource::Combine { pairs, routing }) => {
             parameters.view("pairs", "const float", pairs);
-            parameters.view("routing", "const float", routing);
+            parameters.view("routing", "const unsigned", routing);
             routing.width / 2
         }
         None => 0,
     };
     let width = map.epilogue.out.width;
     parameters.word("width", width);
-    parameters.epilogue(&map.epilogue);
+    parameters.epilogue("", &map.epilogue);
     let grid = [width.div_ceil(THREADS), map.rows.total(), 1];
     let geometry = Geometry { grid, threads: THREADS, shared_bytes: 0 };
     parameters.finish("map", geometry, json!({ "combines": combined_slots }))

@@ -11,17 +11,25 @@ const MOST_THREADS: u32 = 1024;
 /// Room for the sampler's histogram and its few shared words.
 const SAMPLER_STATE_BYTES: u32 = 1280;
 
-pub(super) fn route(route: &Route) -> Specialised {
-    let experts = route.scores.width;
-    let mut parameters = Parameters::new(route.rows);
+/// Declares `routing` and the function `router_of`, from a row to its `Router`. Gives the
+/// `experts_per_lane` of the template `routing`.
+pub(super) fn router(parameters: &mut Parameters, route: &Route) -> u32 {
+    let (experts, row_slots) = (route.scores.width, route.out.width / 2);
     parameters.view("scores", "const float", route.scores);
     parameters.buffer("bias", "const float", route.bias);
-    parameters.view("out", "unsigned", route.out);
-    parameters.float("scale", route.scale);
-    let row_slots = route.top_k + u32::from(route.shared);
+    parameters.view("routing", "unsigned", route.out);
+    parameters.float("route_scale", route.scale);
     parameters.words([("experts", experts), ("top_k", route.top_k), ("row_slots", row_slots)]);
+    let router = "Router{scores.row(row), bias, experts, top_k, row_slots, route_scale}";
+    parameters.local(format!("const auto router_of = [&](unsigned row) {{ return {router}; }};"));
+    experts.div_ceil(WARP)
+}
+
+pub(super) fn route(route: &Route) -> Specialised {
+    let mut parameters = Parameters::new(route.rows);
+    let values = json!({ "experts_per_lane": router(&mut parameters, route) });
     let geometry = Geometry { grid: [route.rows.total(), 1, 1], threads: WARP, shared_bytes: 0 };
-    parameters.finish("route", geometry, json!({ "per_lane": experts.div_ceil(WARP) }))
+    parameters.finish("route", geometry, values)
 }
 
 pub(super) fn group(group: &Group) -> Specialised {

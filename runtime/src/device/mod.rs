@@ -2,6 +2,8 @@
 
 pub mod check;
 pub mod cpu;
+#[cfg(feature = "native")]
+pub mod disk_cache;
 pub mod gpu;
 mod rig;
 mod select;

@@ -1,5 +1,5 @@
 // Paged attention, as an online softmax. A workgroup takes one split of the keys of one KV head,
-// for all the queries of a tile: its rows times the heads of the group.
+// for the queries of a tile, or of a part of one: its rows times the heads of the group.
 //
 // A key that a row cannot see has a weight of exactly 0, and a block of such keys rescales by
 // exactly 1. So a row's result does not depend on the rows that share its tile.
@@ -101,11 +101,15 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         return;
     }
     let tile_at = step_words[{{ header.tiles_at }}] + workgroup.y * {{ tile.words }}u;
-    let first_row = step_words[tile_at + {{ tile.first_row }}u];
-    let rows = step_words[tile_at + {{ tile.rows }}u];
-    let position = step_words[tile_at + {{ tile.position }}u];
+    let skipped = workgroup.x / SPLITS * {{ tile_rows }}u;
+    if skipped >= step_words[tile_at + {{ tile.rows }}u] {
+        return;
+    }
+    let first_row = step_words[tile_at + {{ tile.first_row }}u] + skipped;
+    let rows = min(step_words[tile_at + {{ tile.rows }}u] - skipped, {{ tile_rows }}u);
+    let position = step_words[tile_at + {{ tile.position }}u] + skipped;
     let table_at = step_words[tile_at + {{ tile.table_at }}u];
-    let split = workgroup.x;
+    let split = workgroup.x % SPLITS;
     let head = workgroup.z;
     let first_head = ({{ first_head }}u + head) * GROUP;
     let queries_at = first_row * {{ queries.stride // 4 }}u + {{ queries.offset // 4 }}u + first_head * 2u * WORDS;

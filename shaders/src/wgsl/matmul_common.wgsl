@@ -13,6 +13,8 @@ struct Tile { expert: u32, first: u32, count: u32 }
 fn find_tile(index: u32) -> Tile {
 {% if groups %}
     return Tile({{ groups.name }}[4u * index], {{ groups.name }}[4u * index + 1u], {{ groups.name }}[4u * index + 2u]);
+{% elif route %}
+    return Tile(workgroupUniformLoad(&chosen[index]), index, 1u);
 {% elif routing %}
     let row = index / {{ slots }}u;
     let expert = {{ routing.name }}[row * {{ routing.stride }}u + {{ routing.offset }}u + index % {{ slots }}u];

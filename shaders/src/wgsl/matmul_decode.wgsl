@@ -4,15 +4,17 @@
 
 {% include "lanes" %}
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let tile = find_tile(workgroup.y);
-    let part = find_part(workgroup.x, tile.expert);
-    if tile.count == 0u || part.rows == 0u {
-        return;
-    }
+{% if route %}
+{% include "routing" %}
+
+{% endif %}
+{% if combine %}
+{% include "combine" %}
+
+{% endif %}
+// Makes the tile's results for four rows of the part, from `first`. Every thread must take part.
+fn multiply(tile: Tile, part: Part, first: u32, thread: u32) {
     let lane = thread % LANES;
-    let first = part.start + thread / LANES * 4u;
     let weight_rows = min(first + vec4(0u, 1u, 2u, 3u), vec4(part.rows - 1u));
 {% for r in range(tile_rows) %}
     let input{{ r }} = input_at(result_row(tile, {{ r }}u));
@@ -64,7 +66,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 {% if norm %}
     var squares = array({% for r in range(tile_rows) %}squares{{ r }}{{ "" if loop.last else ", " }}{% endfor %});
 {% endif %}
-    for (var r = 0u; r < tile.count; r++) {
+    for (var r = 0u; r < {{ "1u" if tile_rows == 1 else "tile.count" }}; r++) {
         var total = sum_lanes(thread, sums[r]);
 {% if norm %}
         total *= norm_scale(sum_lanes(thread, vec4(squares[r])).x);
@@ -73,4 +75,45 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
             store_sums(result_row(tile, r), part, first, total);
         }
     }
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+{% if route or combine %}
+    // The step has one row.
+    if row_count() == 0u {
+        return;
+    }
+{% endif %}
+{% if route %}
+    choose_experts(0u, thread);
+    if workgroup.x + workgroup.y == 0u {
+        store_routing(0u, thread);
+    }
+{% endif %}
+{% if combine %}
+    // The workgroup makes the same few columns for every slot, and so can add them up. Teams of its
+    // threads take turns at the slots.
+    const TEAM = THREADS / {{ teams }}u;
+    for (var done = 0u; done < {{ slots }}u; done += {{ teams }}u) {
+        let slot = done{{ " + thread / TEAM" if teams > 1 else "" }};
+        let tile = find_tile(min(slot, {{ slots - 1 }}u));
+        var part = find_part(workgroup.x, tile.expert);
+        if slot >= {{ slots }}u {
+            part = Part({{ sources | length }}u, 0u, 0u, 0u, 0u);
+        }
+        multiply(tile, part, part.start + thread % TEAM / LANES * 4u, thread);
+    }
+    storageBarrier();
+    let end = min((workgroup.x + 1u) * BLOCK, {{ combined.out.width }}u);
+    for (var column = workgroup.x * BLOCK + thread; column < end; column += THREADS) {
+        store_combined(0u, column, combine(0u, column), 0.0);
+    }
+{% else %}
+    let tile = find_tile(workgroup.y);
+    let part = find_part(workgroup.x, tile.expert);
+    if tile.count != 0u && part.rows != 0u {
+        multiply(tile, part, part.start + thread / LANES * 4u, thread);
+    }
+{% endif %}
 }

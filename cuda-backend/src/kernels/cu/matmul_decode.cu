@@ -1,5 +1,9 @@
 {% include "matmul_common" %}
 
+{% if experts_per_lane %}
+{% include "routing" %}
+
+{% endif %}
 // The matmul for up to 16 rows, which is bound by reading weights. Each warp works alone: it
 // streams its rows of weights over its share of the columns, and reads activations a round ahead.
 // How many warps share a row depends on the number of columns only, and so does the order of a sum.
@@ -109,4 +113,20 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, {{ resident_blocks }}
             }
         }
     }
+{% if combines %}
+
+    // The step has one row. Of the warps that make these columns for its slots, the last to finish
+    // adds them up. None waits, and the order of the sum does not depend on which it is.
+    const unsigned column = part.first_row + first;
+    __threadfence();
+    __syncwarp();
+    const unsigned earlier = lane == 0 ? atomicAdd(&arrivals[column / 16], 1u) : 0;
+    if (shuffle(earlier, 0) != {{ combines - 1 }}) return;
+    if (lane == 0) arrivals[column / 16] = 0;
+    __threadfence();
+    __syncwarp();
+    // Volatile, as other blocks wrote them, and this SM's L1 would not know.
+    const View<const volatile float> pairs = {out.first, out.stride};
+    if (lane < rows.count) combined_store(0, column + lane, combine<{{ combines }}>(tile_words, pairs, 0, column + lane), 0.0f);
+{% endif %}
 }

@@ -7,7 +7,13 @@
         tile = {record.x, record.y, record.z, tile_words.first};
     } else if (tile.first < active_rows) {
         tile.count = min(tile_rows, active_rows - tile.first);
+{% if experts_per_lane %}
+        // The step has one row. Each warp finds its own slot's expert, and the very first stores them all.
+        const bool stores_routing = tile_index + blockIdx.y + threadIdx.x / WARP == 0;
+        tile.expert = router_of(0).choose(tile_index, stores_routing ? routing.row(0) : nullptr);
+{% else %}
         if (tile_source == {{ tile_sources.routing }}) tile.expert = tile_words.row(tile_index / slots)[tile_index % slots];
+{% endif %}
     }
     if (tile.count == 0) return;
 

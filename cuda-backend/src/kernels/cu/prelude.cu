@@ -85,6 +85,17 @@ __device__ __forceinline__ float norm_scale(float squares, unsigned count, float
     return rsqrtf(squares / (float)count + eps);
 }
 
+// The weighted sum of a row's experts, in slot order. Unrolled, all their loads are under way at once.
+template <unsigned SLOTS, class Pair>
+__device__ __forceinline__ float combine(View<const unsigned> routing, View<Pair> pairs, unsigned row, unsigned column) {
+    float sum = 0.0f;
+#pragma unroll
+    for (unsigned slot = 0; slot < SLOTS; slot++) {
+        sum = fmaf(__uint_as_float(routing.row(row)[SLOTS + slot]), pairs.row(row * SLOTS + slot)[column], sum);
+    }
+    return sum;
+}
+
 // The functions of epilogues.
 __device__ __forceinline__ float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 __device__ __forceinline__ float silu(float x) { return x / (1.0f + expf(-x)); }

@@ -139,6 +139,13 @@ fn written(kernel: &Kernel) -> Vec<BufferId> {
 
 impl Buffers {
     fn launch(&mut self, kernel: &Kernel, written: &[BufferId], level: Level) {
+        if let Kernel::Matmul(matmul) = kernel
+            && let Some(stages) = matmul.stages()
+        {
+            return stages
+                .iter()
+                .for_each(|stage| self.launch(stage, &self::written(stage), level));
+        }
         let mut out = Self(written.iter().filter_map(|id| self.0.remove_entry(id)).collect());
         let step = StepView::new(self.get(BufferId::Step));
         let inputs = Inputs { buffers: self, step, level };

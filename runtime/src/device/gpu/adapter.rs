@@ -1,6 +1,7 @@
 //! Finding adapters, and what to ask of one.
 
 use laguna_compiler::{Target, Tiling};
+use wgpu::Features;
 
 use super::Gpu;
 use crate::device::{Description, DeviceError, Memory};
@@ -15,6 +16,9 @@ pub enum Kind {
 }
 
 pub struct Adapter(wgpu::Adapter);
+
+const MATRIX_FEATURES: Features =
+    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
 
 /// The adapters that can run the kernels, best first. wgpu's `WGPU_BACKEND` limits the APIs tried,
 /// and `WGPU_ADAPTER_NAME` keeps the adapters whose name has that text.
@@ -55,24 +59,53 @@ impl Adapter {
         format!("{} [{}]", info.name, driver.trim())
     }
 
-    /// The fewest threads that a subgroup may have, if there are subgroups.
-    pub fn subgroup_size(&self) -> Option<u32> {
-        self.0
-            .features()
-            .contains(wgpu::Features::SUBGROUP)
-            .then(|| self.0.get_info().subgroup_min_size)
+    /// What stays of its name when the driver is updated.
+    #[cfg(feature = "native")]
+    pub(super) fn model(&self) -> String {
+        let info = self.0.get_info();
+        format!("{} {} {} {}", info.name, info.backend, info.vendor, info.device)
     }
 
-    /// The tile sizes that suit the adapter.
-    fn tiling(&self, portable: bool) -> Tiling {
+    /// The size of its largest cooperative matrices that the kernels can use: f16, with f32 sums.
+    pub fn matrix_size(&self) -> Option<u32> {
+        use wgpu::CooperativeScalarType::{F16, F32};
+        let usable = self.0.features().contains(MATRIX_FEATURES)
+            && self.0.limits().max_compute_workgroup_storage_size >= 32 << 10
+            && self.0.get_info().subgroup_max_size <= 128;
+        let shapes = self.0.cooperative_matrix_properties();
+        [16, 8].into_iter().filter(|_| usable).find(|&size| {
+            shapes.iter().any(|shape| {
+                [shape.m_size, shape.n_size, shape.k_size] == [size; 3]
+                    && (shape.ab_type, shape.cr_type) == (F16, F32)
+            })
+        })
+    }
+
+    /// The fewest threads that a subgroup may have, if there are subgroups.
+    pub fn subgroup_size(&self) -> Option<u32> {
+        self.0.features().contains(Features::SUBGROUP).then(|| self.0.get_info().subgroup_min_size)
+    }
+
+    /// The tile sizes that suit the adapter's kind.
+    pub fn tiling(&self, portable: bool) -> Tiling {
+        let gpu = Tiling {
+            largest_subgroup: self.0.get_info().subgroup_max_size.min(128),
+            ..Tiling::GPU
+        };
         match self.subgroup_size() {
             _ if self.kind() == Kind::Software => Tiling::SOFTWARE,
             // Below 16 lanes, too few threads would share a row to fill the card.
             Some(size) if size >= 16 && !portable => {
-                Tiling { subgroups: true, lanes: size.min(Tiling::GPU.lanes), ..Tiling::GPU }
+                Tiling { subgroups: true, lanes: size.min(gpu.lanes), ..gpu }
             }
-            _ => Tiling::GPU,
+            _ => gpu,
         }
+    }
+
+    /// With no files to keep what it finds, tuning would be repeated at every start.
+    #[cfg(not(feature = "native"))]
+    pub async fn open_tuned(&self, portable: bool) -> Result<Gpu, DeviceError> {
+        self.open(portable, None).await
     }
 
     /// `portable` keeps to WebGPU's default limits and features. `tiling` replaces the adapter's.
@@ -100,12 +133,22 @@ impl Adapter {
                 "{name} is below WebGPU's default limits for compute"
             )));
         }
+        let mut required_features = Features::empty();
+        required_features.set(Features::SUBGROUP, tiling.subgroups);
+        if !portable {
+            required_features |= self.0.features() & Features::PIPELINE_CACHE;
+        }
+        let mut experimental_features = wgpu::ExperimentalFeatures::disabled();
+        #[expect(unsafe_code)]
+        if tiling.matrix_size != 0 {
+            required_features |= MATRIX_FEATURES;
+            // SAFETY: the one kernel that has cooperative matrices loads and stores them within its
+            // workgroup memory, in uniform control flow, in a shape that the adapter lists.
+            experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+        }
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: if tiling.subgroups {
-                wgpu::Features::SUBGROUP
-            } else {
-                wgpu::Features::empty()
-            },
+            required_features,
+            experimental_features,
             required_limits: limits,
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()

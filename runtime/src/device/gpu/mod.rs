@@ -2,6 +2,8 @@
 
 mod adapter;
 mod pipelines;
+#[cfg(feature = "native")]
+pub mod tuning;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
@@ -77,6 +79,12 @@ impl Gpu {
             description,
             fault,
         }
+    }
+
+    /// Plans that are prepared from now on have these tiles.
+    #[cfg(feature = "native")]
+    fn retile(&mut self, tiling: laguna_compiler::Tiling) {
+        (self.description.target.tiling, self.pipelines) = (tiling, Pipelines::new(tiling));
     }
 
     /// An error for `problem`, or for the fault that came before it.
@@ -307,7 +315,10 @@ impl Device for Gpu {
             if let Some(error) = scope.pop().await {
                 return Err(self.error(error));
             }
-            self.healthy().map(|()| PlanId(self.plans.len() - 1))
+            self.healthy()?;
+            #[cfg(feature = "native")]
+            self.pipelines.save();
+            Ok(PlanId(self.plans.len() - 1))
         })
     }
 

@@ -7,6 +7,8 @@ use laguna_compiler::plan::{Access, BufferId, Kernel};
 use laguna_shaders::{Dispatch, Emitter, Shader};
 use wgpu::util::DeviceExt;
 
+#[cfg(feature = "native")]
+use super::tuning::Files;
 use crate::device::Counters;
 
 /// A launch, ready to record.
@@ -21,11 +23,53 @@ pub(super) struct Pipelines {
     /// One for each of the emitter's shaders.
     compiled: Vec<(wgpu::BindGroupLayout, wgpu::ComputePipeline)>,
     uniforms: HashMap<[u32; 2], wgpu::Buffer>,
+    /// The driver's compiled code, where it lets us keep that.
+    cache: Option<wgpu::PipelineCache>,
+    /// Where `cache` is saved, and its size there.
+    #[cfg(feature = "native")]
+    saved: Option<(Files, usize)>,
+}
+
+#[cfg(feature = "native")]
+impl Pipelines {
+    /// Every model adds to the file, so at this size it is begun anew.
+    const MOST_SAVED_BYTES: usize = 64 << 20;
+
+    /// Starts from the pipelines that are in `files`, and saves new ones there.
+    pub(super) fn keep_in(&mut self, device: &wgpu::Device, files: Files) {
+        if !device.features().contains(wgpu::Features::PIPELINE_CACHE) {
+            return;
+        }
+        let data = files.read("pipelines").filter(|data| data.len() < Self::MOST_SAVED_BYTES);
+        let descriptor =
+            wgpu::PipelineCacheDescriptor { label: None, data: data.as_deref(), fallback: true };
+        #[expect(unsafe_code)]
+        // SAFETY: by its checksum, the data is what `save` had from `get_data` of this driver.
+        let cache = unsafe { device.create_pipeline_cache(&descriptor) };
+        (self.cache, self.saved) = (Some(cache), Some((files, data.map_or(0, |data| data.len()))));
+    }
+
+    pub(super) fn save(&mut self) {
+        if let Some((files, bytes)) = &mut self.saved
+            && let Some(data) = self.cache.as_ref().and_then(wgpu::PipelineCache::get_data)
+            && data.len() != *bytes
+        {
+            files.write("pipelines", &data);
+            *bytes = data.len();
+        }
+    }
 }
 
 impl Pipelines {
     pub(super) fn new(tiling: Tiling) -> Self {
-        Self { emitter: Emitter::new(tiling), compiled: Vec::new(), uniforms: HashMap::new() }
+        Self {
+            emitter: Emitter::new(tiling),
+            compiled: Vec::new(),
+            uniforms: HashMap::new(),
+            cache: None,
+            #[cfg(feature = "native")]
+            saved: None,
+        }
     }
 
     pub(super) fn bind(
@@ -41,6 +85,7 @@ impl Pipelines {
                 device,
                 &self.emitter.shaders()[dispatch.shader],
                 &dispatch,
+                self.cache.as_ref(),
             ));
             counters.objects += 1;
         }
@@ -77,6 +122,7 @@ fn compile(
     device: &wgpu::Device,
     shader: &Shader,
     dispatch: &Dispatch,
+    cache: Option<&wgpu::PipelineCache>,
 ) -> (wgpu::BindGroupLayout, wgpu::ComputePipeline) {
     let label = Some(shader.name);
     let storage =
@@ -125,7 +171,7 @@ fn compile(
             zero_initialize_workgroup_memory: false,
             ..Default::default()
         },
-        cache: None,
+        cache,
     });
     (layout, pipeline)
 }

@@ -159,7 +159,7 @@ impl DeviceSettings {
                     adapters.len(),
                 ))
             })?;
-            gpus.push(Box::new(adapter.open(self.portable, None).await?));
+            gpus.push(Box::new(adapter.open_tuned(self.portable).await?));
         }
         Ok(Rig::join(gpus))
     }
