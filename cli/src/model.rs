@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use laguna_compiler::format::Format;
 use laguna_runtime::{
     Blueprint, CacheType, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress,
-    Quantize, Settings,
+    Quantize, Settings, builtin,
 };
 use pollster::block_on;
 
@@ -74,13 +74,14 @@ fn card_count() -> RangedU64ValueParser<usize> {
 #[command(next_help_heading = "Model")]
 pub(crate) struct EngineArgs {
     /// A GGUF file, a folder with config.json and safetensors, or a huggingface.co id: ORG/REPO, or ORG/REPO:Q4_K_M
-    /// for a GGUF. Where no weights are read, s-2.1 and xs-2.1 stand for the real models' dimensions
-    #[arg(help_heading = "Arguments")]
+    /// for a GGUF. `builtin` is a toy with its own drafter. Where no weights are read, s-2.1 and xs-2.1 stand for the
+    /// real models' dimensions
+    #[arg(help_heading = "Arguments", default_value = builtin::NAME)]
     model: String,
     /// The model's DFlash drafter, in any of the same forms
     #[arg(long, value_name = "PATH")]
-    pub draft: Option<String>,
-    /// Drafts verified in each step, at most 15 [default: 7]
+    draft: Option<String>,
+    /// Drafts verified in each step, at most 15 [default: as many as pay, step by step]
     #[arg(long, value_name = "N")]
     num_speculative_tokens: Option<usize>,
     /// Where rounding is allowed for speed
@@ -136,6 +137,11 @@ impl EngineArgs {
     /// The model as the user named it.
     pub(crate) fn name(&self) -> &str {
         &self.model
+    }
+
+    /// The built-in model brings its own.
+    pub(crate) fn drafter(&self) -> Option<&str> {
+        self.draft.as_deref().or((self.model == builtin::NAME).then_some(builtin::NAME))
     }
 
     /// The model's files, downloaded first if need be.
@@ -200,7 +206,7 @@ impl EngineArgs {
             bar.set_position(progress.loaded_bytes);
         };
         let engine = if self.load_format == LoadFormat::Dummy {
-            let (blueprint, formats) = self.blueprint(self.draft.as_deref())?;
+            let (blueprint, formats) = self.blueprint(self.drafter())?;
             block_on(Engine::with_dummy_weights(open()?, &blueprint, &formats, settings, show))
         } else {
             ensure!(
@@ -209,7 +215,7 @@ impl EngineArgs {
             );
             let target = Checkpoint::from_files(&self.files()?)?;
             let open_drafter = |name| Checkpoint::from_files(&ModelFiles::locate_drafter(name)?);
-            let drafter = self.draft.as_deref().map(open_drafter).transpose()?;
+            let drafter = self.drafter().map(open_drafter).transpose()?;
             block_on(Engine::new(open()?, &target, drafter.as_ref(), settings, show))
         };
         bar.finish_and_clear();

@@ -126,6 +126,10 @@ impl ModelSource for EngineArgs {
         EngineArgs::name(self)
     }
 
+    fn drafter_name(&self) -> Option<&str> {
+        self.drafter()
+    }
+
     fn files(&self) -> Result<ModelFiles, BoxError> {
         Ok(EngineArgs::files(self)?)
     }

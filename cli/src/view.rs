@@ -9,7 +9,7 @@ use laguna_viewer::Viewer;
 use crate::model::EngineArgs;
 
 const SOURCE_HELP: &str = "A model to run, the http:// address of a server that has --trace, or a \
-                           file that --trace-file wrote [default: the built-in model]";
+                           file that --trace-file wrote";
 
 #[derive(clap::Args)]
 #[command(mut_arg("model", |model| model.value_name("MODEL|URL|FILE").help(SOURCE_HELP)))]

@@ -20,6 +20,7 @@
 //! crates, and change with the compiler.
 #![warn(missing_docs)]
 
+pub mod builtin;
 mod checkpoint;
 #[doc(hidden)]
 pub mod device;
@@ -32,7 +33,7 @@ mod repack;
 pub mod trace;
 
 #[doc(hidden)]
-pub use checkpoint::{Blueprint, Summary, TensorGroup, builtin_drafter};
+pub use checkpoint::{Blueprint, Summary, TensorGroup, drafter_dimensions};
 pub use checkpoint::{Checkpoint, ModelFiles};
 pub use device::{Backend, DeviceError, DeviceSettings, OpenDevice};
 pub use engine::{

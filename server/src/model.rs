@@ -19,6 +19,11 @@ pub trait ModelSource: Send + 'static {
     /// What clients call the model.
     fn name(&self) -> &str;
 
+    /// What the trace calls its drafter, if it has one.
+    fn drafter_name(&self) -> Option<&str> {
+        None
+    }
+
     /// Where the tokenizer, the configs and the chat template are.
     fn files(&self) -> Result<ModelFiles, BoxError>;
 

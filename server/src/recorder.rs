@@ -17,8 +17,8 @@ use laguna_runtime::trace::{Event, Header, Lost, Step};
 use llguidance::toktrie::TokTrie;
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use crate::Error;
 use crate::text::TextModel;
+use crate::{Error, ModelSource};
 
 /// How many steps may wait in each queue. A full-width step of Laguna S is about 80 kB a request.
 const BACKLOG: usize = 256;
@@ -92,9 +92,12 @@ impl Recorder {
 }
 
 /// The engine's header, with what only the server knows.
-pub(crate) fn header(engine: &Engine, text: &TextModel, name: &str) -> Header {
+pub(crate) fn header(engine: &Engine, text: &TextModel, source: &impl ModelSource) -> Header {
     let mut header = engine.trace_header();
-    header.target.name = name.to_owned();
+    header.target.name = source.name().to_owned();
+    if let Some(drafter) = &mut header.drafter {
+        drafter.name = source.drafter_name().unwrap_or("a drafter").to_owned();
+    }
     header.run = format!("{:016x}", fastrand::u64(..));
     match text.tokenizer.token_bytes() {
         Ok(tokens) => {

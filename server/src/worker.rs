@@ -114,10 +114,10 @@ impl Worker {
             let engine = source.load().map_err(Error::Load)?;
             let limits = engine.limits();
             metrics.announce(limits.draft_width, limits.cache_tokens);
-            if text.has_markup && limits.draft_width == 0 {
+            if text.has_markup && limits.draft_width == 0 && source.drafter_name().is_none() {
                 tracing::info!("{}", pairing::hint(source.name()));
             }
-            let header = || recorder::header(&engine, &text, source.name());
+            let header = || recorder::header(&engine, &text, &source);
             let tap = recorder.map(|recorder| recorder.start(header())).transpose()?;
             on_ready(Model::new(text, limits, metrics.clone(), intake));
             let sequences = HashMap::new();

@@ -12,7 +12,7 @@ use laguna_compiler::step::DECODE_ROWS;
 use laguna_compiler::tensors::Role;
 use laguna_compiler::{Footprint, Program, Target, compile_shapes};
 use laguna_runtime::device::names;
-use laguna_runtime::{Fitting, builtin_drafter, human_bytes};
+use laguna_runtime::{Fitting, drafter_dimensions, human_bytes};
 use laguna_shaders::Emitter;
 use serde_json::{Value, json};
 
@@ -57,12 +57,9 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> Result<()> {
     // A rig is sized with the drafter that it will want.
-    let drafter = args
-        .engine
-        .draft
-        .clone()
-        .or(builtin_drafter(args.engine.name()).filter(|_| args.rig.is_some()));
-    let (blueprint, formats) = args.engine.blueprint(drafter.as_deref())?;
+    let of_rig = drafter_dimensions(args.engine.name()).filter(|_| args.rig.is_some());
+    let drafter = args.engine.drafter().or(of_rig.as_deref());
+    let (blueprint, formats) = args.engine.blueprint(drafter)?;
     let mut settings = args.engine.settings();
     settings.fuse = !args.no_fuse;
     let mut options = settings.options(&blueprint)?;

@@ -1,7 +1,7 @@
 //! Checkpoints: safetensors files with a `config.json`, or a GGUF.
 
 mod blueprint;
-pub(crate) mod builtin;
+pub(crate) mod dimensions;
 mod files;
 mod folder;
 mod gguf;
@@ -15,7 +15,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 pub use blueprint::Blueprint;
-pub use builtin::builtin_drafter;
+pub use dimensions::drafter_dimensions;
 use files::{Tensor, TensorFiles};
 use laguna_compiler::config::{Architecture, Config, ConfigError, Mlp};
 use laguna_compiler::tensors::{Matrix, Role, Tensors, Vector};
@@ -60,7 +60,7 @@ impl Checkpoint {
     /// For planning: the headers of a path, a huggingface.co id or a built-in name, with nothing
     /// large downloaded. Where the safetensors cannot be opened, their config is enough.
     fn outline(name: &str, role: Role) -> Result<(Self, Option<ModelFiles>), LoadError> {
-        if let Some(json) = builtin::config(name).filter(|_| !Path::new(name).exists()) {
+        if let Some(json) = dimensions::config(name).filter(|_| !Path::new(name).exists()) {
             return Ok((Self::from_json(&json, name.into())?, None));
         }
         let files = ModelFiles::find(name, role)?;

@@ -10,7 +10,7 @@ use laguna_compiler::tensors::Role;
 use serde_json::{Map, Value};
 
 use super::folder::{Folder, StaticFiles, is_unfinished};
-use super::{Checkpoint, builtin, gguf};
+use super::{Checkpoint, dimensions, gguf};
 use crate::LoadError;
 
 pub(super) const CONFIG: &str = "config.json";
@@ -61,7 +61,7 @@ impl ModelFiles {
         if path.exists() {
             return Self::on_disk(path, role);
         }
-        if builtin::config(name).is_some() {
+        if dimensions::config(name).is_some() {
             return Err(LoadError(format!(
                 "{name} stands for a model's dimensions and has no weights; pass --load-format dummy"
             )));

@@ -7,7 +7,7 @@ use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
 use serde_json::{Value, json};
 
-use crate::checkpoint::builtin;
+use crate::checkpoint::dimensions;
 
 /// One step of a model with random weights.
 pub struct Case {
@@ -76,7 +76,7 @@ fn int(bits: u32, group: u32, zero_points: bool) -> Format {
 
 /// A built-in model cut down to a dense full layer and a sparse sliding one, with `changes` made.
 fn laguna(name: &str, changes: Value) -> Value {
-    let mut config = builtin::config(name).expect("the name is built in");
+    let mut config = dimensions::config(name).expect("the name is built in");
     config["num_hidden_layers"] = 2.into();
     for key in ["layer_types", "num_attention_heads_per_layer"] {
         config[key].as_array_mut().expect("a list by layer").truncate(2);

@@ -177,7 +177,9 @@ mod tests {
                     let run = |inputs: &[&[Line]]| {
                         let (weights, mut workspace) =
                             ((&decoder, &matrix[..], 0..rows), Workspace::default());
-                        dispatch!(level, simd => multiply(simd, weights, inputs, &mut workspace).to_vec())
+                        let padded = dispatch!(level, simd => multiply(simd, weights, inputs, &mut workspace));
+                        let of_inputs = padded.chunks(padded.len() / inputs.len());
+                        of_inputs.flat_map(|all| &all[..rows as usize]).copied().collect::<Vec<_>>()
                     };
                     let alone: Vec<Vec<f32>> = inputs.chunks(1).map(run).collect();
                     for count in [2, 3, 4, 5, 6, 7, 19] {

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use laguna_compiler::config::ModelConfig;
 use laguna_compiler::format::{CacheElement, Format};
 use laguna_compiler::plan::{BufferId, Family, Kernel, Plan};
-use laguna_compiler::step::{DECODE_ROWS, PAGE, Row, Step};
+use laguna_compiler::step::{DECODE_ROWS, Encoder, PAGE, Row, Step};
 use laguna_compiler::tensors::Role;
-use laguna_compiler::{Layout, Model, Options, Target, Tiling, compile_shapes};
+use laguna_compiler::{Layout, Model, Options, Rounded, Target, Tiling, compile_shapes};
 use serde_json::json;
 
 use crate::device::gpu::Gpu;
@@ -101,6 +101,7 @@ impl Probe {
             fuse: true,
             layout: Layout::one_card(),
             cache_element: CacheElement::F16,
+            rounded: Rounded::Neither,
             max_model_len: CONTEXT,
             pages: [CONTEXT / PAGE; 2],
             max_sequences: 1,
@@ -122,6 +123,7 @@ impl Probe {
         let mut step = Step::default();
         let row = |position| Row { token: 0, position, pages: [0; 2] };
         step.push_segment((CONTEXT - rows..CONTEXT).map(row), 0, plan.attention_rows);
-        Ok(Trial { plan, buffers: program.buffers.remove(0), step: step.encode(model.ropes()) })
+        let step = Encoder::new(model.ropes()).encode(&step).to_vec();
+        Ok(Trial { plan, buffers: program.buffers.remove(0), step })
     }
 }

@@ -77,8 +77,8 @@ pub(crate) fn config(name: &str) -> Option<Value> {
     Some(config)
 }
 
-/// The name of the drafter that goes with a built-in target.
+/// For `s-2.1` or `xs-2.1`, the name that stands for its drafter.
 #[doc(hidden)]
-pub fn builtin_drafter(target: &str) -> Option<String> {
+pub fn drafter_dimensions(target: &str) -> Option<String> {
     Some(format!("{target}-dflash")).filter(|name| config(name).is_some())
 }
