@@ -75,16 +75,16 @@ fn weights_read(matmul: &Matmul, step: Step) -> f64 {
     bytes
 }
 
-/// Each tile reads the whole pages that any of its rows sees.
+/// Each part of a tile reads the whole pages that any of its rows sees.
 fn cache_read(attention: &Attention, step: Step) -> f64 {
-    let Attention { cache, keys, window, tile_rows, .. } = attention;
-    let pages_of_tile = |first: u32| {
+    let Attention { cache, keys, window, workgroup_rows, .. } = attention;
+    let pages_of_part = |first: u32| {
         let start = window.map_or(0, |window| (first + 1).saturating_sub(window)).max(keys.start);
-        let end = (first + tile_rows).min(step.context).min(keys.end);
+        let end = (first + workgroup_rows).min(step.context).min(keys.end);
         end.div_ceil(PAGE).saturating_sub(start / PAGE)
     };
-    let firsts = (step.context - step.rows_each..step.context).step_by(*tile_rows as usize);
-    let pages = firsts.map(pages_of_tile).sum::<u32>() * step.sequences;
+    let firsts = (step.context - step.rows_each..step.context).step_by(*workgroup_rows as usize);
+    let pages = firsts.map(pages_of_part).sum::<u32>() * step.sequences;
     f64::from(pages) * f64::from(2 * 2 * PAGE * cache.heads.len() as u32 * cache.head_dim)
 }
 

@@ -47,7 +47,8 @@ fn the_route_and_the_file_hold_the_same_steps_which_spell_the_answer() {
     let (_, mut live) = get_trace(&server, ("accept", "*/*"));
     let header = header_of(&mut live);
     assert!(header.target.name.ends_with("s-bf16") && !header.plans.is_empty());
-    assert_eq!(header.drafter.as_ref().unwrap().max_width, 7);
+    let drafter = header.drafter.as_ref().unwrap();
+    assert!(drafter.name.ends_with("s-dflash") && drafter.max_width == 7);
 
     let answer = complete(&server);
     let steps = one_request(&mut live);
