@@ -139,6 +139,11 @@ impl EngineArgs {
         &self.model
     }
 
+    /// One request at a time needs fewer plans and a smaller cache, and so starts sooner.
+    pub(crate) fn for_one_request(self) -> Self {
+        Self { max_num_seqs: self.max_num_seqs.min(1), ..self }
+    }
+
     /// The built-in model brings its own.
     pub(crate) fn drafter(&self) -> Option<&str> {
         self.draft.as_deref().or((self.model == builtin::NAME).then_some(builtin::NAME))

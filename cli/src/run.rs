@@ -40,7 +40,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     options.sampling = args.sampling.options();
     options.sampling.seed = args.seed;
 
-    let mut conversation = Conversation::start(args.engine, options)?;
+    let mut conversation = Conversation::start(args.engine.for_one_request(), options)?;
     match args.prompt {
         Some(prompt) => answer(&mut conversation, &prompt),
         None => chat(&mut conversation),

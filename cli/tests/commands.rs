@@ -131,11 +131,15 @@ fn plan_needs_only_a_config() {
     assert_eq!(report["weight_bytes_read"].as_u64().unwrap() / 10_000_000, 1212);
     assert_eq!(report["kernels"].as_array().unwrap().len(), 388);
 
+    // The target's head of 0.62 GB, and the drafter's 2.11 GB at 16 or at 8.5 bits a weight.
     let drafter = config("s-2.1-dflash");
-    let report: Value =
-        plan(&["--json", "--rows", "8", "--draft", drafter.to_str().unwrap()]).parse().unwrap();
-    assert_eq!((&report["rows"], &report["draft"]["rows"]), (&json!(8), &json!(8)));
-    assert_eq!((report["draft"]["weight_bytes_read"].as_f64().unwrap() / 1e7).round(), 273.0);
+    let verify = ["--json", "--rows", "8", "--draft", drafter.to_str().unwrap(), "--precision"];
+    for (precision, tens_of_megabytes) in [("exact", 273.0), ("fast", 174.0)] {
+        let report: Value = plan(&[&verify[..], &[precision]].concat()).parse().unwrap();
+        assert_eq!((&report["rows"], &report["draft"]["rows"]), (&json!(8), &json!(8)));
+        let bytes = report["draft"]["weight_bytes_read"].as_f64().unwrap();
+        assert_eq!((bytes / 1e7).round(), tens_of_megabytes);
+    }
 
     assert!(plan(&["--rows", "512", "--context", "262144"]).contains("target prefill, rows: 512"));
     assert!(plan(&["--emit", "graph"]).contains("= expert_linear("));

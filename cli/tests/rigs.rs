@@ -40,10 +40,10 @@ fn s_in_w8a16_fits_eight_3090s_with_room_for_three_long_requests() {
     let tokens = plan["kv_tokens"].as_f64().unwrap();
     assert!(tokens >= 3.18 * 262_144.0, "{tokens}");
 
-    // All of it adds up: 128.7 GB of weights, a drafter of 2.2 GB, and 48 KiB for each token.
+    // All of it adds up: 128.7 GB of weights, a drafter of 1.2 GB, and 48 KiB for each token.
     let cards = plan["layout"]["cards"].as_array().unwrap();
     let sum = |key: &str| cards.iter().map(|card| card[key].as_f64().unwrap()).sum::<f64>();
-    assert!(cards.len() == 8 && (130.9e9..132.5e9).contains(&sum("weight_bytes")));
+    assert!(cards.len() == 8 && (129.9e9..131.5e9).contains(&sum("weight_bytes")));
     let used = sum("weight_bytes")
         + sum("sliding_cache_bytes")
         + sum("workspace_bytes")
@@ -133,7 +133,7 @@ fn bench_times_steps_and_kernels_on_dummy_weights() {
     let kernels = steps[0]["kernels"].as_array().unwrap();
     assert_eq!(
         kernels.iter().map(|kernel| kernel["launches"].as_u64().unwrap()).sum::<u64>(),
-        1 + 7 + 10 + 3
+        1 + 7 + 8 + 4
     );
     assert!(steps[2]["bytes"].as_u64() > steps[0]["bytes"].as_u64());
     let rates = [

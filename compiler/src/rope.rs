@@ -98,9 +98,10 @@ fn cos_sin(angle: f32) -> (f32, f32) {
     let x = (f64::from(angle) - (rounded - ROUNDER) * FRAC_PI_2) as f32;
     // Taylor's series, for at most an eighth of a turn.
     let square = x * x;
-    let series = |[a, b, c, d]: [f32; 4]| square * (a + square * (b + square * (c + square * d)));
-    let sin = x + x * series([-1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0]);
-    let cos = 1.0 + series([-1.0 / 2.0, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40_320.0]);
+    let series = |terms: &[f32]| terms.iter().rfold(0.0, |later, term| square * (term + later));
+    let sin = x + x * series(&[-1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0]);
+    let cos =
+        1.0 + series(&[-1.0 / 2.0, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40_320.0, -1.0 / 3_628_800.0]);
     let (cos, sin) = if quarter_turns & 1 == 0 { (cos, sin) } else { (-sin, cos) };
     if quarter_turns & 2 == 0 { (cos, sin) } else { (-cos, -sin) }
 }

@@ -70,6 +70,9 @@ pub struct Tiling {
     /// The decode matmul's inner loop is unrolled until the rows of its tile take this many groups
     /// of four columns in all; a power of two.
     pub unroll: u32,
+    /// A thread that has its rows of weights to itself first runs through them once, to bring them
+    /// into the cache. A CPU's prefetcher does not follow the 32 rows of eight threads.
+    pub prefetch: bool,
     /// Prefill passes its operands through workgroup memory. Where that is no nearer than any other
     /// memory, the decode matmul is faster and takes its place.
     pub staged_prefill: bool,
@@ -101,6 +104,7 @@ impl Tiling {
         decode_rows: DECODE_ROWS,
         expert_rows: DECODE_ROWS,
         unroll: 8 * DECODE_ROWS,
+        prefetch: false,
         staged_prefill: true,
         prefill_rows: 64,
         matrix_size: 0,
@@ -122,6 +126,7 @@ impl Tiling {
         decode_rows: 4,
         expert_rows: 2,
         unroll: 1,
+        prefetch: true,
         staged_prefill: false,
         prefill_rows: 4,
         matrix_size: 0,

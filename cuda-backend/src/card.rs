@@ -17,7 +17,6 @@ pub(crate) struct OpenCard {
     /// For other cards to wait on, straight after it is recorded.
     marker: Event,
     buffers: HashMap<BufferId, Buffer>,
-    arrivals: Buffer,
     capability: (u32, u32),
     pub emitter: Emitter,
     /// For each of the emitter's sources, as far as they are loaded.
@@ -29,7 +28,6 @@ impl OpenCard {
         let stream = Stream::new(Context::open(id)?)?;
         Ok(Self {
             marker: Event::new(&stream)?,
-            arrivals: Buffer::zeroed(&stream, kernels::ARRIVAL_BYTES)?,
             stream,
             buffers: HashMap::new(),
             capability: card.compute_capability,
@@ -71,7 +69,6 @@ impl OpenCard {
         self.functions[source].allow_shared_bytes(shared_bytes)?;
         let value = |argument: &Argument| match *argument {
             Argument::Buffer(buffer) => self.address(buffer, 0, 0),
-            Argument::Arrivals => self.arrivals.at(0, 0),
             Argument::Word(word) => word.into(),
         };
         Ok(Call { grid, threads, shared_bytes, arguments: arguments.iter().map(value).collect() })

@@ -80,6 +80,7 @@ pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
     values["tile_rows"] = matmul.tile_rows.into();
     values["block"] = block.into();
     values["unroll"] = (tiling.unroll / matmul.tile_rows.next_power_of_two()).max(1).into();
+    values["prefetch"] = (tiling.prefetch && lanes == 1).into();
     values["matrix_size"] = tiling.matrix_size.into();
     values["matrix_subgroups"] = (PREFILL_THREADS / tiling.largest_subgroup.max(32)).into();
     values["lanes"] = lanes.into();

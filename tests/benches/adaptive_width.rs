@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use laguna_runtime::{Engine, Precision, Request};
 use laguna_tests::{Setup, rewrite_tensors};
@@ -19,7 +19,9 @@ const GOAL: f64 = 0.95;
 /// figures that count come from new rounds.
 const SURVEY_ROUNDS: u64 = 3;
 const FINALISTS: usize = 3;
+/// The final has at least so many rounds, and goes on for at least so long.
 const FINAL_ROUNDS: u64 = 15;
+const FINAL_TIME: Duration = Duration::from_secs(15);
 
 /// `None` is adaptive.
 type Width = Option<usize>;
@@ -92,7 +94,7 @@ impl Contest {
     }
 
     /// For each width, its rate in each round. A round runs one request at every width.
-    fn rounds(&mut self, rounds: std::ops::Range<u64>, widths: &[Width]) -> Vec<Vec<f64>> {
+    fn rounds(&mut self, rounds: impl Iterator<Item = u64>, widths: &[Width]) -> Vec<Vec<f64>> {
         let mut rates = vec![Vec::new(); widths.len()];
         for round in rounds {
             let (mut order, mut expected): (Vec<usize>, _) = ((0..widths.len()).collect(), None);
@@ -117,14 +119,17 @@ impl Contest {
         finalists.truncate(FINALISTS);
         finalists.push(None);
 
-        let mut rates = self.rounds(SURVEY_ROUNDS..SURVEY_ROUNDS + FINAL_ROUNDS, &finalists);
+        let (started, fewest) = (Instant::now(), SURVEY_ROUNDS + FINAL_ROUNDS);
+        let goes_on = |&round: &u64| round < fewest || started.elapsed() < FINAL_TIME;
+        let mut rates = self.rounds((SURVEY_ROUNDS..).take_while(goes_on), &finalists);
         let adaptive = rates.remove(FINALISTS);
         let share =
             |fixed: &[f64]| median(adaptive.iter().zip(fixed).map(|(a, b)| a / b).collect());
         let shares = rates.iter().map(|fixed| share(fixed)).enumerate();
         let (best, share) = shares.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are finalists");
+        let rounds = adaptive.len();
         println!(
-            "    adaptive {:.0} tok/s; best is width {} with {:.0}; median ratio {share:.3}",
+            "    adaptive {:.0} tok/s; best is width {} with {:.0}; ratio {share:.3} in {rounds} rounds",
             median(adaptive),
             finalists[best].unwrap_or(0),
             median(rates.remove(best)),

@@ -1,9 +1,9 @@
 //! What the engine and the server add to each step: the time for which a device waits for the host.
 //!
 //! Sixteen clients stream chat completions from S 2.1's plans, over HTTP, on a device that only
-//! sleeps and makes up tokens. It fails if a median is 200 µs or more.
+//! waits and makes up tokens. It fails if a median is 200 µs or more.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::ExitCode;
@@ -34,7 +34,7 @@ struct Sample {
     rows: usize,
 }
 
-struct Sleeper {
+struct StandIn {
     card: [Description; 1],
     shapes: Vec<StepShape>,
     idle_since: Instant,
@@ -44,17 +44,17 @@ struct Sleeper {
     steps_left: usize,
 }
 
-impl Sleeper {
+impl StandIn {
     /// The words of each read: tokens, and then perhaps scores.
     fn pretend(&mut self, job: Job) -> Result<Vec<Vec<u32>>, DeviceError> {
         self.waited += self.idle_since.elapsed();
         let StepShape { role, family, .. } = self.shapes[job.plan.0];
         let step = job.writes.iter().find(|(buffer, ..)| *buffer == BufferId::Step);
         let step = StepView::new(step.expect("every job has a step").2);
-        let sequences: BTreeSet<u32> = step.tiles.iter().map(|tile| tile.table_at).collect();
+        let sequences = step.tiles.chunk_by(|a, b| a.table_at == b.table_at).count();
         if role == Role::Target {
             let sample = Sample { waited: std::mem::take(&mut self.waited), rows: step.rows.len() };
-            if family == Family::Decode && sequences.len() == STREAMS {
+            if family == Family::Decode && sequences == STREAMS {
                 self.samples.send(sample).expect("the benchmark listens");
                 let left = self.steps_left.checked_sub(1);
                 self.steps_left = left.ok_or(DeviceError::new("that is enough".into()))?;
@@ -80,13 +80,17 @@ impl Sleeper {
             (Role::Drafter, _) => 1_000 + 5 * step.rows.len(),
             (_, Family::Prefill) => 0,
         };
-        thread::sleep(Duration::from_micros(microseconds as u64));
+        // It polls, as the CUDA backend does.
+        let done = Instant::now() + Duration::from_micros(microseconds as u64);
+        while Instant::now() < done {
+            thread::yield_now();
+        }
         self.idle_since = Instant::now();
         Ok(reads)
     }
 }
 
-impl Device for Sleeper {
+impl Device for StandIn {
     fn cards(&self) -> &[Description] {
         &self.card
     }
@@ -139,15 +143,15 @@ impl ModelSource for Source {
     fn load(&self) -> Result<Engine, BoxError> {
         let (blueprint, formats) = Blueprint::from_names(self.name(), self.drafter, None, None)?;
         let memory = Memory::Dedicated { total: 300 << 30, free: 300 << 30 };
-        let sleeper = Sleeper {
-            card: [Description { name: "a sleeper".into(), target: Target::DESKTOP, memory }],
+        let stand_in = StandIn {
+            card: [Description { name: "a stand-in".into(), target: Target::DESKTOP, memory }],
             shapes: Vec::new(),
             idle_since: Instant::now(),
             waited: Duration::ZERO,
             samples: self.samples.clone(),
             steps_left: STEPS,
         };
-        let device = DeviceSettings::default().adopt(Box::new(sleeper));
+        let device = DeviceSettings::default().adopt(Box::new(stand_in));
         let mut settings = Settings::default();
         (settings.max_model_len, settings.num_speculative_tokens) = (Some(32 << 10), self.width);
         let engine = Engine::with_dummy_weights(device, &blueprint, &formats, &settings, |_| {});

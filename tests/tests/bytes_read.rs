@@ -1,7 +1,7 @@
 //! The bytes that a decode step's kernels read, counted from the plan, against what the step needs.
 //!
 //! The count assumes that no cache helps: each tile of rows reads its weights and keys again. It
-//! includes activations, once for each launch.
+//! includes the activations that each launch reads and writes.
 
 use laguna_compiler::config::{Mlp, ModelConfig};
 use laguna_compiler::format::{Float, Format};
@@ -18,8 +18,8 @@ struct Step {
     sequences: u32,
     rows_each: u32,
     context: u32,
-    /// Whether all rows pick the same experts. Otherwise no two share one.
-    same_experts: bool,
+    /// The share of a row's experts that all rows pick. No two rows share any other.
+    common: f64,
 }
 
 impl Step {
@@ -27,9 +27,10 @@ impl Step {
         self.sequences * self.rows_each
     }
 
-    /// How many routed experts are in use, and the rows of each.
-    fn routing(self, top_k: u32) -> (u32, u32) {
-        if self.same_experts { (top_k, self.rows()) } else { (top_k * self.rows(), 1) }
+    /// The sum of `each` over the routed experts in use. It is given an expert's rows.
+    fn over_experts(self, top_k: u32, each: impl Fn(u32) -> f64) -> f64 {
+        let own = (1.0 - self.common) * f64::from(self.rows());
+        f64::from(top_k) * (self.common * each(self.rows()) + own * each(1))
     }
 }
 
@@ -47,7 +48,7 @@ fn needed(config: &ModelConfig, step: Step) -> f64 {
             Mlp::Dense { width } => bf16 += mlp(width),
             Mlp::Sparse(experts) => {
                 bf16 += hidden * f64::from(experts.count) + mlp(experts.shared_width);
-                int8 += mlp(experts.width) * f64::from(step.routing(experts.top_k).0);
+                int8 += step.over_experts(experts.top_k, |_| mlp(experts.width));
             }
         }
         let keys = layer.window.map_or(step.context, |window| window + step.rows_each - 1);
@@ -65,8 +66,7 @@ fn weights_read(matmul: &Matmul, step: Step) -> f64 {
         for expert in part.experts.clone() {
             bytes += match matmul.experts.filter(|experts| expert < experts.routed) {
                 Some(experts) => {
-                    let (in_use, rows) = step.routing(experts.top_k);
-                    matrix * tiles(rows) * f64::from(in_use) / f64::from(experts.routed)
+                    matrix * step.over_experts(experts.top_k, tiles) / f64::from(experts.routed)
                 }
                 None => matrix * tiles(step.rows()),
             };
@@ -105,6 +105,9 @@ fn read(plan: &Plan, step: Step) -> f64 {
 }
 
 /// For one row, a verify of eight and eight sequences: the most that is read for each byte needed.
+///
+/// Eight consecutive rows of XS 2.1 are reported to touch 39 experts a layer. With half in common
+/// they touch 36. The figure for rows that have all in common is only printed.
 fn worst_ratios(model: &str, target: &Target, context: u32) -> [f64; 3] {
     let names =
         Blueprint::from_names(model, None, Some(Format::int(8, 32, Float::Bf16, false)), None);
@@ -116,17 +119,16 @@ fn worst_ratios(model: &str, target: &Target, context: u32) -> [f64; 3] {
     let program = compile_shapes(&blueprint.model, &formats, target, &options, &shapes);
     let plans = program.expect("it compiles").plans;
     let ratios = [(1, 1), (1, 8), (8, 1)].map(|(sequences, rows_each)| {
-        let [shared, apart] = [true, false].map(|same_experts| {
-            let step = Step { sequences, rows_each, context, same_experts };
+        [0.0, 0.5, 1.0].map(|common| {
+            let step = Step { sequences, rows_each, context, common };
             let ratio =
                 read(&plans[usize::from(step.rows() > 1)], step) / needed(&blueprint.config, step);
             assert!(ratio >= 1.0, "{model}, {step:?}: the count has missed something");
             ratio
-        });
-        shared.max(apart)
+        })
     });
     println!("{model} at {context}: {ratios:.3?}");
-    ratios
+    ratios.map(|[apart, half, _]| apart.max(half))
 }
 
 fn check(target: &Target) {

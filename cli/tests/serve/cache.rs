@@ -70,8 +70,10 @@ fn a_second_conversation_reuses_the_system_prompt_after_the_sliding_pool_has_tur
 #[test]
 fn many_requests_on_too_small_a_cache_give_the_tokens_of_their_solo_runs() {
     let tokens = expected("s-bf16", "input_ids");
+    // However the others happen to arrive, one request's choices alone overflow the cache.
     let requests = (0..32).map(|index| {
         completion(json!({
+            "n": if index == 29 { 16 } else { 1 },
             "prompt": tokens[index % 16..][..8 + index],
             "max_tokens": 24 + index % 5 * 8,
             "temperature": index % 2,

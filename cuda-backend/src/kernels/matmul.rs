@@ -58,7 +58,6 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
     parameters.epilogue("", &matmul.epilogue);
     let route = matmul.route.as_ref().map(|route| selection::router(&mut parameters, route));
     if let Some(epilogue) = &matmul.combine {
-        parameters.arrivals();
         parameters.epilogue("combined_", epilogue);
     }
 
@@ -81,6 +80,7 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
         "paired": matmul.paired,
         "experts_per_lane": route,
         "combines": matmul.combine.as_ref().map(|_| matmul.rows.slots),
+        "widest_combine": Matmul::WIDEST_COMBINE,
         "ragged": !matmul.weights.columns.is_multiple_of(COLUMN_ALIGNMENT),
         "tile_sources": { "routing": Tiles::Routing as u32, "groups": Tiles::Groups as u32 },
     });

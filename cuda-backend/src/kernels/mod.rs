@@ -9,7 +9,7 @@ mod parameters;
 mod rowwise;
 mod selection;
 
-use laguna_compiler::plan::{BufferId, Kernel, Matmul};
+use laguna_compiler::plan::{BufferId, Kernel};
 use laguna_compiler::{Target, Tiling};
 use laguna_shaders::templates::Templates;
 use parameters::{Geometry, Specialised};
@@ -55,13 +55,8 @@ pub struct Source {
 pub enum Argument {
     /// A device pointer.
     Buffer(BufferId),
-    /// A pointer to [`ARRIVAL_BYTES`] of counters, which are zero between launches.
-    Arrivals,
     Word(u32),
 }
-
-/// A word for each 16 columns that a matmul may combine.
-pub const ARRIVAL_BYTES: u64 = 4 * (Matmul::WIDEST_COMBINE as u64 / 16);
 
 /// One launch, as the driver needs it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -108,12 +108,6 @@ impl Parameters {
         self.local(format!("const auto {name}_page = [&](unsigned page) {{ {choices} }};"));
     }
 
-    /// Declares `arrivals`; see [`Argument::Arrivals`].
-    pub(super) fn arrivals(&mut self) {
-        self.declarations.push("unsigned* arrivals".into());
-        self.arguments.push(Argument::Arrivals);
-    }
-
     /// Declares, after `prefix`, `out` and the function `store`, which takes a row, a column and the
     /// two results there.
     pub(super) fn epilogue(&mut self, prefix: &str, epilogue: &Epilogue) {

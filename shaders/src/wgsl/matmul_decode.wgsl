@@ -30,6 +30,21 @@ fn multiply(tile: Tile, part: Part, first: u32, thread: u32) {
 {% for c in "xyzw" %}
         let row_{{ c }} = find_row{{ s }}(part.at, weight_rows.{{ c }});
 {% endfor %}
+{% set bundle_words = 4 * source.code_words + source.side_quarters %}
+{# Under 1 KiB it gains less than it costs to compile. #}
+{% if prefetch and bundle_words >= 64 %}
+        // One load for each cache line of the four rows, four lines at a time.
+        var touched = 0u;
+        for (var word = 0u; word < {{ bundle_words }}u; word += 16u) {
+{% for line in range(4) %}
+            touched |= {{ source.name }}[row_x.codes + min(word + {{ 4 * line }}u, {{ bundle_words - 1 }}u)].x;
+{% endfor %}
+        }
+        // Never true, but it keeps a compiler from dropping the loads.
+        if touched == 1u && arrayLength(&{{ source.name }}) == 0u {
+            return;
+        }
+{% endif %}
         for (var chunk = lane; chunk < {{ source.chunks }}u; chunk += LANES) {
 {% for c in "xyzw" %}
             let chunk_{{ c }} = load{{ s }}(row_{{ c }}, chunk);

@@ -22,7 +22,7 @@ impl Constraint for Cycle {
     fn allowed(&mut self) -> Result<Option<&[u32]>, String> {
         let bit = |token| u32::from(Self::allows(self.length, token)) << (token % 32);
         self.mask = (0..16).map(|word| (32 * word..32 * word + 32).map(bit).sum()).collect();
-        Ok((self.length % 3 > 0).then_some(&self.mask[..]))
+        Ok((!self.length.is_multiple_of(3)).then_some(&self.mask[..]))
     }
 
     fn push(&mut self, token: u32) -> Result<(), String> {

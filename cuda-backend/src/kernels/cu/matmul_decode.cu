@@ -4,6 +4,12 @@
 {% include "routing" %}
 
 {% endif %}
+{% if combines %}
+// For each 16 columns, the slots that are done; zero between launches. Each stream loads its own
+// copy of a module, so no two launches use it at once.
+__device__ unsigned arrivals[{{ widest_combine }} / 16];
+
+{% endif %}
 // The matmul for up to 16 rows, which is bound by reading weights. Each warp works alone: it
 // streams its rows of weights over its share of the columns, and reads activations a round ahead.
 // How many warps share a row depends on the number of columns only, and so does the order of a sum.

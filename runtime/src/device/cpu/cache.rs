@@ -9,6 +9,8 @@ use laguna_compiler::format::CacheElement;
 use laguna_compiler::plan::{CacheHalf, CacheView};
 use laguna_compiler::step::PAGE;
 
+const F16_LARGEST: f32 = f16::MAX.to_f32_const();
+
 /// The place of a key or a value in a head's page.
 #[derive(Clone, Copy)]
 pub(in crate::device) struct Entry<'a> {
@@ -49,10 +51,10 @@ impl Entry<'_> {
                 words.for_each(|(at, word)| page[at].copy_from_slice(cast_slice(word)));
             }
             CacheElement::F16 => words.for_each(|(at, word)| {
-                for (stored, value) in cast_slice_mut(&mut page[at]).iter_mut().zip(word) {
-                    *stored =
-                        f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).to_bits();
-                }
+                let within: [f32; 8] =
+                    std::array::from_fn(|at| word[at].clamp(-F16_LARGEST, F16_LARGEST));
+                let stored = cast_slice_mut::<u8, u16>(&mut page[at]);
+                stored.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&within);
             }),
             CacheElement::Int8 => {
                 let scale = int8_scale(channels);

@@ -79,6 +79,16 @@ fn prologue(matmul: &Matmul, inputs: &Inputs, rows: usize, lines: usize) -> Vec<
     all
 }
 
+/// Whole bundles. Where a matrix makes several tasks, the threads get equal shares of them.
+fn rows_of_a_task(rows: usize, columns: usize) -> usize {
+    let most = (TASK_WEIGHTS / columns).next_multiple_of(BUNDLE).clamp(BUNDLE, RUN);
+    let tasks = match rows.div_ceil(most) {
+        ..=1 => return most,
+        several => several.next_multiple_of(rayon::current_num_threads()),
+    };
+    rows.div_ceil(tasks).next_multiple_of(BUNDLE)
+}
+
 /// Some rows of one expert's weights, for all the rows of the result that are that expert's.
 struct Task<'a> {
     decoder: &'a Decoder,
@@ -119,9 +129,9 @@ pub(super) fn matmul(matmul: &Matmul, inputs: &Inputs, out: &mut Buffers) {
         .collect();
     parts.sort_by_key(|(part, _)| part.rows.start);
 
-    let block = (TASK_WEIGHTS / columns).next_multiple_of(BUNDLE).clamp(BUNDLE, RUN);
     let (mut tasks, mut work) = (Vec::new(), 0);
     for (part, decoder) in &parts {
+        let block = rows_of_a_task(part.rows.len(), columns);
         for (&expert, (task_inputs, rows)) in by_expert.range(part.experts.clone()) {
             let matrix = matrix(inputs, part, expert);
             for start in (0..part.rows.len()).step_by(block) {

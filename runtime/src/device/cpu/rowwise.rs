@@ -101,9 +101,8 @@ pub(super) fn spans(spans: &Spans, inputs: &Inputs, out: &mut Buffers) {
 fn rotate(head: &mut [f32], Rotation { offset, rotated }: Rotation, tables: &[f32]) {
     let pairs = rotated as usize / 2;
     let (cosines, sines) = tables[offset as usize..].split_at(pairs);
-    for i in 0..pairs {
-        let (low, high) = (head[i], head[i + pairs]);
-        head[i] = low * cosines[i] - high * sines[i];
-        head[i + pairs] = high * cosines[i] + low * sines[i];
+    let (lows, highs) = head.split_at_mut(pairs);
+    for ((low, high), (cos, sin)) in lows.iter_mut().zip(highs).zip(cosines.iter().zip(sines)) {
+        (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
     }
 }

@@ -19,11 +19,15 @@ fn is_broken(logit: f32) -> bool {
     logit.is_nan() || logit == f32::INFINITY
 }
 
+/// As in [`Slices::maxima`].
+fn key(logit: f32) -> u32 {
+    if is_broken(logit) { u32::MAX } else { sortable(logit) }
+}
+
 pub(super) fn slice_max(slices: &Slices, inputs: &Inputs, out: &mut Buffers) {
-    let key = |&logit: &f32| if is_broken(logit) { u32::MAX } else { sortable(logit) };
     let maxima = |logits: &[f32]| -> Vec<u32> {
         let slices = logits.chunks(slices.slice as usize);
-        slices.map(|slice| slice.iter().map(key).max().unwrap_or(0)).collect()
+        slices.map(|slice| slice.iter().copied().map(key).max().unwrap_or(0)).collect()
     };
     for (row, output) in inputs.step.outputs.iter().enumerate() {
         let logits = inputs.buffers.row::<f32>(slices.logits, row);
@@ -86,14 +90,31 @@ fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
 }
 
 pub(super) fn sample(sample: &Sample, inputs: &Inputs, out: &mut Buffers) {
+    let Slices { logits, shaped, slice, maxima, .. } = sample.slices;
     let rows = out.get_mut::<u32>(sample.out.buffer).par_chunks_mut(sample.out.stride as usize);
     rows.zip(inputs.step.outputs).enumerate().for_each(|(row, (stored, output))| {
-        let logits = if output.is_shaped() { sample.slices.shaped } else { sample.slices.logits };
-        stored[sample.out.offset as usize] = draw(inputs.buffers.row(logits, row), output);
+        let logits = inputs.buffers.row(if output.is_shaped() { shaped } else { logits }, row);
+        let maxima = inputs.buffers.row(maxima, row);
+        let rank = if output.temperature == 0.0 { 1 } else { output.top_k as usize };
+        let (tokens, logits) = contenders(logits, slice, maxima, rank);
+        stored[sample.out.offset as usize] = draw(&tokens, &logits, output);
     });
 }
 
-fn draw(logits: &[f32], output: &Output) -> u32 {
+/// Some tokens in ascending order, and their logits: at least the `rank` best and their equals, and
+/// any that is broken. A rank of 0 gives all.
+fn contenders(logits: &[f32], slice: u32, maxima: &[u32], rank: usize) -> (Vec<u32>, Vec<f32>) {
+    let least = match (1..=maxima.len()).contains(&rank) {
+        true => *maxima.to_vec().select_nth_unstable(maxima.len() - rank).1,
+        false => 0,
+    };
+    let slices = (0..).step_by(slice as usize).zip(logits.chunks(slice as usize)).zip(maxima);
+    let slices = slices.filter(|&(_, &largest)| largest >= least);
+    let tokens = slices.flat_map(|((first, logits), _)| (first..).zip(logits.iter().copied()));
+    tokens.filter(|&(_, logit)| key(logit) >= least).unzip()
+}
+
+fn draw(tokens: &[u32], logits: &[f32], output: &Output) -> u32 {
     let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     if largest == f32::NEG_INFINITY || logits.iter().copied().any(is_broken) {
         return NOT_FINITE;
@@ -107,9 +128,9 @@ fn draw(logits: &[f32], output: &Output) -> u32 {
             (logit - largest) / output.temperature + gumbel(output.noise_key, token)
         }
     };
-    let kept = (0..).zip(logits).filter(|&(_, &logit)| logit >= floor);
-    let best = kept.min_by_key(|&(token, &logit)| Reverse(sortable(score(token, logit))));
-    best.map_or(NOT_FINITE, |(token, _)| token)
+    let kept = tokens.iter().zip(logits).filter(|&(_, &logit)| logit >= floor);
+    let best = kept.min_by_key(|&(&token, &logit)| Reverse(sortable(score(token, logit))));
+    best.map_or(NOT_FINITE, |(&token, _)| token)
 }
 
 /// The lowest logit that top-k, top-p and min-p leave, applied in that order.
