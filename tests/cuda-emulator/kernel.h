@@ -16,6 +16,8 @@
 #define __constant__ const
 // One block runs at a time.
 #define __shared__ static
+// Not among the zero-initialised data, which is shared memory and is poisoned for each block.
+#define MODULE_VARIABLE static __attribute__((section(".data")))
 
 // Vector types.
 

@@ -104,11 +104,9 @@ fn read(plan: &Plan, step: Step) -> f64 {
     bytes.sum()
 }
 
-/// For one row, a verify of eight and eight sequences: the most that is read for each byte needed.
-///
-/// Eight consecutive rows of XS 2.1 are reported to touch 39 experts a layer. With half in common
-/// they touch 36. The figure for rows that have all in common is only printed.
-fn worst_ratios(model: &str, target: &Target, context: u32) -> [f64; 3] {
+/// What is read for each byte needed: by one row, a verify of eight and eight sequences, whose rows
+/// have none, half and all of their experts in common.
+fn ratios(model: &str, target: &Target, context: u32) -> [[f64; 3]; 3] {
     let names =
         Blueprint::from_names(model, None, Some(Format::int(8, 32, Float::Bf16, false)), None);
     let (blueprint, formats) = names.expect("a built-in model");
@@ -128,13 +126,17 @@ fn worst_ratios(model: &str, target: &Target, context: u32) -> [f64; 3] {
         })
     });
     println!("{model} at {context}: {ratios:.3?}");
-    ratios.map(|[apart, half, _]| apart.max(half))
+    ratios
 }
 
+/// Eight consecutive rows of XS 2.1 are reported to touch 39 experts a layer, and with half in
+/// common they touch 36. With all in common, XS misses the goal at 4K.
 fn check(target: &Target) {
-    let of_model = |model| [4 << 10, 128 << 10].map(|context| worst_ratios(model, target, context));
-    let ratios = ["s-2.1", "xs-2.1"].map(of_model);
-    assert!(ratios.as_flattened().as_flattened().iter().all(|&ratio| ratio <= 1.05));
+    let of_model = |model| [4 << 10, 128 << 10].map(|context| ratios(model, target, context));
+    let all = ["s-2.1", "xs-2.1"].map(of_model);
+    for &[none, half, _] in all.as_flattened().as_flattened() {
+        assert!(none <= 1.05 && half <= 1.05);
+    }
 }
 
 #[test]
@@ -151,8 +153,8 @@ fn so_do_the_cuda_kernels() {
 #[test]
 fn tiles_that_read_weights_or_keys_again_are_counted() {
     for tiling in [Tiling { decode_rows: 4, ..Tiling::GPU }, Tiling { queries: 1, ..Tiling::GPU }] {
-        let [_, verify, _] =
-            worst_ratios("xs-2.1", &Target { tiling, ..Target::DESKTOP }, 32 << 10);
+        let [_, [.., verify], _] =
+            ratios("xs-2.1", &Target { tiling, ..Target::DESKTOP }, 32 << 10);
         assert!(verify > 1.5);
     }
 }

@@ -7,7 +7,7 @@
 {% if combines %}
 // For each 16 columns, the slots that are done; zero between launches. Each stream loads its own
 // copy of a module, so no two launches use it at once.
-__device__ unsigned arrivals[{{ widest_combine }} / 16];
+MODULE_VARIABLE unsigned arrivals[{{ widest_combine }} / 16];
 
 {% endif %}
 // The matmul for up to 16 rows, which is bound by reading weights. Each warp works alone: it

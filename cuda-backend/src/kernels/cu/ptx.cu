@@ -2,6 +2,9 @@
 // LAGUNA_EMULATED and has its own version of each function.
 #ifndef LAGUNA_EMULATED
 
+// Declares a variable in global memory, which is zero when its module is loaded.
+#define MODULE_VARIABLE __device__
+
 // d += a b, for a of 16 x 16 and b of 16 x 8. With g = lane / 4 and t = lane % 4, a lane holds:
 //   a[i]: row g + 8 (i % 2), columns 2t + 8 (i / 2) and the next (in the high half)
 //   b0, b1: column g, rows 2t and the next; rows 2t + 8 and the next
