@@ -18,7 +18,20 @@ const GPU: Curves = Curves {
     verify: &[(1, 6.5), (6, 11.8), (8, 13.5), (16, 19.0), (32, 30.0), (128, 80.0)],
 };
 
-const CURVES: [Curves; 1] = [GPU];
+/// These two are the built-in model's on two cores, as the benchmark `adaptive_width` printed them,
+/// noise included.
+const CPU: Curves = Curves {
+    name: "a CPU",
+    draft: &[(2, 0.20), (4, 0.22), (5, 0.21), (8, 0.29), (9, 0.44), (16, 0.54)],
+    verify: &[(1, 0.36), (2, 0.58), (4, 0.81), (5, 0.61), (8, 0.75), (9, 1.10), (16, 1.18)],
+};
+const LAVAPIPE: Curves = Curves {
+    name: "lavapipe",
+    draft: &[(2, 2.71), (4, 2.64), (5, 4.85), (8, 6.17), (9, 6.98), (16, 11.51)],
+    verify: &[(1, 13.7), (2, 8.63), (4, 7.8), (5, 13.96), (8, 16.7), (9, 18.66), (16, 32.97)],
+};
+
+const CURVES: [Curves; 3] = [GPU, CPU, LAVAPIPE];
 
 fn cost(curve: &[(usize, f64)], rows: usize) -> f64 {
     let pair = curve.windows(2).find(|pair| pair[1].0 >= rows).unwrap();
