@@ -140,14 +140,19 @@ impl Contest {
     /// The curves that the policy's unit tests are driven with.
     fn print_costs(&mut self) {
         self.fixed.set_tracing(true);
-        let (mut draft, mut verify) = (Vec::new(), Vec::new());
-        for width in [0, 1, 3, 4, 7, 8, WIDEST] {
-            self.fixed.submit(self.request(0, Some(width))).expect("a valid request");
-            let mut phases = Vec::new();
-            while !self.fixed.is_idle() {
-                block_on(self.fixed.step()).expect("the device works");
-                phases.extend(self.fixed.take_trace().map(|step| step.seconds));
+        // The widths take turns, as the machine's speed drifts.
+        let mut steps = [0, 1, 3, 4, 7, 8, WIDEST].map(|width| (width, Vec::new()));
+        for round in 0..SURVEY_ROUNDS {
+            for (width, phases) in &mut steps {
+                self.fixed.submit(self.request(round, Some(*width))).expect("a valid request");
+                while !self.fixed.is_idle() {
+                    block_on(self.fixed.step()).expect("the device works");
+                    phases.extend(self.fixed.take_trace().map(|step| step.seconds));
+                }
             }
+        }
+        let (mut draft, mut verify) = (Vec::new(), Vec::new());
+        for (width, phases) in steps {
             let milliseconds = |of: fn(&laguna_runtime::trace::Phases) -> f32| {
                 (width + 1, median(phases.iter().map(|step| 1e3 * f64::from(of(step))).collect()))
             };

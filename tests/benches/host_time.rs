@@ -22,7 +22,6 @@ use laguna_tests::golden;
 use serde_json::json;
 
 const STREAMS: usize = 16;
-const PROMPT_LETTERS: usize = 4096;
 const STEPS: usize = 300;
 const GOAL: Duration = Duration::from_micros(200);
 /// The share of drafts that are right.
@@ -153,15 +152,15 @@ impl ModelSource for Source {
         };
         let device = DeviceSettings::default().adopt(Box::new(stand_in));
         let mut settings = Settings::default();
-        (settings.max_model_len, settings.num_speculative_tokens) = (Some(32 << 10), self.width);
+        (settings.max_model_len, settings.num_speculative_tokens) = (Some(64 << 10), self.width);
         let engine = Engine::with_dummy_weights(device, &blueprint, &formats, &settings, |_| {});
         Ok(pollster::block_on(engine)?)
     }
 }
 
 /// Reads one answer for as long as it goes on.
-fn stream(address: SocketAddr) -> io::Result<()> {
-    let text: String = std::iter::repeat_with(fastrand::lowercase).take(PROMPT_LETTERS).collect();
+fn stream(address: SocketAddr, letters: usize) -> io::Result<()> {
+    let text: String = std::iter::repeat_with(fastrand::lowercase).take(letters).collect();
     let messages = [json!({ "role": "user", "content": text })];
     let body = json!({ "messages": messages, "stream": true, "ignore_eos": true }).to_string();
     let head = format!("POST /v1/chat/completions HTTP/1.0\r\ncontent-length: {}", body.len());
@@ -178,12 +177,12 @@ fn stream(address: SocketAddr) -> io::Result<()> {
     }
 }
 
-fn measure(drafter: Option<&'static str>, width: Option<usize>) -> Vec<Sample> {
+fn measure(drafter: Option<&'static str>, width: Option<usize>, letters: usize) -> Vec<Sample> {
     let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
     let address = free.expect("a port is free");
     let server = Server::bind("127.0.0.1", address.port()).expect("the port is still free");
     for _ in 0..STREAMS {
-        thread::spawn(move || stream(address));
+        thread::spawn(move || stream(address, letters));
     }
     let (samples, taken) = channel();
     let ending = server.run(Source { drafter, width, samples }, ServerOptions::default());
@@ -194,11 +193,16 @@ fn measure(drafter: Option<&'static str>, width: Option<usize>) -> Vec<Sample> {
 
 fn main() -> ExitCode {
     let drafter = Some("s-2.1-dflash");
-    let cases =
-        [("no drafter", None, None), ("7 drafts", drafter, Some(7)), ("adaptive", drafter, None)];
+    // Each letter of a prompt is a token.
+    let cases = [
+        ("no drafter", None, None, 4 << 10),
+        ("no drafter, at 32K", None, None, 32 << 10),
+        ("7 drafts", drafter, Some(7), 4 << 10),
+        ("adaptive", drafter, None, 4 << 10),
+    ];
     let mut worst = Duration::ZERO;
-    for (name, drafter, width) in cases {
-        let mut samples = measure(drafter, width);
+    for (name, drafter, width, letters) in cases {
+        let mut samples = measure(drafter, width, letters);
         samples.sort_by_key(|sample| sample.waited);
         let [tenth, median, ninth] = [1, 5, 9].map(|tenths| samples[STEPS * tenths / 10].waited);
         let rows = samples.iter().map(|sample| sample.rows).sum::<usize>() / samples.len();

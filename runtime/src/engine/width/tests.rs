@@ -18,8 +18,8 @@ const GPU: Curves = Curves {
     verify: &[(1, 6.5), (6, 11.8), (8, 13.5), (16, 19.0), (32, 30.0), (128, 80.0)],
 };
 
-/// These two are the built-in model's on two cores, as the benchmark `adaptive_width` printed them,
-/// noise included.
+/// These two are the built-in model's on two cores: medians from its trace, noise included. The
+/// benchmark `adaptive_width` prints such curves.
 const CPU: Curves = Curves {
     name: "a CPU",
     draft: &[(2, 0.20), (4, 0.22), (5, 0.21), (8, 0.29), (9, 0.44), (16, 0.54)],
@@ -27,8 +27,8 @@ const CPU: Curves = Curves {
 };
 const LAVAPIPE: Curves = Curves {
     name: "lavapipe",
-    draft: &[(2, 2.71), (4, 2.64), (5, 4.85), (8, 6.17), (9, 6.98), (16, 11.51)],
-    verify: &[(1, 13.7), (2, 8.63), (4, 7.8), (5, 13.96), (8, 16.7), (9, 18.66), (16, 32.97)],
+    draft: &[(2, 2.28), (4, 3.06), (5, 3.69), (8, 4.26), (9, 5.07), (16, 7.38)],
+    verify: &[(1, 5.09), (2, 7.13), (4, 8.64), (5, 9.87), (8, 10.67), (9, 12.23), (16, 16.77)],
 };
 
 const CURVES: [Curves; 3] = [GPU, CPU, LAVAPIPE];
