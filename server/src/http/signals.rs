@@ -6,8 +6,7 @@ use std::io;
 pub(super) enum Signal {
     /// Ctrl-C: somebody is waiting.
     Interrupt,
-    /// A supervisor's request, which leaves time to finish.
-    #[cfg_attr(windows, expect(dead_code, reason = "Windows has no such signal"))]
+    /// A supervisor's request, which leaves time to finish. Windows has none.
     Terminate,
 }
 
