@@ -7,7 +7,7 @@ use crate::format::{CacheElement, Format};
 use crate::ir::{CacheId, Graph, Op};
 use crate::passes::{self, Context, Placement, Sharded};
 use crate::plan::{BufferId, Family, Output, Plan, Pool, StepShape};
-use crate::step::{DECODE_ROWS, PAGE, Step};
+use crate::step::{DECODE_ROWS, Encoder, PAGE};
 use crate::tensors::{Role, Shard};
 use crate::{Layout, Model, Rounded, Target};
 
@@ -89,6 +89,8 @@ pub struct Program {
     pub page_bytes: Vec<u64>,
     pub uploads: Vec<Upload>,
     pub plans: Vec<Plan>,
+    /// For the step buffer that the plans share.
+    pub encoder: Encoder,
 }
 
 /// Bytes of device memory, by use.
@@ -237,8 +239,9 @@ impl<'a> Compiler<'a> {
         if table_bytes > target.max_binding_bytes {
             return Err(CompileError::CacheTooLarge);
         }
+        let encoder = Encoder::new(rows, outputs, vocab, &resources.ropes);
         for buffers in &mut buffers {
-            buffers.insert(BufferId::Step, Step::max_bytes(rows, outputs, vocab, &resources.ropes));
+            buffers.insert(BufferId::Step, encoder.buffer_bytes());
             buffers.extend(
                 [Pool::Full, Pool::Sliding].map(|pool| (BufferId::PageTable(pool), table_bytes)),
             );
@@ -271,6 +274,6 @@ impl<'a> Compiler<'a> {
                 page_bytes[node.card] += resources.caches[layer].page_bytes(options.cache_element);
             }
         }
-        Ok(Program { buffers, page_bytes, uploads: placement.uploads, plans })
+        Ok(Program { buffers, page_bytes, uploads: placement.uploads, plans, encoder })
     }
 }

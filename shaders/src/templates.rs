@@ -64,10 +64,7 @@ fn step_layout() -> [(&'static str, Value); 5] {
         };
     }
     [
-        (
-            "header",
-            record!(Header: rows, outputs, tiles, rows_at, tiles_at, outputs_at, rope_at, rope_stride),
-        ),
+        ("header", record!(Header: rows, outputs, tiles, rows_at, tiles_at, outputs_at, rope_at)),
         ("row", record!(Row: token, position, pages)),
         ("tile", record!(Tile: first_row, rows, position, table_at)),
         (

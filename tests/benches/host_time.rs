@@ -23,6 +23,8 @@ use serde_json::json;
 
 const STREAMS: usize = 16;
 const STEPS: usize = 300;
+/// Between the lengths of prompts. Streams at the same positions would share their rotary rows.
+const SPACING: usize = 256;
 const GOAL: Duration = Duration::from_micros(200);
 /// The share of drafts that are right.
 const ACCEPTANCE: f32 = 0.75;
@@ -181,8 +183,8 @@ fn measure(drafter: Option<&'static str>, width: Option<usize>, letters: usize) 
     let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
     let address = free.expect("a port is free");
     let server = Server::bind("127.0.0.1", address.port()).expect("the port is still free");
-    for _ in 0..STREAMS {
-        thread::spawn(move || stream(address, letters));
+    for index in 0..STREAMS {
+        thread::spawn(move || stream(address, letters + index * SPACING));
     }
     let (samples, taken) = channel();
     let ending = server.run(Source { drafter, width, samples }, ServerOptions::default());

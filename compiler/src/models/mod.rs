@@ -63,7 +63,7 @@ impl Model {
     }
 
     /// The rotary tables, in the order in which a step carries them.
-    pub fn ropes(&self) -> &[Rope] {
+    pub(crate) fn ropes(&self) -> &[Rope] {
         &self.resources.ropes
     }
 

@@ -89,9 +89,9 @@ impl Engine {
         let mut position = 0;
         while position < tokens.len() {
             for (index, _) in draft_at.iter().enumerate().filter(|&(_, &at)| at == position) {
-                let block = self
-                    .block
-                    .map_or(Vec::new(), |block| block.tokens(tokens[position], block.size - 1));
+                let block = self.block.map_or(Vec::new(), |block| {
+                    block.tokens(tokens[position], block.size - 1).to_vec()
+                });
                 let logits =
                     self.pass(Role::Drafter, pages, position, block, &[Output::Logits]).await?;
                 draft_logits[index] = cast_slice(&logits[0]).to_vec();
@@ -144,7 +144,7 @@ impl Engine {
             if is_long { Family::Prefill } else { Family::Decode },
             rows,
         );
-        let segment = Segment::new(pages, position, tokens, rows, Sampling::GREEDY);
+        let segment = Segment::new(pages, position, tokens.into(), rows, Sampling::GREEDY);
         let read = self.runner.run(shape, &[segment], cache, wanted).await?;
         Ok(read.iter().map(|output| output.rows().flatten().copied().collect()).collect())
     }

@@ -21,7 +21,7 @@ pub use inspect::Inspection;
 use laguna_compiler::Program;
 use laguna_compiler::format::Format;
 use laguna_compiler::plan::{BufferId, Family};
-use laguna_compiler::step::{Edit, PAGE};
+use laguna_compiler::step::{DECODE_ROWS, Edit, PAGE};
 use laguna_compiler::tensors::Role;
 pub use load::Progress;
 pub use measure::StepTiming;
@@ -33,6 +33,7 @@ use runner::Runner;
 use scheduler::{Room, Scheduler};
 use sequence::Sequence;
 pub use settings::{CacheType, Precision, Quantize, Settings};
+use smallvec::SmallVec;
 use tracer::Tracer;
 use width::Policy;
 
@@ -54,6 +55,10 @@ pub struct Engine {
     next_id: u64,
 }
 
+/// A value for each row of a segment. A decode step's need no allocation, which the device would
+/// wait for several times a sequence.
+type PerRow<T> = SmallVec<[T; DECODE_ROWS as usize]>;
+
 /// What a drafter is given: an anchor, then masks.
 #[derive(Clone, Copy)]
 struct Block {
@@ -62,7 +67,7 @@ struct Block {
 }
 
 impl Block {
-    fn tokens(self, anchor: u32, drafts: usize) -> Vec<u32> {
+    fn tokens(self, anchor: u32, drafts: usize) -> PerRow<u32> {
         [anchor].into_iter().chain(std::iter::repeat_n(self.mask_token, drafts)).collect()
     }
 }
@@ -108,7 +113,7 @@ impl Engine {
         settings: &Settings,
         fill: impl FnOnce(&mut dyn Device, &Program) -> Result<(), DeviceError>,
     ) -> Result<Self, LoadError> {
-        let Blueprint { config, model, .. } = blueprint;
+        let Blueprint { config, .. } = blueprint;
         let (options, mut program) = Fitting::new(blueprint, formats, &cards, settings)?.best()?;
         let footprint = program.footprint();
         let cache_tokens = options.pages[0].saturating_mul(PAGE).max(options.max_model_len);
@@ -129,7 +134,7 @@ impl Engine {
         fill(device.as_mut(), &program)?;
         let planned_bytes = program.buffers.iter().map(|buffers| buffers.values().sum()).collect();
 
-        let runner = Runner::new(device, program.plans, model.ropes());
+        let runner = Runner::new(device, program.plans, program.encoder);
         // Every running sequence must fit in one step, in the drafter's plans too.
         let largest = |role| runner.shapes(role, Family::Decode).last().map(|shape| shape.rows);
         let decode_rows =

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Family, Output, Plan, StepShape, View};
-use laguna_compiler::rope::Rope;
 use laguna_compiler::step::{self, DRAWN, Encoder, NOT_FINITE, Row, Step};
 use laguna_compiler::tensors::Role;
 
 use super::cache::{Cache, Pages, TableUpdate};
 use super::shaping::Shaping;
-use super::{Logprobs, Sampling};
+use super::{Logprobs, PerRow, Sampling};
 use crate::device::{Device, DeviceError, Job, PlanId};
 
 /// Below this a temperature is greedy: dividing by it would overflow.
@@ -20,7 +19,7 @@ pub(super) struct Segment<'a> {
     pub pages: &'a Pages,
     /// The position of the first token.
     pub position: usize,
-    pub tokens: Vec<u32>,
+    pub tokens: PerRow<u32>,
     /// How many of the last rows get logits and a sample.
     pub outputs: usize,
     pub sampling: Sampling,
@@ -36,7 +35,7 @@ impl<'a> Segment<'a> {
     pub(super) fn new(
         pages: &'a Pages,
         position: usize,
-        tokens: Vec<u32>,
+        tokens: PerRow<u32>,
         outputs: usize,
         sampling: Sampling,
     ) -> Self {
@@ -89,13 +88,9 @@ impl Readback {
 }
 
 impl Runner {
-    pub(super) fn new(device: Box<dyn Device>, mut plans: Vec<Plan>, ropes: &[Rope]) -> Self {
+    pub(super) fn new(device: Box<dyn Device>, mut plans: Vec<Plan>, encoder: Encoder) -> Self {
         plans.sort_by_key(|plan| plan.shape.rows);
-        Self {
-            device,
-            plans: plans.into_iter().map(|plan| (plan, None)).collect(),
-            encoder: Encoder::new(ropes),
-        }
+        Self { device, plans: plans.into_iter().map(|plan| (plan, None)).collect(), encoder }
     }
 
     /// The shapes of a role's plans in one family, smallest first.
@@ -254,7 +249,8 @@ impl Input {
             .tables
             .iter()
             .map(|update| (BufferId::PageTable(update.pool), update.at, &update.pages[..]));
-        tables.chain([(BufferId::Step, 0, encoder.encode(&self.step))]).collect()
+        let step = encoder.encode(&self.step).map(|(at, words)| (BufferId::Step, at, words));
+        tables.chain(step).collect()
     }
 }
 

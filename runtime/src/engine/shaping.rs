@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use laguna_compiler::step::Edit;
 
-use super::{Constraint, Penalties, Request};
+use super::{Constraint, Penalties, PerRow, Request};
 
 /// For the rows of one segment that draw a token.
 #[derive(Default)]
@@ -97,7 +97,7 @@ impl Shaper {
 
     /// Adds a row to `shaping` for each draft, and drops the drafts from the first that the
     /// target could not draw.
-    pub(super) fn follow(&mut self, shaping: &mut Shaping, drafts: &mut Vec<u32>) {
+    pub(super) fn follow(&mut self, shaping: &mut Shaping, drafts: &mut PerRow<u32>) {
         if !self.rows_differ() {
             return;
         }

@@ -9,7 +9,7 @@ use super::runner::{Drawn, Pass, Segment};
 use super::scheduler::{Running, Scheduler, Share};
 use super::shaping::Shaping;
 use super::width::{Draft, Intent, Situation};
-use super::{Engine, Finish, Update};
+use super::{Engine, Finish, PerRow, Update};
 use crate::DeviceError;
 use crate::trace::{self, Reason};
 
@@ -23,9 +23,9 @@ pub(super) struct Part {
     is_free: bool,
     /// What the drafter drew, and the first of those tokens, which the target verifies.
     pub proposed: Vec<Drawn>,
-    pub drafts: Vec<u32>,
+    pub drafts: PerRow<u32>,
     /// All that it drew, as the policy sees it.
-    block: Vec<Draft>,
+    block: PerRow<Draft>,
     /// Only for the trace.
     pub width: Option<trace::Width>,
 }
@@ -84,22 +84,23 @@ impl Engine {
 
     /// The error is the last update of a request whose constraint has failed.
     fn parts(&mut self, shares: Vec<Share>) -> Result<Vec<Part>, Box<Update>> {
-        let part = |share: Share| {
+        let mut parts = Vec::with_capacity(shares.len());
+        for share in shares {
             let sequence = &mut self.scheduler.running[share.index].sequence;
             let draws = share.tokens == sequence.pending().len();
             let shaping = if draws { sequence.shaper.next() } else { Ok(Shaping::default()) };
-            Ok(Part {
+            parts.push(Part {
                 share,
                 draws,
                 shaping: shaping.map_err(|error| Box::new(sequence.update().failed(error)))?,
                 is_free: sequence.is_generating() && sequence.draft_width.is_none(),
                 proposed: Vec::new(),
-                drafts: Vec::new(),
-                block: Vec::new(),
+                drafts: PerRow::new(),
+                block: PerRow::new(),
                 width: None,
-            })
-        };
-        shares.into_iter().map(part).collect()
+            });
+        }
+        Ok(parts)
     }
 
     fn situation(&self, parts: &[Part]) -> Situation {
@@ -203,7 +204,8 @@ impl Engine {
         let segments: Vec<Segment> = (parts.iter())
             .map(|Part { share, draws, drafts, shaping, .. }| {
                 let Running { sequence, pages } = &running[share.index];
-                let tokens = [&sequence.pending()[..share.tokens], drafts].concat();
+                let mut tokens = PerRow::from_slice(&sequence.pending()[..share.tokens]);
+                tokens.extend_from_slice(drafts);
                 let given = sequence.unscored(share.tokens);
                 let outputs = given.len() + if *draws { 1 + drafts.len() } else { 0 };
                 Segment {

@@ -15,7 +15,7 @@ fn value{{ j }}(row: u32, at: u32, scale: f32, column: u32) -> f32 {
 {% if job.rotation %}
     const PAIRS = {{ job.rotation.rotated // 2 }}u;
     if column < 2u * PAIRS {
-        let angle_at = step_words[{{ header.rope_at }}] + row * step_words[{{ header.rope_stride }}] + {{ job.rotation.offset }}u + column % PAIRS;
+        let angle_at = step_words[step_words[{{ header.rope_at }}] + row] + {{ job.rotation.offset }}u + column % PAIRS;
         let cosine = bitcast<f32>(step_words[angle_at]);
         let sine = bitcast<f32>(step_words[angle_at + PAIRS]);
         let other = normed{{ j }}(at, scale, (column + PAIRS) % (2u * PAIRS));

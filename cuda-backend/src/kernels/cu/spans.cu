@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) spans({{ parameters }}) {
         const unsigned input_row = {{ "output_record(step, row)[%d]" | format(output.row) if job.select_outputs else "row" }};
         Span<{{ "true" if job.norm else "false" }}, LANES> span = { {{- j }}_input.row(input_row) + index * width, nullptr, nullptr, 0, 1.0f};
 {% if job.rotates %}
-        span.angles = (const float*)step + (step[{{ header.rope_at }}] + row * step[{{ header.rope_stride }}] + {{ j }}_angles_at);
+        span.angles = (const float*)step + (step[step[{{ header.rope_at }}] + row] + {{ j }}_angles_at);
         span.pairs = {{ j }}_pairs;
 {% endif %}
 {% if job.norm %}

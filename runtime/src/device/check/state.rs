@@ -75,7 +75,7 @@ impl State {
         let mut state = Self { cpu, plan, sizes, weights: Vec::new() };
         let mut rng = Rng::with_seed(case.seed);
         state.fill_weights(&model, &program, &mut rng);
-        state.fill_step(case, &model, &options, config.vocab, &mut rng);
+        state.fill_step(case, &mut program.encoder, &options, config.vocab, &mut rng);
         Ok(state)
     }
 
@@ -151,7 +151,7 @@ impl State {
     fn fill_step(
         &mut self,
         case: &Case,
-        model: &Model,
+        encoder: &mut Encoder,
         options: &Options,
         vocab: u32,
         rng: &mut Rng,
@@ -190,8 +190,9 @@ impl State {
             rng.choose_multiple(0..step.rows.len() as u32, self.plan.shape.outputs as usize);
         rng.shuffle(&mut rows);
         random_outputs(&mut step, &rows, vocab, rng);
-        let words = Encoder::new(model.ropes()).encode(&step).to_vec();
-        self.cpu.words(BufferId::Step)[..words.len()].copy_from_slice(&words);
+        for (at, words) in encoder.encode(&step) {
+            self.cpu.words(BufferId::Step)[at..][..words.len()].copy_from_slice(words);
+        }
     }
 }
 

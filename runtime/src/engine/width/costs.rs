@@ -76,34 +76,47 @@ impl Costs {
 
     /// 0 for no rows, and for a pass that has yet to be measured at all.
     pub(super) fn seconds(&self, pass: Pass, rows: usize) -> f64 {
-        let trusted = |(&rows, knot): (&usize, &Knot)| {
-            (knot.samples >= TRUSTED_SAMPLES).then_some((rows as f64, knot.cost))
-        };
         let knots = &self.knots[pass as usize];
         let below = knots.range(..=rows).rev().find_map(trusted);
         let above = knots.range(rows + 1..).find_map(trusted);
-        let rows = rows as f64;
-        self.level
-            * match (below, above) {
-                (None, None) => 0.0,
-                (None, Some((more, cost))) => cost * rows / more,
-                (Some((fewer, cost)), None) => cost * (1.0 + LEAST_GROWTH * (rows / fewer).log2()),
-                (Some((fewer, low)), Some((more, high))) => {
-                    let is_near = (rows - fewer).min(more - rows) < rows / 16.0;
-                    let share = (rows - fewer) / (more - fewer) * if is_near { 1.0 } else { 0.5 };
-                    low + share * (high - low)
-                }
-            }
+        self.level * estimate(rows as f64, below, above)
     }
 
     /// The target's pass over `rows` rows, and over each number up to `extra` more.
     pub(super) fn verify_curve(&self, rows: usize, extra: usize) -> Vec<f64> {
-        let mut curve: Vec<f64> =
-            (rows..=rows + extra).map(|rows| self.seconds(Pass::Verify, rows)).collect();
+        // One walk along the knots, since the device waits for this.
+        let mut ahead = self.knots[Pass::Verify as usize].iter().filter_map(trusted).peekable();
+        let mut below = None;
+        let seconds = |rows: usize| {
+            while let Some(knot) = ahead.next_if(|&(at, _)| at <= rows as f64) {
+                below = Some(knot);
+            }
+            self.level * estimate(rows as f64, below, ahead.peek().copied())
+        };
+        let mut curve: Vec<f64> = (rows..=rows + extra).map(seconds).collect();
         // Fewer rows never cost more, whatever an unlucky sample said.
         for index in (0..extra).rev() {
             curve[index] = curve[index].min(curve[index + 1]);
         }
         curve
+    }
+}
+
+/// A knot's rows and cost.
+fn trusted((&rows, knot): (&usize, &Knot)) -> Option<(f64, f64)> {
+    (knot.samples >= TRUSTED_SAMPLES).then_some((rows as f64, knot.cost))
+}
+
+/// The cost of `rows`, from the nearest trusted knots on either side.
+fn estimate(rows: f64, below: Option<(f64, f64)>, above: Option<(f64, f64)>) -> f64 {
+    match (below, above) {
+        (None, None) => 0.0,
+        (None, Some((more, cost))) => cost * rows / more,
+        (Some((fewer, cost)), None) => cost * (1.0 + LEAST_GROWTH * (rows / fewer).log2()),
+        (Some((fewer, low)), Some((more, high))) => {
+            let is_near = (rows - fewer).min(more - rows) < rows / 16.0;
+            let share = (rows - fewer) / (more - fewer) * if is_near { 1.0 } else { 0.5 };
+            low + share * (high - low)
+        }
     }
 }

@@ -15,6 +15,7 @@ use std::collections::{HashMap, VecDeque};
 use costs::{Costs, Pass};
 pub(super) use odds::{Bets, Draft, Odds};
 
+use super::PerRow;
 use crate::trace::{Candidate, Reason};
 
 /// With its anchor, a block of each depth fills one of the drafter's plans.
@@ -77,7 +78,7 @@ pub(super) struct Policy {
     pub odds: Odds,
     costs: HashMap<(usize, u32), Costs>,
     /// The confidences of recent blocks, newest first, each with the step that made it.
-    recent: VecDeque<(u64, Vec<f32>)>,
+    recent: VecDeque<(u64, PerRow<f32>)>,
     steps: u64,
     seconds_without_drafts: f64,
     patience: f64,
@@ -137,12 +138,16 @@ impl Policy {
                 )
             };
             let expected: Vec<_> = depths.iter().zip(&draft).map(expect).collect();
+            let last_rate = intent.rate;
             for &(depth, tokens, seconds) in &expected {
                 if tokens / seconds > intent.rate * (1.0 + 1e-9) {
                     (intent.depth, intent.rate) = (depth, tokens / seconds);
                 }
             }
             intent.candidates = expected.into_iter().map(candidate).collect();
+            if intent.rate <= last_rate {
+                break;
+            }
         }
 
         intent.reason = Reason::Best;
@@ -167,7 +172,7 @@ impl Policy {
             return widths;
         }
         self.seconds_without_drafts = 0.0;
-        let confidences: Vec<Vec<f32>> = blocks
+        let confidences: Vec<PerRow<f32>> = blocks
             .iter()
             .map(|block| block.iter().map(|draft| draft.confidence).collect())
             .collect();

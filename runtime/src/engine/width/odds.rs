@@ -3,6 +3,8 @@
 //! The target's tokens do not depend on what is verified. So a draft that was never verified is
 //! still proved right or wrong by the tokens that follow, and learning costs the target nothing.
 
+use crate::engine::PerRow;
+
 /// The upper ends of the ranges of confidence that are told apart.
 const BINS: [f32; 8] = [0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95, 0.99];
 /// Outcomes fade by this with each new one of their bin.
@@ -23,7 +25,7 @@ pub(in crate::engine) struct Draft {
 /// A sequence's drafts that the text has yet to reach: for each block, how many of its drafts have
 /// come true, and the block.
 #[derive(Default)]
-pub(in crate::engine) struct Bets(Vec<(usize, Vec<Draft>)>);
+pub(in crate::engine) struct Bets(Vec<(usize, PerRow<Draft>)>);
 
 #[derive(Clone, Copy, Default)]
 struct Record {
@@ -59,7 +61,7 @@ impl Odds {
         block: &[Draft],
         tokens: &[u32],
     ) {
-        bets.extend((!block.is_empty()).then(|| (0, block.to_vec())));
+        bets.extend((!block.is_empty()).then(|| (0, PerRow::from_slice(block))));
         for &token in tokens {
             bets.retain_mut(|(index, block)| {
                 let is_right = block[*index].token == token;

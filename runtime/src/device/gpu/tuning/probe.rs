@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use laguna_compiler::config::ModelConfig;
 use laguna_compiler::format::{CacheElement, Format};
 use laguna_compiler::plan::{BufferId, Family, Kernel, Plan};
-use laguna_compiler::step::{DECODE_ROWS, Encoder, PAGE, Row, Step};
+use laguna_compiler::step::{DECODE_ROWS, PAGE, Row, Step};
 use laguna_compiler::tensors::Role;
 use laguna_compiler::{Layout, Model, Options, Rounded, Target, Tiling, compile_shapes};
 use serde_json::json;
@@ -33,6 +33,7 @@ pub(super) enum Probe {
 struct Trial {
     plan: Plan,
     buffers: BTreeMap<BufferId, u64>,
+    /// Its records alone: no launch that is timed reads rotary values.
     step: Vec<u32>,
 }
 
@@ -123,7 +124,8 @@ impl Probe {
         let mut step = Step::default();
         let row = |position| Row { token: 0, position, pages: [0; 2] };
         step.push_segment((CONTEXT - rows..CONTEXT).map(row), 0, plan.attention_rows);
-        let step = Encoder::new(model.ropes()).encode(&step).to_vec();
+        let (_, records) = program.encoder.encode(&step).next().expect("every step has records");
+        let step = records.to_vec();
         Ok(Trial { plan, buffers: program.buffers.remove(0), step })
     }
 }

@@ -3,9 +3,10 @@
 //! It is an array of 32-bit words: a [`Header`], then the sections that the header points to.
 //! Kernels find every offset there, so one shader serves plans of any size.
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+mod encoder;
 
-use crate::rope::Rope;
+use bytemuck::{Pod, Zeroable, cast_slice};
+pub use encoder::Encoder;
 
 /// Positions in one page of the cache.
 pub const PAGE: u32 = 16;
@@ -33,9 +34,8 @@ pub struct Header {
     pub rows_at: u32,
     pub tiles_at: u32,
     pub outputs_at: u32,
+    /// For each row, the offset of its rotary values: a row of each table, one after another.
     pub rope_at: u32,
-    /// Floats per row: a row of each rotary table, one after another.
-    pub rope_stride: u32,
 }
 
 /// One token of the step.
@@ -144,19 +144,6 @@ const fn words<T>() -> u32 {
 }
 
 impl Step {
-    /// The most bytes that a step of so many rows and outputs can take.
-    pub(crate) fn max_bytes(rows: u32, outputs: u32, vocab: u32, ropes: &[Rope]) -> u64 {
-        let per_row = words::<Row>() + words::<Tile>() + rope_stride(ropes);
-        let per_output = words::<Output>() + vocab.div_ceil(32) + DECODE_ROWS * words::<Edit>();
-        let sections = [
-            (1, words::<Header>()),
-            (rows, per_row),
-            (outputs, per_output),
-            (Edit::budget(vocab), words::<Edit>()),
-        ];
-        sections.map(|(count, words)| 4 * u64::from(count) * u64::from(words)).iter().sum()
-    }
-
     /// Adds a mask of the whole vocabulary, and gives its place.
     pub fn push_mask(&mut self, mask: &[u32]) -> u32 {
         self.shaping.extend_from_slice(mask);
@@ -196,76 +183,13 @@ impl Step {
     }
 }
 
-/// Lays steps out as words.
-///
-/// A verify has the positions of the drafter's pass before it, which has those of the drafts that
-/// were last refused. So most rotary rows are copied from the last step, which is quicker.
-#[derive(Default)]
-pub struct Encoder {
-    ropes: Vec<Rope>,
-    words: Vec<u32>,
-    last_words: Vec<u32>,
-    /// The positions of the last step, sorted, each with where its rotary row is.
-    last_rows: Vec<(u32, u32)>,
-}
-
-impl Encoder {
-    pub fn new(ropes: &[Rope]) -> Self {
-        Self { ropes: ropes.to_vec(), ..Self::default() }
-    }
-
-    pub fn encode(&mut self, step: &Step) -> &[u32] {
-        let (rows, tiles) = (step.rows.len() as u32, step.tiles.len() as u32);
-        let outputs = step.outputs.len() as u32;
-        let rows_at = words::<Header>() + step.shaping.len() as u32;
-        let tiles_at = rows_at + rows * words::<Row>();
-        let outputs_at = tiles_at + tiles * words::<Tile>();
-        let rope_at = outputs_at + outputs * words::<Output>();
-        let rope_stride = rope_stride(&self.ropes);
-        let header =
-            Header { rows, outputs, tiles, rows_at, tiles_at, outputs_at, rope_at, rope_stride };
-
-        std::mem::swap(&mut self.words, &mut self.last_words);
-        self.words.clear();
-        self.words.extend_from_slice(cast_slice(&[header]));
-        self.words.extend_from_slice(&step.shaping);
-        self.words.extend_from_slice(cast_slice(&step.rows));
-        self.words.extend_from_slice(cast_slice(&step.tiles));
-        self.words.extend_from_slice(cast_slice(&step.outputs));
-        step.rows.iter().for_each(|row| self.push_rotary_row(row.position, rope_stride));
-
-        self.last_rows.clear();
-        let place = |(index, row): (u32, &Row)| (row.position, rope_at + index * rope_stride);
-        self.last_rows.extend((0..).zip(&step.rows).map(place));
-        self.last_rows.sort_unstable();
-        &self.words
-    }
-
-    fn push_rotary_row(&mut self, position: u32, stride: u32) {
-        if let Ok(index) = self.last_rows.binary_search_by_key(&position, |&(known, _)| known) {
-            let (_, at) = self.last_rows[index];
-            return self.words.extend_from_slice(section(&self.last_words, at, stride));
-        }
-        for rope in &self.ropes {
-            let start = self.words.len();
-            self.words.resize(start + rope.rotated() as usize, 0);
-            rope.write_row(position, cast_slice_mut(&mut self.words[start..]));
-        }
-    }
-}
-
-fn rope_stride(ropes: &[Rope]) -> u32 {
-    ropes.iter().map(Rope::rotated).sum()
-}
-
 /// A step buffer, read in place.
 #[derive(Clone, Copy, Debug)]
 pub struct StepView<'a> {
     pub rows: &'a [Row],
     pub tiles: &'a [Tile],
     pub outputs: &'a [Output],
-    rope: &'a [f32],
-    rope_stride: usize,
+    rope_places: &'a [u32],
     buffer: &'a [u32],
 }
 
@@ -280,8 +204,7 @@ impl<'a> StepView<'a> {
             rows: section(buffer, header.rows_at, header.rows),
             tiles: section(buffer, header.tiles_at, header.tiles),
             outputs: section(buffer, header.outputs_at, header.outputs),
-            rope: section(buffer, header.rope_at, header.rows * header.rope_stride),
-            rope_stride: header.rope_stride as usize,
+            rope_places: section(buffer, header.rope_at, header.rows),
             buffer,
         }
     }
@@ -295,30 +218,8 @@ impl<'a> StepView<'a> {
         output.mask_at == 0 || word() >> (token % 32) & 1 == 1
     }
 
-    /// The rotary values of `row`, of all tables.
+    /// Starts with the rotary values of `row`, of all tables.
     pub fn rope(&self, row: usize) -> &'a [f32] {
-        &self.rope[row * self.rope_stride..][..self.rope_stride]
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::rope::Scaling;
-
-    #[test]
-    fn a_step_is_encoded_alike_whatever_came_before() {
-        let ropes = [Rope::new(8, 1e4, Scaling::None), Rope::new(4, 5e5, Scaling::None)];
-        let mut encoder = Encoder::new(&ropes);
-        for (mask_words, segments) in [(0, [90..98, 3..6]), (5, [4..9, 95..99]), (2, [5..7, 6..8])]
-        {
-            let mut step = Step::default();
-            step.push_mask(&vec![1; mask_words]);
-            for positions in segments {
-                let rows = positions.map(|position| Row { token: 0, position, pages: [0; 2] });
-                step.push_segment(rows, 0, 4);
-            }
-            assert_eq!(encoder.encode(&step), Encoder::new(&ropes).encode(&step));
-        }
+        cast_slice(&self.buffer[self.rope_places[row] as usize..])
     }
 }
