@@ -102,7 +102,8 @@ fn reduce(angle: f32) -> (u32, f32) {
     (rounded.to_bits() as u32 % 4, (f64::from(angle) - (rounded - ROUNDER) * FRAC_PI_2) as f32)
 }
 
-/// Of a reduced angle. Within 1e-7 up to 2^24 radians.
+/// Of a reduced angle, within 1e-7 up to 2^24 radians. A loop of the standard library's is not
+/// vectorised, and takes several times as long.
 #[inline]
 fn cos_sin(quarter_turns: u32, x: f32) -> (f32, f32) {
     // Taylor's series, for at most an eighth of a turn.

@@ -11,7 +11,6 @@ pub use rounding::Rounded;
 use crate::config::{Architecture, ConfigError, DrafterConfig, ModelConfig};
 use crate::ir::{Builder, Graph, Resources};
 use crate::plan::{CacheLayer, Output};
-use crate::rope::Rope;
 use crate::tensors::{Role, Tensors};
 
 /// A target and, if there is one, its drafter.
@@ -60,11 +59,6 @@ impl Model {
     /// The weights that the checkpoints must supply.
     pub fn tensors(&self) -> &Tensors {
         &self.resources.tensors
-    }
-
-    /// The rotary tables, in the order in which a step carries them.
-    pub(crate) fn ropes(&self) -> &[Rope] {
-        &self.resources.ropes
     }
 
     pub fn caches(&self) -> &[CacheLayer] {

@@ -7,7 +7,7 @@ use laguna_compiler::tensors::Role;
 
 use super::cache::Pages;
 use super::runner::Segment;
-use super::{Engine, Sampling};
+use super::{Engine, PerRow, Sampling};
 use crate::LoadError;
 
 /// What a model computed for a run of tokens. Matrices are row-major.
@@ -89,9 +89,9 @@ impl Engine {
         let mut position = 0;
         while position < tokens.len() {
             for (index, _) in draft_at.iter().enumerate().filter(|&(_, &at)| at == position) {
-                let block = self.block.map_or(Vec::new(), |block| {
-                    block.tokens(tokens[position], block.size - 1).to_vec()
-                });
+                let block = self
+                    .block
+                    .map_or(PerRow::new(), |block| block.tokens(tokens[position], block.size - 1));
                 let logits =
                     self.pass(Role::Drafter, pages, position, block, &[Output::Logits]).await?;
                 draft_logits[index] = cast_slice(&logits[0]).to_vec();
@@ -100,7 +100,7 @@ impl Engine {
             let stops = draft_at.iter().copied().filter(|&at| at > position);
             let end = stops.fold(tokens.len().min(position + self.scheduler.chunk), usize::min);
             let read = self
-                .pass(Role::Target, pages, position, tokens[position..end].to_vec(), &wanted)
+                .pass(Role::Target, pages, position, tokens[position..end].into(), &wanted)
                 .await?;
             collected.iter_mut().zip(read).for_each(|(all, more)| all.extend(more));
             self.scheduler.cache.slide(pages, end);
@@ -133,7 +133,7 @@ impl Engine {
         role: Role,
         pages: &mut Pages,
         position: usize,
-        tokens: Vec<u32>,
+        tokens: PerRow<u32>,
         wanted: &[Output],
     ) -> Result<Vec<Vec<u32>>, LoadError> {
         let (rows, cache) = (tokens.len(), &mut self.scheduler.cache);
@@ -144,7 +144,7 @@ impl Engine {
             if is_long { Family::Prefill } else { Family::Decode },
             rows,
         );
-        let segment = Segment::new(pages, position, tokens.into(), rows, Sampling::GREEDY);
+        let segment = Segment::new(pages, position, tokens, rows, Sampling::GREEDY);
         let read = self.runner.run(shape, &[segment], cache, wanted).await?;
         Ok(read.iter().map(|output| output.rows().flatten().copied().collect()).collect())
     }

@@ -35,7 +35,7 @@ pub(crate) fn shard(
 ) -> Result<Sharded, CompileError> {
     let resources = Resources {
         tensors: model.resources.tensors.only_vectors(),
-        ropes: model.ropes().to_vec(),
+        ropes: model.resources.ropes.clone(),
         caches: Vec::new(),
     };
     let mut parts = Parts {
