@@ -71,7 +71,7 @@ pub(crate) fn main(args: Args) -> Result<()> {
     let report = json!({
         "model": args.engine.name(), "device": name, "copy_gb_per_second": bandwidth / 1e9,
         "prefill": prefill.map(|rate| json!({ "tokens": prefill_tokens, "tokens_per_second": rate })),
-        "steps": steps,
+        "steps": steps, "drafting": drafting_report(&mut engine, contexts[0])?,
     });
     let text = if args.json { format!("{report:#}\n") } else { as_text(&report) };
     Ok(stdout().write_all(text.as_bytes())?)
@@ -91,6 +91,24 @@ fn prefill_rate(engine: &mut Engine, tokens: usize) -> Result<f64> {
         seconds = started.elapsed().as_secs_f64();
     }
     Ok(tokens as f64 / seconds)
+}
+
+/// For each width, what a step of one sequence takes, and so how many tokens it must give to be as
+/// fast as steps that do not draft. Null without a drafter.
+fn drafting_report(engine: &mut Engine, context: usize) -> Result<Value> {
+    let widest = engine.limits().draft_width;
+    let plain = if widest > 0 { block_on(engine.time_step(1, context))? } else { None };
+    let Some(plain) = plain.map(|timing| timing.time.as_secs_f64()) else { return Ok(Value::Null) };
+    let mut widths = Vec::new();
+    for width in 1..=widest {
+        let Some(timing) = block_on(engine.time_drafting(width, context))? else { break };
+        let [drafter, target] = [timing.drafter, timing.target].map(|time| time.as_secs_f64());
+        widths.push(json!({
+            "width": width, "drafter_milliseconds": 1e3 * drafter, "verify_milliseconds": 1e3 * target,
+            "break_even_acceptance_length": (drafter + target) / plain,
+        }));
+    }
+    Ok(json!({ "context": context, "plain_milliseconds": 1e3 * plain, "widths": widths }))
 }
 
 fn step_report(rows: usize, context: usize, timing: &StepTiming, bandwidth: f64) -> Value {
@@ -150,6 +168,24 @@ fn as_text(report: &Value) -> String {
     lines.extend(steps.iter().map(|step| {
         format!("{:5} {:8} {}", number(&step["rows"]), number(&step["context"]), rates(step))
     }));
+    if let Some(widths) = report["drafting"]["widths"].as_array() {
+        lines.push(format!(
+            "\nDrafting pays above these acceptance lengths. A step without it takes {:.3} ms.",
+            number(&report["drafting"]["plain_milliseconds"])
+        ));
+        lines.push("width  drafter ms   verify ms  acceptance length".into());
+        lines.extend(widths.iter().map(|row| {
+            let [width, drafter, verify, length] = [
+                "width",
+                "drafter_milliseconds",
+                "verify_milliseconds",
+                "break_even_acceptance_length",
+            ]
+            .map(|key| number(&row[key]));
+            let remark = if length > width + 1.0 { ", which this width cannot reach" } else { "" };
+            format!("{width:5} {drafter:11.3} {verify:11.3}  {length:.2}{remark}")
+        }));
+    }
     if let Some(step) = steps.first() {
         lines.push("\nThe first step, by kernel:\nlaunches         ms      GB/s  share".into());
         for row in step["kernels"].as_array().into_iter().flatten() {

@@ -2,11 +2,11 @@
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use laguna_cuda::Cuda;
-use laguna_runtime::device::cpu::Cpu;
 use laguna_runtime::device::gpu::{self, Kind};
-use laguna_runtime::device::{Description, Rig, check};
-use laguna_runtime::{Backend, DeviceError, DeviceSettings, OpenDevice, Settings};
+use laguna_runtime::device::{Description, check};
+use laguna_runtime::{Backend, DeviceError, DeviceSettings, Instructions, OpenDevice, Settings};
 use pollster::block_on;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -39,6 +39,16 @@ pub(crate) struct DeviceArgs {
     /// Each card's memory, such as 24GiB, in place of what it reports
     #[arg(long, value_name = "SIZE", value_parser = size)]
     device_memory: Option<u64>,
+    /// The vector instructions that the CPU uses [default: the best that it has]
+    #[arg(long, value_name = "SET", value_parser = instructions())]
+    cpu_instructions: Option<Instructions>,
+}
+
+fn instructions() -> impl TypedValueParser<Value = Instructions> {
+    PossibleValuesParser::new(Instructions::ALL.map(Instructions::name)).map(|name| {
+        let named = Instructions::ALL.into_iter().find(|set| set.name() == name);
+        named.expect("the parser takes only these names")
+    })
 }
 
 fn size(text: &str) -> Result<u64, String> {
@@ -54,6 +64,7 @@ impl DeviceArgs {
         });
         (settings.portable, settings.max_binding_size) = (self.portable, self.max_binding_size);
         (settings.memory, settings.device_ids) = (self.device_memory, self.device_ids.clone());
+        settings.cpu_instructions = self.cpu_instructions;
         let sizes = [engine.tensor_parallel_size, engine.pipeline_parallel_size];
         if settings.device_ids.is_empty() && sizes != [None; 2] {
             settings.device_ids = (0..sizes.into_iter().flatten().product()).collect();
@@ -102,13 +113,10 @@ impl DeviceArgs {
         {
             return Ok(settings.adopt(Box::new(cuda)).cards().to_vec());
         }
-        if block_on(gpu::adapters()).first().is_some_and(|adapter| adapter.kind() != Kind::Software)
-        {
-            settings.backend = Backend::Wgpu;
-            return Ok(block_on(settings.open())?.cards().to_vec());
-        }
-        let cpus = (0..settings.device_ids.len().max(1)).map(|_| Box::new(Cpu::new()) as _);
-        Ok(settings.adopt(Rig::join(cpus.collect())).cards().to_vec())
+        let adapters = block_on(gpu::adapters());
+        let has_gpu = adapters.first().is_some_and(|adapter| adapter.kind() != Kind::Software);
+        settings.backend = if has_gpu { Backend::Wgpu } else { Backend::Cpu };
+        Ok(block_on(settings.open())?.cards().to_vec())
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, Write, stdout};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use laguna_compiler::config::{Architecture, Config, Gate, Layer, Mlp};
+use laguna_compiler::config::{Config, Gate, Layer, Mlp};
 use laguna_runtime::{Summary, TensorGroup, human_bytes};
 use laguna_server::TextSummary;
 use serde_json::{Value, json};
@@ -90,10 +90,14 @@ fn attention(layer: &Layer) -> String {
 fn mlp(layer: &Layer) -> String {
     match layer.mlp {
         Mlp::Dense { width } => format!("dense, {width} wide"),
-        Mlp::Sparse(experts) => format!(
-            "{} of {} experts, {} wide, and a shared one {} wide",
-            experts.top_k, experts.count, experts.width, experts.shared_width
-        ),
+        Mlp::Sparse(experts) => {
+            let routed =
+                format!("{} of {} experts, {} wide", experts.top_k, experts.count, experts.width);
+            match experts.shared_width {
+                0 => routed,
+                width => format!("{routed}, and a shared one {width} wide"),
+            }
+        }
     }
 }
 
@@ -101,8 +105,7 @@ impl Report {
     fn architecture(&self) -> &'static str {
         match &self.summary.config {
             Config::Drafter(_) => "dflash",
-            Config::Target(config) if config.architecture == Architecture::Llama => "llama",
-            Config::Target(_) => "laguna",
+            Config::Target(config) => config.architecture.name(),
         }
     }
 

@@ -123,6 +123,27 @@ fn the_layout_flags_change_no_greedy_text() {
 }
 
 #[test]
+fn bench_says_when_drafting_pays() {
+    let bench = "bench golden:odd-shapes --draft golden:odd-dflash --backend cpu --rows 1 --contexts 64 --prefill-tokens 0";
+    let drafting = &report(bench)["drafting"];
+    let widths = drafting["widths"].as_array().unwrap();
+    assert_eq!(
+        widths.iter().map(|row| row["width"].clone()).collect::<Value>(),
+        (1..=11).collect::<Value>()
+    );
+    for row in widths {
+        let [drafter, verify, length] =
+            ["drafter_milliseconds", "verify_milliseconds", "break_even_acceptance_length"]
+                .map(|key| row[key].as_f64().unwrap());
+        let plain = drafting["plain_milliseconds"].as_f64().unwrap();
+        assert!(drafter > 0.0 && (length * plain / (drafter + verify) - 1.0).abs() < 1e-9, "{row}");
+    }
+    assert!(
+        laguna_rt(bench).unwrap().0.contains("width  drafter ms   verify ms  acceptance length")
+    );
+}
+
+#[test]
 fn bench_times_steps_and_kernels_on_dummy_weights() {
     let bench = "bench golden:s-w8a16 --backend cpu --load-format dummy --layers 2 --rows 1,24 --contexts 64,200 --prefill-tokens 40";
     let found = report(bench);
@@ -142,6 +163,8 @@ fn bench_times_steps_and_kernels_on_dummy_weights() {
         &steps[1]["bandwidth_share"],
     ];
     assert!(rates.iter().all(|rate| rate.as_f64() > Some(0.0)), "{found}");
+
+    assert!(found["drafting"].is_null());
 
     assert!(laguna_rt("bench xs-2.1 --backend cpu").unwrap_err().contains("--load-format dummy"));
     assert!(

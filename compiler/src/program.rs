@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::iter::successors;
 
-use crate::format::{CacheElement, Format};
+use crate::format::{CacheElement, Format, Grid, Order};
 use crate::ir::{CacheId, Graph, Op};
 use crate::passes::{self, Context, Placement, Sharded};
 use crate::plan::{BufferId, Family, Output, Plan, Pool, StepShape};
@@ -35,6 +35,8 @@ pub struct Options {
     pub layout: Layout,
     pub cache_element: CacheElement,
     pub rounded: Rounded,
+    /// A device with [integer products](Target::integer_products) uses them.
+    pub round_inputs: bool,
     /// Positions of one sequence.
     pub max_model_len: u32,
     /// Pages in each [`Pool`].
@@ -106,7 +108,9 @@ impl Footprint {
         let mut footprint = Self::default();
         for (id, bytes) in buffers {
             *match id {
-                BufferId::Weights(_) | BufferId::Vector(_) => &mut footprint.weights,
+                BufferId::Weights(_) | BufferId::Vector(_) | BufferId::Grids => {
+                    &mut footprint.weights
+                }
                 BufferId::Cache(_) | BufferId::PageTable(_) => &mut footprint.cache,
                 BufferId::Step | BufferId::Scratch(_) => &mut footprint.workspace,
             } += bytes;
@@ -136,7 +140,7 @@ pub fn compile(
     target: &Target,
     options: &Options,
 ) -> Result<Program, CompileError> {
-    let sharded = passes::shard(model, formats, options.rounded, &options.layout)?;
+    let sharded = passes::shard(model, formats, target, options)?;
     let mut compiler = Compiler::new(&sharded, target, options);
 
     let most_rows = options.decode_rows.max(DECODE_ROWS);
@@ -176,7 +180,7 @@ pub fn compile_shapes(
     options: &Options,
     shapes: &[StepShape],
 ) -> Result<Program, CompileError> {
-    let sharded = passes::shard(model, formats, options.rounded, &options.layout)?;
+    let sharded = passes::shard(model, formats, target, options)?;
     let mut compiler = Compiler::new(&sharded, target, options);
     shapes.iter().try_for_each(|&shape| compiler.add(shape))?;
     compiler.finish()
@@ -254,6 +258,7 @@ impl<'a> Compiler<'a> {
             for (id, _) in launch.kernel.bindings() {
                 let bytes = match id {
                     BufferId::Vector(vector) => 4 * u64::from(resources.tensors[vector].len),
+                    BufferId::Grids => size_of_val(Grid::entries(Order::Bundled)) as u64,
                     BufferId::Weights(index) => placement.weight_buffers[index as usize],
                     BufferId::Cache(index) => placement.cache_buffers[index as usize],
                     BufferId::Step | BufferId::PageTable(_) | BufferId::Scratch(_) => continue,

@@ -68,6 +68,11 @@ impl Rope {
         self.frequencies.iter_mut().zip(factors).for_each(|(rate, factor)| *rate /= factor);
     }
 
+    /// A table that also multiplies the channels that it rotates by `factor`.
+    pub(crate) fn scaled(&self, factor: f32) -> Self {
+        Self { magnitude: self.magnitude * factor, ..self.clone() }
+    }
+
     /// How many leading channels of a head are rotated.
     pub fn rotated(&self) -> u32 {
         2 * self.frequencies.len() as u32

@@ -15,6 +15,9 @@ pub struct Target {
     pub workgroup_bytes: u32,
     /// The cards can add a value up among themselves, in an order of their own.
     pub all_reduce: bool,
+    /// It can round a matmul's input to 8 bits and multiply integers, given weights that are
+    /// [interleaved](crate::format::Order::Interleaved).
+    pub integer_products: bool,
     pub tiling: Tiling,
 }
 
@@ -29,6 +32,7 @@ impl Target {
         max_bindings: 16,
         workgroup_bytes: 32 << 10,
         all_reduce: false,
+        integer_products: false,
         tiling: Tiling::GPU,
     };
 
@@ -39,6 +43,7 @@ impl Target {
         max_bindings: 8,
         workgroup_bytes: 16 << 10,
         all_reduce: false,
+        integer_products: false,
         tiling: Tiling::GPU,
     };
 
@@ -50,6 +55,7 @@ impl Target {
             max_bindings: self.max_bindings.min(other.max_bindings),
             workgroup_bytes: self.workgroup_bytes.min(other.workgroup_bytes),
             all_reduce: self.all_reduce && other.all_reduce,
+            integer_products: self.integer_products && other.integer_products,
             tiling: self.tiling,
         }
     }

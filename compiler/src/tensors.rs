@@ -30,8 +30,8 @@ pub struct Shard {
     /// Counted from the first that the matrix [takes](Matrix::rows).
     pub rows: Range<u32>,
     pub columns: Range<u32>,
-    /// The matrix's own, except that a cut inside a group makes the groups smaller, and that floats
-    /// may be [rounded](crate::Rounded).
+    /// The matrix's own, except that a cut inside a group makes the groups smaller, that floats may
+    /// be [rounded](crate::Rounded), and that its order is the device's.
     pub format: Format,
 }
 

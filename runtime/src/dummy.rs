@@ -23,8 +23,8 @@ pub(crate) fn random_row(format: Format, columns: u32, gain: f32, rng: &mut Rng)
     rng.fill(&mut row[..layout.code_bytes as usize]);
     let code_bound = match quantised.codes {
         Codes::Int | Codes::ZeroPoints => (1 << (quantised.bits - 1)) as f32,
-        Codes::Table(codebook) => {
-            let (levels, step) = codebook.levels();
+        Codes::Table(_) | Codes::Grid(_) => {
+            let (levels, step) = quantised.codebook().expect("both have one").levels();
             levels.iter().map(|&level| f32::from(level) * step).fold(0.0, f32::max)
         }
         Codes::E4m3 => E4M3_BOUND,
@@ -38,10 +38,16 @@ pub(crate) fn random_row(format: Format, columns: u32, gain: f32, rng: &mut Rng)
     let mut writer = RowWriter::new(quantised, columns, &mut row);
     writer.scales(|_| match quantised.scales {
         Scales::Float(float) => float.narrow(scale(rng)),
-        Scales::E4m3 | Scales::Int { .. } => rng.u32(..),
+        Scales::F16Pair => {
+            let scale = scale(rng);
+            Float::F16.narrow(scale) | Float::F16.narrow(-scale * code_bound) << 16
+        }
+        Scales::E8m0 => scale(rng).abs().to_bits() >> 23,
+        Scales::E4m3 | Scales::Int { .. } | Scales::Odd { .. } => rng.u32(..),
     });
     writer.extras(|_| match quantised.scales {
-        Scales::Float(_) => rng.u32(..),
+        Scales::Float(_) | Scales::F16Pair | Scales::E8m0 => rng.u32(..),
+        Scales::Odd { bits, .. } => Float::F16.narrow(scale(rng) / (1 << bits) as f32),
         Scales::E4m3 => (E4M3_BOUND / scale(rng).abs()).to_bits(),
         Scales::Int { bits, .. } => {
             let factor = scale(rng) / (1 << (bits - 1)) as f32;

@@ -35,13 +35,14 @@ pub mod trace;
 #[doc(hidden)]
 pub use checkpoint::{Blueprint, Summary, TensorGroup, drafter_dimensions};
 pub use checkpoint::{Checkpoint, ModelFiles};
+pub use device::cpu::Instructions;
 pub use device::{Backend, DeviceError, DeviceSettings, OpenDevice};
 pub use engine::{
     CacheType, Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties,
     Precision, Progress, Quantize, Request, RequestError, RequestId, Sampling, Settings, Update,
 };
 #[doc(hidden)]
-pub use engine::{Candidate, Fitting, StepTiming};
+pub use engine::{Candidate, DraftTiming, Fitting, StepTiming};
 
 /// Why a model could not be loaded. The message names the file, tensor or setting at fault.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -128,7 +128,8 @@ fn attention(attention: &Attention) -> Specialised {
 /// What the template `routing` needs.
 pub(crate) fn routing(binder: &mut Binder, route: &Route) -> Value {
     json!({
-        "bias": binder.bind("bias", route.bias, Read, F32),
+        "bias": route.bias.map(|bias| binder.bind("bias", bias, Read, F32)),
+        "softmax": route.softmax,
         "scores": binder.view("scores", route.scores, Read, F32),
         "out": binder.view("routing", route.out, Write, U32),
         "top_k": route.top_k,

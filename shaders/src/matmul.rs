@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use laguna_compiler::Tiling;
-use laguna_compiler::format::{COLUMN_ALIGNMENT, Codes, Format, Quantised};
+use laguna_compiler::format::{COLUMN_ALIGNMENT, Format, Quantised};
 use laguna_compiler::plan::Access::{Read, Write};
-use laguna_compiler::plan::{Embed, Family, Matmul, TileSource, Weights};
+use laguna_compiler::plan::{BufferId, Embed, Family, Matmul, TileSource, Weights};
 use serde_json::{Value, json};
 
 use crate::kernels::{combine, routing};
@@ -100,6 +100,9 @@ fn weights(binder: &mut Binder, weights: &Weights, block: u32) -> (Value, u32) {
     let mut first_blocks: Vec<(&Range<u32>, u32)> = Vec::new();
     let (mut parts, mut total_blocks) = (Vec::new(), 0);
     for part in &weights.parts {
+        if part.format.has_grid() {
+            binder.bind("grids", BufferId::Grids, Read, U32);
+        }
         let source =
             source(binder.bind("weights", part.buffer, Read, U32X4), part.format, weights.columns);
         let source = sources.iter().position(|known| *known == source).unwrap_or_else(|| {
@@ -150,7 +153,7 @@ fn source(name: String, format: Format, columns: u32) -> Value {
 
 fn describe(quantised: Quantised) -> Value {
     let mut values = templates::describe(quantised);
-    if let Codes::Table(codebook) = quantised.codes {
+    if let Some(codebook) = quantised.codebook() {
         // The levels become codes of 8 bits, four to a word.
         let (levels, step) = codebook.levels();
         let codes = levels.map(|level| level.cast_unsigned() ^ 0x80);

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::mem::offset_of;
 
-use laguna_compiler::format::{Codes, Field, Quantised, Scales};
+use laguna_compiler::format::{Codes, Field, Grid, Quantised, Scales, Signs};
 use laguna_compiler::step::{Header, Output, PAGE, Row, Tile};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -88,12 +88,34 @@ pub fn describe(quantised: Quantised) -> Value {
             Codes::Int => "integer",
             Codes::ZeroPoints => "zero_points",
             Codes::Table(_) => "table",
+            Codes::Grid(_) => "grid",
             Codes::E4m3 => "e4m3",
         },
         "scales": match quantised.scales {
             Scales::Float(float) => float.name(),
             Scales::E4m3 => "e4m3",
+            Scales::F16Pair => "f16_pair",
+            Scales::E8m0 => "e8m0",
             Scales::Int { .. } => "integer",
+            Scales::Odd { .. } => "odd",
+        },
+        "grid": quantised.grid().map(describe_grid),
+    })
+}
+
+fn describe_grid(grid: Grid) -> Value {
+    json!({
+        "first_entry": grid.first_entry(),
+        "indices": grid.indices(),
+        "index_bits": grid.index_bits(),
+        "scale_bits": grid.scale_bits(),
+        "spill_bits": grid.spill_bits(),
+        "spills_at": (0..4).map(|run| grid.spill_at(run)).collect::<Value>(),
+        "signs": match grid.signs() {
+            Signs::Each => "each",
+            Signs::Even => "even",
+            Signs::Run => "run",
+            Signs::Group => "group",
         },
     })
 }

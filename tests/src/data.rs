@@ -32,10 +32,10 @@ pub fn copy_of(case: &str) -> tempfile::TempDir {
 
 /// The folder of a golden case. Those that llama.cpp wrote are called `gguf/NAME`.
 pub fn golden(case: &str) -> Option<PathBuf> {
-    if let Some(name) = case.strip_prefix("gguf/") {
-        return published(&format!("golden-gguf/{name}"));
-    }
-    let path = format!("golden/{case}");
+    let path = match case.strip_prefix("gguf/") {
+        Some(name) => format!("golden-gguf/{name}"),
+        None => format!("golden/{case}"),
+    };
     Some(committed(&path)).filter(|folder| folder.is_dir()).or_else(|| published(&path))
 }
 

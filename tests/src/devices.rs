@@ -8,7 +8,9 @@ use laguna_cuda::Cuda;
 use laguna_runtime::device::cpu::Cpu;
 use laguna_runtime::device::gpu::{self, Adapter};
 use laguna_runtime::device::{Device, Rig};
-use laguna_runtime::{CacheType, Checkpoint, DeviceSettings, Engine, Precision, Settings};
+use laguna_runtime::{
+    CacheType, Checkpoint, DeviceSettings, Engine, Instructions, Precision, Settings,
+};
 use pollster::block_on;
 
 /// The adapter that `--backend wgpu` would take, or a skip.
@@ -40,6 +42,8 @@ pub struct Setup {
     pub tiling: Option<Tiling>,
     pub max_binding_size: Option<u64>,
     pub cache: CacheType,
+    /// For the CPU, in place of the best.
+    pub instructions: Option<Instructions>,
 }
 
 impl Setup {
@@ -50,6 +54,7 @@ impl Setup {
         tiling: None,
         max_binding_size: None,
         cache: CacheType::Auto,
+        instructions: None,
     };
     pub const WGPU: Self = Self { kind: Kind::Wgpu, ..Self::CPU };
     pub const CUDA: Self = Self { kind: Kind::Cuda, ..Self::CPU };
@@ -66,6 +71,10 @@ impl Setup {
         Self { cache: CacheType::Int8, ..self }
     }
 
+    pub fn using(self, instructions: Instructions) -> Self {
+        Self { instructions: Some(instructions), ..self }
+    }
+
     pub fn across(self, tensor: usize, pipeline: usize) -> Self {
         Self { layout: (tensor, pipeline), ..self }
     }
@@ -80,7 +89,8 @@ impl Setup {
         }
         let open = |_| -> Option<Box<dyn Device>> {
             if self.kind == Kind::Cpu {
-                return Some(Box::new(Cpu::new()));
+                let cpu = self.instructions.map_or_else(|| Ok(Cpu::new()), Cpu::with);
+                return Some(Box::new(cpu.expect("the processor has the instructions")));
             }
             let opened = block_on(best_adapter()?.open(self.portable, self.tiling));
             Some(Box::new(opened.expect("the adapter opens")))
@@ -95,9 +105,19 @@ impl Setup {
         drafter: Option<&Path>,
         adjust: impl FnOnce(&mut Settings),
     ) -> Option<Engine> {
+        Some(self.engine_on(self.device()?, target, drafter, adjust))
+    }
+
+    pub fn engine_on(
+        self,
+        device: Box<dyn Device>,
+        target: &Path,
+        drafter: Option<&Path>,
+        adjust: impl FnOnce(&mut Settings),
+    ) -> Engine {
         let mut device_settings = DeviceSettings::default();
         device_settings.max_binding_size = self.max_binding_size;
-        let device = device_settings.adopt(self.device()?);
+        let device = device_settings.adopt(device);
         let mut settings = Settings::default();
         (settings.precision, settings.max_model_len, settings.max_num_seqs) =
             (Precision::Exact, Some(128), 2);
@@ -108,9 +128,7 @@ impl Setup {
         adjust(&mut settings);
         let open = |folder| Checkpoint::open(folder).expect("the checkpoint opens");
         let (target, drafter) = (open(target), drafter.map(open));
-        Some(
-            block_on(Engine::new(device, &target, drafter.as_ref(), &settings, |_| {}))
-                .expect("the model loads"),
-        )
+        block_on(Engine::new(device, &target, drafter.as_ref(), &settings, |_| {}))
+            .expect("the model loads")
     }
 }

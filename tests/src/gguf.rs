@@ -21,7 +21,9 @@ pub struct Gguf {
 
 /// What each part of a published name becomes, tried in this order.
 #[rustfmt::skip]
-const RENAMED: [(&str, &str); 20] = [
+const RENAMED: [(&str, &str); 23] = [
+    ("block_sparse_moe.router.layer", "ffn_gate_inp"), ("block_sparse_moe.input_linear", "ffn_gate_up_exps"),
+    ("block_sparse_moe.output_linear", "ffn_down_exps"),
     ("model.", ""), ("layers.", "blk."), ("embed_tokens", "token_embd"), ("lm_head", "output"),
     ("aux_hidden_norms", "enc.aux_norm"), ("hidden_norm", "enc.output_norm"),
     ("input_layernorm", "attn_norm"), ("post_attention_layernorm", "ffn_norm"),
@@ -40,7 +42,7 @@ impl Gguf {
     pub const Q8_0: u32 = 8;
     pub const BF16: u32 = 30;
 
-    /// From a folder with one safetensors file of floats: a Laguna, its drafter, or a Llama.
+    /// From a folder with one safetensors file of floats: a Laguna, its drafter, a Llama or a Granite.
     pub fn convert(folder: &Path) -> Self {
         let config = read_json(folder.join("config.json")).expect("a config");
         let (architecture, own) = architecture_keys(&config);
@@ -122,6 +124,13 @@ impl Gguf {
                 let stack = self.tensors.entry(name).or_insert(empty);
                 stack.1[0] += 1;
                 stack.2.extend(bytes);
+            } else if name.contains("gate_up") {
+                let halves = bytes.chunks(row_bytes / 2);
+                for (skipped, part) in ["gate", "up"].into_iter().enumerate() {
+                    let own = halves.clone().skip(skipped).step_by(2).flatten().copied().collect();
+                    let shape = vec![shape[0], shape[1] / 2, shape[2]];
+                    self.tensors.insert(name.replace("gate_up", part), (kind, shape, own));
+                }
             } else if name.contains("attn_qkv") {
                 let kv = size("num_key_value_heads") * size("head_dim");
                 for (part, rows) in [("v", kv), ("k", kv), ("q", shape[0] - 2 * kv)] {
@@ -130,9 +139,11 @@ impl Gguf {
                         .insert(name.replace("qkv", part), (kind, vec![rows, shape[1]], own));
                 }
             } else {
-                if config["model_type"] == "llama" && (name.contains("_q.") || name.contains("_k."))
-                {
-                    bytes = interleave_halves(&bytes, row_bytes, size("head_dim"));
+                let is_llama = ["llama", "granitemoe"]
+                    .contains(&config["model_type"].as_str().unwrap_or_default());
+                if is_llama && (name.contains("_q.") || name.contains("_k.")) {
+                    let head_dim = size("hidden_size") / size("num_attention_heads");
+                    bytes = interleave_halves(&bytes, row_bytes, head_dim);
                 }
                 self.tensors.insert(name, (kind, shape, bytes));
             }
@@ -199,6 +210,15 @@ fn architecture_keys(config: &Value) -> (&'static str, Map<String, Value>) {
     }));
     if config["model_type"] == "llama" {
         return ("llama", keys);
+    }
+    if config["model_type"] == "granitemoe" {
+        keys.extend(object(json!({
+            "expert_count": config["num_local_experts"], "expert_used_count": config["num_experts_per_tok"],
+            "embedding_scale": config["embedding_multiplier"], "attention.scale": config["attention_multiplier"],
+            "residual_scale": config["residual_multiplier"], "logit_scale": config["logits_scaling"],
+            "rope.freq_base": config["rope_parameters"]["rope_theta"],
+        })));
+        return ("granitemoe", keys);
     }
     if let Some(dflash) = config.get("dflash_config") {
         let inputs = &config["eagle_aux_hidden_state_layer_ids"];

@@ -124,7 +124,7 @@ fn the_int8_cache_compiles_without_spills() {
 #[test]
 fn each_weight_format_compiles_without_spills() {
     for (name, format) in Format::NAMED {
-        if exhaustive() || ["q2_k", "q5_k", "nvfp4"].contains(&name) {
+        if exhaustive() || ["q2_k", "q5_k", "nvfp4", "iq1_m", "iq3_s"].contains(&name) {
             println!("{name}");
             let plans = plans(&RTX_3090, ("xs-2.1", None), |_| Some(format), |options| options);
             let chosen = kernels(plans).filter(|kernel| match kernel {

@@ -6,7 +6,7 @@ use std::path::Path;
 use half::f16;
 use laguna_compiler::{Target, compile};
 use laguna_runtime::{Blueprint, Request, Settings};
-use laguna_tests::checks::golden::{Fusion, check_exact, check_long_prompts};
+use laguna_tests::checks::golden::{Fusion, check_exact, check_logits, check_long_prompts};
 use laguna_tests::checks::speculation::{EVERY_WIDTH, Pair, check_acceptance, check_draft_logits};
 use laguna_tests::{
     Gguf, Setup, Tensors, exhaustive, generate, golden, logits, max_difference, on_emulator,
@@ -17,6 +17,8 @@ use tempfile::tempdir;
 
 const DOWNLOADED: &[&str] =
     &["gguf/mixed", "gguf/mixed-split", "gguf/small-types", "gguf/s-bf16", "fp8-block", "nvfp4"];
+/// The IQ1, IQ2 and IQ3 types, both FP4s, Q4_1, Q5_0 and Q5_1.
+const MORE_TYPES: &str = "gguf/more-types";
 const GGUF: Pair = ("gguf/s-bf16", "gguf/s-dflash", 15);
 
 #[test]
@@ -58,9 +60,29 @@ fn cuda_downloaded_formats() {
 }
 
 #[test]
+fn cpu_more_types() {
+    for setup in [Setup::CPU, Setup::CPU.split(), Setup::CPU.across(2, 1)] {
+        check_logits(setup, MORE_TYPES, 1e-3);
+    }
+}
+
+/// At WebGPU's limits, where the grids take one of only eight bindings.
+#[test]
+fn wgpu_more_types() {
+    check_logits(Setup::PORTABLE, MORE_TYPES, 1e-3);
+}
+
+#[test]
+fn cuda_more_types() {
+    on_emulator(&[], || check_logits(Setup::CUDA, MORE_TYPES, 2e-3));
+}
+
+#[test]
 fn weights_take_within_a_tenth_of_their_files_on_a_device() {
-    for folder in
-        DOWNLOADED.iter().chain(&["s-w8a16", "w4a16-asym"]).filter_map(|case| golden(case))
+    for folder in DOWNLOADED
+        .iter()
+        .chain(&["s-w8a16", "w4a16-asym", MORE_TYPES])
+        .filter_map(|case| golden(case))
     {
         let files = std::fs::read_dir(&folder).unwrap().map(Result::unwrap);
         let weights = files.filter(|file| file.file_name().to_string_lossy().starts_with("model"));
@@ -167,6 +189,40 @@ fn blocks_give_the_logits_of_their_weights() {
     assert!(max_difference(&blocks, &floats) < 1e-3);
 }
 
+/// llama.cpp's converter writes a tensor of scales beside NVFP4 that comes from safetensors.
+#[test]
+fn nvfp4_is_multiplied_by_its_tensor_of_scales() {
+    const NVFP4: u32 = 40;
+    let (mut scaled, mut rng) = (converted("s-bf16"), fastrand::Rng::with_seed(2));
+    let mut folded = scaled.clone();
+    for module in ["blk.1.ffn_up_exps", "blk.1.attn_v"] {
+        let shape = scaled.tensors[&format!("{module}.weight")].1.clone();
+        let experts = if shape.len() == 3 { shape[0] } else { 1 };
+        let (mut blocks, mut factors) = ([Vec::new(), Vec::new()], Vec::new());
+        for expert in 0..experts {
+            // Halving a normal FP8 number takes 8 off its bits.
+            let halvings = 1 + expert as u8 % 3;
+            factors.extend(0.5_f32.powi(halvings.into()).to_le_bytes());
+            for _ in 0..shape.iter().product::<usize>() / experts / 64 {
+                let (scales, codes) = ([0; 4].map(|_| rng.u8(32..40)), [0; 32].map(|_| rng.u8(..)));
+                blocks[0].extend(scales.into_iter().chain(codes));
+                blocks[1].extend(scales.map(|scale| scale - 8 * halvings).into_iter().chain(codes));
+            }
+        }
+        for (gguf, blocks) in [&mut scaled, &mut folded].into_iter().zip(blocks) {
+            gguf.tensors.insert(format!("{module}.weight"), (NVFP4, shape.clone(), blocks));
+        }
+        scaled.tensors.insert(format!("{module}.scale"), (Gguf::F32, vec![experts], factors));
+    }
+    assert_eq!(logits_of(&scaled), logits_of(&folded));
+}
+
+#[test]
+fn granite_gives_the_same_logits_as_a_gguf() {
+    let expected = logits(&golden("granite").unwrap());
+    assert!(max_difference(&logits_of(&converted("granite")), &expected) < 1e-4);
+}
+
 /// A Llama 3 with random weights, whose tables are stretched from the 16th position on.
 fn write_llama(folder: &Path, tied: bool) {
     let config = json!({
@@ -235,7 +291,7 @@ fn wrong_tensors_and_keys_are_refused_by_name() {
         assert_refused(&target, &changed, &[causes, &["drafter.gguf"]].concat());
     };
     let retype = |id| move |gguf: &mut Gguf| gguf.tensors.get_mut(EXPERTS).unwrap().0 = id;
-    in_target(&retype(16), &[EXPERTS, "IQ2_XXS", "Q4_K, Q5_K, Q6_K"]);
+    in_target(&retype(34), &[EXPERTS, "TQ1_0", "Q4_K, Q5_K, Q6_K"]);
     in_target(&retype(777), &[EXPERTS, "number 777"]);
     in_target(&retype(12), &[EXPERTS, "rows of 64", "256"]);
     in_target(&retype(Gguf::F32), &["overlap"]);

@@ -16,7 +16,11 @@ fn program(
     rows: &[u32],
     adjust: impl FnOnce(&mut Settings),
 ) -> Program {
-    let (blueprint, formats) = Blueprint::from_configs(target, drafter).expect("valid configs");
+    let (blueprint, formats) = {
+        let target = target.to_str().expect("the path is text");
+        Blueprint::from_names(target, drafter.and_then(Path::to_str), None, None)
+            .expect("valid configs")
+    };
     let mut settings = Settings::default();
     adjust(&mut settings);
     let options = settings.options(&blueprint).expect("valid settings");
@@ -241,6 +245,8 @@ fn naga_translates_every_kernel_to_spir_v_msl_and_hlsl() {
             Precision::Fast,
         ),
         (golden("w4a16-asym").unwrap(), None, software, true, Precision::Exact),
+        (golden("granite").unwrap(), None, Target::WEBGPU, true, Precision::Fast),
+        (golden("gguf/more-types").unwrap(), None, Target::WEBGPU, true, Precision::Fast),
     ];
     for (target, drafter, device, fuse, precision) in variants {
         let program = program(&target, drafter.as_deref(), &device, &[1, 16, 512], |s| {

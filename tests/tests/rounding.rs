@@ -1,9 +1,12 @@
-//! Float matrices that are rounded to 8 bits as they are loaded.
+//! Rounding to 8 bits: of float matrices as they are loaded, and of the CPU's inputs to a matmul.
+
+#[path = "rounding/inputs.rs"]
+mod inputs;
 
 use std::path::Path;
 
 use half::bf16;
-use laguna_runtime::{CacheType, Inspection, Precision, Quantize, Request, Settings};
+use laguna_runtime::{CacheType, Inspection, Instructions, Precision, Quantize, Request, Settings};
 use laguna_tests::{Setup, Tensors, generate, golden, max_difference, rewrite_tensors};
 use pollster::block_on;
 use safetensors::Dtype;
@@ -88,7 +91,9 @@ fn a_rounded_model_can_be_cut_wherever_its_floats_could() {
 fn a_drafter_is_rounded_unless_precision_is_exact() {
     let [target, drafter] = ["s-bf16", "s-dflash"].map(|case| golden(case).unwrap());
     let run = |drafter, precision| {
-        inspect(Setup::CPU, &target, Some(drafter), |s| s.precision = precision)
+        // With no integer products, only the weights are rounded.
+        let setup = Setup::CPU.using(Instructions::Baseline);
+        inspect(setup, &target, Some(drafter), |s| s.precision = precision)
     };
     let rounded = rounded_beforehand(&drafter);
     let expected = run(rounded.path(), Precision::Exact).draft_logits.concat();

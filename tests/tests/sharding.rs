@@ -30,6 +30,7 @@ fn cpu_layouts() {
 fn cpu_awkward_cuts() {
     check_exact(Setup::CPU.across(2, 2), Fusion::On, &["mixed-int4", "w4a16-asym", "wide-router"]);
     check_exact(Setup::CPU.across(3, 3), Fusion::On, &["odd-shapes"]);
+    check_exact(Setup::CPU.across(2, 2), Fusion::On, &["granite"]);
     check_drafting(Setup::CPU.across(2, 4), XS);
 }
 

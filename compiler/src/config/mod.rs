@@ -21,6 +21,51 @@ pub struct ConfigError(pub(crate) String);
 pub enum Architecture {
     Laguna,
     Llama,
+    Granite,
+}
+
+impl Architecture {
+    /// As `config.json` and GGUF files have it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Laguna => "laguna",
+            Self::Llama => "llama",
+            Self::Granite => "granitemoe",
+        }
+    }
+
+    /// Whether its attention is Llama's, with no gate and no norms, and is stored as Llama's is.
+    pub fn attends_as_llama(self) -> bool {
+        self != Self::Laguna
+    }
+}
+
+/// Constant factors, which only Granite has.
+#[derive(Clone, Copy, Debug)]
+pub struct Multipliers {
+    pub embedding: f32,
+    /// Besides attention's usual `1 / sqrt(head_dim)`.
+    pub queries: f32,
+    /// Of what attention and the MLP add to the residual stream.
+    pub residual: f32,
+    pub logits: f32,
+}
+
+impl Multipliers {
+    const NONE: Self = Self { embedding: 1.0, queries: 1.0, residual: 1.0, logits: 1.0 };
+
+    /// From Granite's four numbers. Without its own, attention has the usual scale.
+    fn of_granite(
+        [embedding, attention, residual, logit_divisor]: [Option<f64>; 4],
+        head_dim: u32,
+    ) -> Self {
+        Self {
+            embedding: embedding.unwrap_or(1.0) as f32,
+            queries: attention.map_or(1.0, |scale| scale * f64::from(head_dim).sqrt()) as f32,
+            residual: residual.unwrap_or(1.0) as f32,
+            logits: logit_divisor.map_or(1.0, f64::recip) as f32,
+        }
+    }
 }
 
 /// A stack of decoder layers: a target, or the body of a drafter.
@@ -35,6 +80,7 @@ pub struct ModelConfig {
     /// The longest context that the model was made for.
     pub max_positions: u32,
     pub tied_embeddings: bool,
+    pub multipliers: Multipliers,
     pub layers: Vec<Layer>,
 }
 
@@ -83,6 +129,13 @@ pub struct Experts {
     pub scale: f32,
     /// Soft cap of the router's logits; 0 is off.
     pub cap: f32,
+}
+
+impl Experts {
+    /// With no shared expert, scale or cap.
+    fn plain(count: u32, top_k: u32, width: u32) -> Self {
+        Self { count, top_k, width, shared_width: 0, scale: 1.0, cap: 0.0 }
+    }
 }
 
 /// A DFlash drafter.

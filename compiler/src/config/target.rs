@@ -1,9 +1,11 @@
-//! The configs of Laguna and Llama.
+//! The configs of Laguna, Llama and Granite.
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Architecture, ConfigError, Experts, Gate, Keys, Layer, Mlp, ModelConfig, rotary};
+use super::{
+    Architecture, ConfigError, Experts, Gate, Keys, Layer, Mlp, ModelConfig, Multipliers, rotary,
+};
 
 /// Bounds a matrix's columns, so that a thread that reads a whole row stays under the 65,535 loop
 /// iterations after which some drivers silently stop.
@@ -39,10 +41,12 @@ pub(super) fn parse(keys: &Keys) -> Result<ModelConfig, ConfigError> {
             config.layers = laguna_layers(keys, &config, mlps, false, None)?;
             Ok(config)
         }
-        "llama" => llama(keys),
-        other => {
-            Err(keys.error("model_type", format_args!("is \"{other}\"; supported: laguna, llama")))
-        }
+        "llama" => llama(keys, Architecture::Llama, dense_mlp(keys)?),
+        "granitemoe" => granite(keys),
+        other => Err(keys.error(
+            "model_type",
+            format_args!("is \"{other}\"; supported: laguna, llama, granitemoe"),
+        )),
     }
 }
 
@@ -77,7 +81,7 @@ pub(super) fn dimensions(
     keys.only("swa_attention_sink_enabled", false)?;
 
     let hidden = keys.size("hidden_size", 1..=MAX_WIDTH, None)?;
-    let llama_heads = (architecture == Architecture::Llama).then(|| heads(keys)).transpose()?;
+    let llama_heads = architecture.attends_as_llama().then(|| heads(keys)).transpose()?;
     let head_dim = head_dim(keys, "head_dim", llama_heads.map(|heads| hidden / heads))?;
     Ok(ModelConfig {
         architecture,
@@ -88,22 +92,42 @@ pub(super) fn dimensions(
         norm_eps: keys.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
         max_positions: keys.size("max_position_embeddings", 2..=MAX_POSITIONS, Some(4096))?,
         tied_embeddings: keys.get("tie_word_embeddings")?.unwrap_or(false),
+        multipliers: Multipliers::NONE,
         layers: Vec::new(),
     })
 }
 
-fn llama(keys: &Keys) -> Result<ModelConfig, ConfigError> {
+fn llama(keys: &Keys, architecture: Architecture, mlp: Mlp) -> Result<ModelConfig, ConfigError> {
     keys.only("rope_interleaved", false)?;
-    let mut config = dimensions(keys, Architecture::Llama)?;
+    let mut config = dimensions(keys, architecture)?;
     let layer = Layer {
         heads: whole_groups(keys, "num_attention_heads", heads(keys)?, config.kv_heads)?,
         window: None,
         rope: rotary::parse(keys, false, config.head_dim, Some(10_000.0))?,
         gate: Gate::None,
-        mlp: dense_mlp(keys)?,
+        mlp,
     };
     config.layers = vec![layer; layer_count(keys)? as usize];
     Ok(config)
+}
+
+fn granite(keys: &Keys) -> Result<ModelConfig, ConfigError> {
+    let count = keys.size("num_local_experts", 1..=MAX_EXPERTS, None)?;
+    let top_k = keys.size("num_experts_per_tok", 1..=count, None)?;
+    let width = keys.size("intermediate_size", 1..=MAX_WIDTH, None)?;
+    let mlp = Mlp::Sparse(Experts::plain(count, top_k, width));
+    let config = llama(keys, Architecture::Granite, mlp)?;
+    if config.layers[0].rope.rotated() != config.head_dim {
+        return Err(keys.error("partial_rotary_factor", "is not supported for Granite"));
+    }
+    let numbers = [
+        keys.positive("embedding_multiplier")?,
+        // transformers' default.
+        keys.positive("attention_multiplier")?.or(Some(1.0)),
+        keys.positive("residual_multiplier")?,
+        keys.positive("logits_scaling")?,
+    ];
+    Ok(ModelConfig { multipliers: Multipliers::of_granite(numbers, config.head_dim), ..config })
 }
 
 /// One layer for each of `mlps`. Without `layer_types`, all are sliding or all are full.

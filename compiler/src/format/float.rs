@@ -82,3 +82,8 @@ pub(super) fn widen_e4m3(byte: u8) -> f32 {
     };
     f32::from_bits(magnitude.to_bits() | bits >> 7 << 31)
 }
+
+/// 2^(byte - 127). No quantiser writes its NaN, 255, which reads as infinity on every device.
+pub(super) fn widen_e8m0(byte: u8) -> f32 {
+    f32::from_bits((u32::from(byte) << 23).max(1 << 22))
+}

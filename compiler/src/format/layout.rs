@@ -7,17 +7,11 @@
 //! | low plane | high plane || scales | extras |
 //! ```
 //!
-//! Codes of 8 bits or more are in the order of their columns. In a narrower plane, the even columns
-//! of a 32-bit word fill its low half and the odd ones its high half, so that a shift and a mask
-//! give a pair of 16-bit numbers. Scales and extras are [fields](Field), packed lowest bit first.
-//!
-//! Padding each row to 16 bytes would cost short rows a tenth of their size. So on a device, rows
-//! lie in bundles of four: the codes of each, and then the side data of each.
+//! Codes of 8 bits or more are in the order of their columns. Scales and extras are
+//! [fields](Field), packed lowest bit first. The format's [`Order`] places narrower codes, and puts
+//! rows together in bundles.
 
-use super::{COLUMN_ALIGNMENT, Codes, Format, Quantised, Scales};
-
-/// A quantised matrix is padded to a multiple of this many rows, and can be cut at those.
-pub const BUNDLE_ROWS: u32 = 4;
+use super::{COLUMN_ALIGNMENT, Codes, Format, Order, Quantised, Scales};
 
 /// So many bits for each run of so many columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,11 +32,13 @@ impl Field {
 }
 
 impl Quantised {
-    /// A group's scale, with its minimum above it.
+    /// A group's scale, with its minimum or its runs' spills above it.
     pub fn scale_field(self) -> Field {
         let bits = match self.scales {
             Scales::Float(float) => 8 * float.bytes(),
-            Scales::E4m3 => 8,
+            Scales::F16Pair => 32,
+            Scales::E4m3 | Scales::E8m0 => 8,
+            Scales::Odd { bits, .. } => self.grid().map_or(bits, |grid| grid.field_bits()),
             Scales::Int { bits, minimums, .. } => bits << u32::from(minimums),
         };
         Field { bits, columns: self.group }
@@ -53,7 +49,8 @@ impl Quantised {
         const ANY_ROW: u32 = 1 << 30;
         let (bits, columns) = match self.scales {
             Scales::Float(_) if self.codes == Codes::ZeroPoints => (self.bits, self.group),
-            Scales::Float(_) => return None,
+            Scales::Float(_) | Scales::F16Pair | Scales::E8m0 => return None,
+            Scales::Odd { block, .. } => (16, block),
             Scales::E4m3 => (32, ANY_ROW),
             Scales::Int { block, minimums, .. } => (16 << u32::from(minimums), block),
         };
@@ -72,6 +69,7 @@ pub struct RowLayout {
     pub side_bytes: u32,
     /// The codes and the side data.
     pub bytes: u32,
+    pub order: Order,
 }
 
 impl Format {
@@ -90,13 +88,14 @@ impl Format {
         let code_bytes = plane_bytes(low) + plane_bytes(high);
         let side_bytes = (extras_at + extra_bytes).next_multiple_of(4);
         let bytes = code_bytes + side_bytes;
-        RowLayout { high_at: plane_bytes(low), code_bytes, extras_at, side_bytes, bytes }
+        let (high_at, order) = (plane_bytes(low), self.order());
+        RowLayout { high_at, code_bytes, extras_at, side_bytes, bytes, order }
     }
 }
 
 impl RowLayout {
-    fn bundle_rows(self) -> u32 {
-        if self.side_bytes == 0 { 1 } else { BUNDLE_ROWS }
+    pub fn bundle_rows(self) -> u32 {
+        if self.side_bytes == 0 { 1 } else { self.order.bundle_rows() }
     }
 
     /// The bytes that so many rows take on a device: a multiple of 16.
@@ -111,26 +110,44 @@ impl RowLayout {
 
     /// Puts whole bundles of consecutive rows into a device's order.
     pub fn bundle(self, rows: &mut [u8]) {
+        const LANES: usize = Order::Interleaved.bundle_rows() as usize;
         let [codes, side, bytes] =
             [self.code_bytes, self.side_bytes, self.bytes].map(|bytes| bytes as usize);
-        let count = self.bundle_rows() as usize;
-        let mut sides = Vec::with_capacity(count * side);
+        let (count, mut copy) = (self.bundle_rows() as usize, Vec::new());
         for bundle in rows.chunks_mut(count * bytes).filter(|_| side != 0) {
-            sides.clear();
-            bundle.chunks(bytes).for_each(|row| sides.extend_from_slice(&row[codes..]));
-            for row in 1..count {
-                bundle.copy_within(row * bytes..row * bytes + codes, row * codes);
+            copy.clear();
+            copy.extend_from_slice(bundle);
+            if self.order == Order::Interleaved {
+                let lines = bundle.as_chunks_mut::<4>().0.as_chunks_mut::<LANES>().0;
+                // Four rows at a time make each store 16 bytes.
+                for (first, rows) in (0..LANES).step_by(4).zip(copy.chunks(4 * bytes)) {
+                    let [a, b, c, d] =
+                        [0, 1, 2, 3].map(|row| &rows[row * bytes..].as_chunks().0[..lines.len()]);
+                    for (word, line) in lines.iter_mut().enumerate() {
+                        line[first..first + 4]
+                            .copy_from_slice(&[a[word], b[word], c[word], d[word]]);
+                    }
+                }
+                continue;
             }
-            bundle[count * codes..].copy_from_slice(&sides);
+            for (index, row) in copy.chunks(bytes).enumerate() {
+                bundle[index * codes..][..codes].copy_from_slice(&row[..codes]);
+                bundle[count * codes + index * side..][..side].copy_from_slice(&row[codes..]);
+            }
         }
     }
 
-    /// The codes and the side data of one row of a matrix that is in a device's order.
-    pub fn row(self, matrix: &[u8], row: u32) -> (&[u8], &[u8]) {
+    /// One row of a matrix that is in a device's order, as it was before it was bundled.
+    pub fn row(self, matrix: &[u8], row: u32) -> Vec<u8> {
         let (codes, side) = (self.code_bytes as usize, self.side_bytes as usize);
         let (count, within) = (self.bundle_rows() as usize, (row % self.bundle_rows()) as usize);
-        let bundle = &matrix[(row as usize - within) * (codes + side)..];
-        (&bundle[within * codes..][..codes], &bundle[count * codes + within * side..][..side])
+        let bundle = &matrix[(row as usize - within) * (codes + side)..][..count * (codes + side)];
+        if self.order == Order::Interleaved {
+            let words = bundle.as_chunks::<4>().0.iter().skip(within).step_by(count);
+            return words.copied().collect::<Vec<_>>().into_flattened();
+        }
+        [&bundle[within * codes..][..codes], &bundle[count * codes + within * side..][..side]]
+            .concat()
     }
 }
 
@@ -147,16 +164,15 @@ mod tests {
     }
 
     #[test]
-    fn a_bundled_row_is_found_again_with_its_codes_on_a_word() {
-        for (_, format) in Format::NAMED {
+    fn a_bundled_row_is_found_again() {
+        for format in Format::NAMED.iter().flat_map(|&(_, format)| [format, format.interleaved()]) {
             let layout = format.row_layout(96);
-            let rows: Vec<u8> = (0..layout.matrix_bytes(7)).map(|at| (at % 251) as u8).collect();
+            let rows: Vec<u8> = (0..layout.matrix_bytes(19)).map(|at| (at % 251) as u8).collect();
             let mut matrix = rows.clone();
             layout.bundle(&mut matrix);
+            assert_eq!((layout.code_bytes % 16, layout.matrix_bytes(1) % 16), (0, 0), "{format}");
             for (index, row) in (0..).zip(rows.chunks(layout.bytes as usize)) {
-                let (codes, side) = layout.row(&matrix, index);
-                assert_eq!([codes, side].concat(), row, "{format}");
-                assert_eq!((codes.as_ptr().addr() - matrix.as_ptr().addr()) % 16, 0, "{format}");
+                assert_eq!(layout.row(&matrix, index), row, "{format}");
             }
         }
     }

@@ -1,11 +1,14 @@
-//! Writing and decoding one row.
+//! Decoding one row, plainly: the reference for every device's decoder.
 
-use super::float::widen_e4m3;
-use super::{COLUMN_ALIGNMENT, Codes, Field, Float, Format, Quantised, RowLayout, Scales};
+use super::float::{widen_e4m3, widen_e8m0};
+use super::{
+    COLUMN_ALIGNMENT, Codes, Field, Float, Format, Grid, Order, Quantised, RUN, RowLayout, Scales,
+};
 
 const UNIT: usize = COLUMN_ALIGNMENT as usize;
 
 /// The `index`th field of `bits` bits (up to 32), lowest bits first.
+#[inline]
 pub fn read_bits(bytes: &[u8], index: usize, bits: u32) -> u32 {
     let first = index * bits as usize;
     let holding = &bytes[first / 8..(first + bits as usize).div_ceil(8)];
@@ -17,103 +20,14 @@ impl Field {
     fn read(self, bytes: &[u8], column: u32) -> u32 {
         read_bits(bytes, (column / self.columns) as usize, self.bits)
     }
-
-    /// Sets the zeroed fields of a row, given the value for each one's first column.
-    fn write(self, bytes: &mut [u8], columns: u32, mut value: impl FnMut(u32) -> u32) {
-        let (bits, starts) = (self.bits as usize, (0..columns).step_by(self.columns as usize));
-        for (first, column) in (0..).step_by(bits).zip(starts) {
-            let word = u64::from(value(column) & u32::MAX >> (32 - bits)) << (first % 8);
-            let holding = &mut bytes[first / 8..(first + bits).div_ceil(8)];
-            holding.iter_mut().zip(word.to_le_bytes()).for_each(|(byte, new)| *byte |= new);
-        }
-    }
-}
-
-/// Where a column of a unit lies in a plane of fewer than 8 bits: its word, and its shift.
-const fn place(column: usize, bits: usize) -> (usize, usize) {
-    (column * bits / 32, column * bits % 32 / (2 * bits) * bits + column % 2 * 16)
 }
 
 /// Adds a plane's bits of one unit to `codes`, `above` their lowest.
-fn read_plane<const BITS: usize>(plane: &[u8], unit: usize, above: u32, codes: &mut [u8; UNIT]) {
-    let words: [u32; BITS] =
-        std::array::from_fn(|word| u32::from_le_bytes(plane.as_chunks().0[unit * BITS + word]));
+fn add_plane(order: Order, (plane, bits): (&[u8], u32), above: u32, codes: &mut [u8; UNIT]) {
     for (column, code) in codes.iter_mut().enumerate() {
-        let (word, shift) = place(column, BITS);
-        *code |= ((words[word] >> shift) as u8 & ((1 << BITS) - 1)) << above;
-    }
-}
-
-fn write_plane<const BITS: usize>(plane: &mut [u8], unit: usize, above: u32, codes: &[u8; UNIT]) {
-    let mut words = [0; BITS];
-    for (column, code) in codes.iter().enumerate() {
-        let (word, shift) = place(column, BITS);
-        words[word] |= u32::from(code >> above & ((1 << BITS) - 1)) << shift;
-    }
-    plane.as_chunks_mut().0[unit * BITS..][..BITS].copy_from_slice(&words.map(u32::to_le_bytes));
-}
-
-/// Fills in a zeroed row: its codes, and then its side data.
-pub struct RowWriter<'a> {
-    format: Quantised,
-    layout: RowLayout,
-    columns: u32,
-    row: &'a mut [u8],
-}
-
-impl<'a> RowWriter<'a> {
-    pub fn new(format: Quantised, columns: u32, row: &'a mut [u8]) -> Self {
-        Self { format, layout: Format::Quantised(format).row_layout(columns), columns, row }
-    }
-
-    /// Takes the codes of each 32 columns, given the first of them.
-    pub fn codes(&mut self, mut codes_from: impl FnMut(u32) -> [u8; UNIT]) {
-        let [low_bits, high_bits] = self.format.planes();
-        let (low, high) = self.row.split_at_mut(self.layout.high_at as usize);
-        for (unit, column) in (0..self.columns).step_by(UNIT).enumerate() {
-            let codes = codes_from(column);
-            match low_bits {
-                2 => write_plane::<2>(low, unit, 0, &codes),
-                4 => write_plane::<4>(low, unit, 0, &codes),
-                _ => low.as_chunks_mut().0[unit] = codes,
-            }
-            match high_bits {
-                0 => {}
-                1 => write_plane::<1>(high, unit, low_bits, &codes),
-                _ => write_plane::<2>(high, unit, low_bits, &codes),
-            }
-        }
-    }
-
-    /// Takes codes of 4 or 8 bits that are packed in the order of their columns, lowest bits first.
-    pub fn packed_codes(&mut self, codes: &[u8]) {
-        let plane = &mut self.row[..self.layout.high_at as usize];
-        plane[..codes.len()].copy_from_slice(codes);
-        if self.format.bits == 8 {
-            return;
-        }
-        let swap = |word: u32, mask: u32, distance: u32| {
-            let differing = (word ^ word >> distance) & mask;
-            word ^ differing ^ differing << distance
-        };
-        // Swapping the middle nibbles of each half, and then the middle bytes, parts even from odd.
-        for word in plane.as_chunks_mut().0 {
-            *word = swap(swap(u32::from_le_bytes(*word), 0x00f0_00f0, 4), 0xff00, 8).to_le_bytes();
-        }
-    }
-
-    /// Takes the bits of each [scale](Quantised::scale_field), given the first column that it serves.
-    pub fn scales(&mut self, scale_at: impl FnMut(u32) -> u32) {
-        let side = &mut self.row[self.layout.code_bytes as usize..];
-        self.format.scale_field().write(side, self.columns, scale_at);
-    }
-
-    /// The same for each [extra](Quantised::extra_field), if the format has them.
-    pub fn extras(&mut self, extra_at: impl FnMut(u32) -> u32) {
-        let extras = &mut self.row[(self.layout.code_bytes + self.layout.extras_at) as usize..];
-        if let Some(field) = self.format.extra_field() {
-            field.write(extras, self.columns, extra_at);
-        }
+        let (word, shift) = order.place(column, bits as usize);
+        let word = u32::from_le_bytes(plane.as_chunks().0[word]);
+        *code |= ((word >> shift) as u8 & ((1 << bits) - 1)) << above;
     }
 }
 
@@ -126,18 +40,29 @@ struct Affine {
 }
 
 impl Quantised {
-    fn unit_codes(self, layout: RowLayout, stored: &[u8], unit: usize) -> [u8; UNIT] {
+    /// For a grid, those of its codebook.
+    fn unit_codes(self, layout: RowLayout, row: &[u8], unit: usize) -> [u8; UNIT] {
         let ([low_bits, high_bits], mut codes) = (self.planes(), [0; UNIT]);
-        match low_bits {
-            2 => read_plane::<2>(stored, unit, 0, &mut codes),
-            4 => read_plane::<4>(stored, unit, 0, &mut codes),
-            _ => codes = stored.as_chunks().0[unit],
-        }
-        let high = &stored[layout.high_at as usize..];
-        match high_bits {
-            0 => {}
-            1 => read_plane::<1>(high, unit, low_bits, &mut codes),
-            _ => read_plane::<2>(high, unit, low_bits, &mut codes),
+        let low = &row[4 * unit * low_bits as usize..];
+        let high = &row[layout.high_at as usize + 4 * unit * high_bits as usize..];
+        if let Some(grid) = self.grid() {
+            let words = [0, 1, 2, 3].map(|run: u32| {
+                let mut in_planes = read_bits(low, run as usize, RUN * low_bits);
+                if high_bits != 0 {
+                    in_planes |= read_bits(high, run as usize, RUN * high_bits) << (RUN * low_bits);
+                }
+                let column = (unit * UNIT) as u32 + run * RUN;
+                let field = self.scale_field().read(&row[layout.code_bytes as usize..], column);
+                grid.expand(Grid::entries(Order::Bundled), run, in_planes, field).to_le_bytes()
+            });
+            add_plane(Order::Bundled, (words.as_flattened(), 4), 0, &mut codes);
+        } else if low_bits == 8 {
+            codes.copy_from_slice(&low[..UNIT]);
+        } else {
+            add_plane(self.order, (low, low_bits), 0, &mut codes);
+            if high_bits != 0 {
+                add_plane(self.order, (high, high_bits), low_bits, &mut codes);
+            }
         }
         codes
     }
@@ -149,6 +74,11 @@ impl Quantised {
         let factor = |bits: u32| Float::F16.widen(bits);
         let (scale, minimum) = match self.scales {
             Scales::Float(float) => (float.widen(stored), 0.0),
+            Scales::F16Pair => (factor(stored), -factor(stored >> 16)),
+            Scales::E8m0 => (widen_e8m0(stored as u8), 0.0),
+            Scales::Odd { bits, .. } => {
+                (factor(extra) * (2 * (stored % (1 << bits)) + 1) as f32, 0.0)
+            }
             Scales::E4m3 => (widen_e4m3(stored as u8) / f32::from_bits(extra), 0.0),
             Scales::Int { bits, minimums: false, .. } => {
                 (factor(extra) * (stored as i32 - (1 << (bits - 1))) as f32, 0.0)
@@ -161,17 +91,18 @@ impl Quantised {
         let zero = match self.codes {
             Codes::Int => self.zero(),
             Codes::ZeroPoints => extra,
-            Codes::Table(_) | Codes::E4m3 => 0,
+            Codes::Table(_) | Codes::Grid(_) | Codes::E4m3 => 0,
         };
         Affine { zero: zero as f32, scale, minimum }
     }
 
-    fn decode(self, codes: &[u8], side: &[u8], out: &mut [f32], value: impl Fn(u8) -> f32) {
+    fn decode(self, row: &[u8], out: &mut [f32], value: impl Fn(u8) -> f32) {
         let layout = Format::Quantised(self).row_layout(out.len() as u32);
+        let side = &row[layout.code_bytes as usize..];
         let run = UNIT.min(self.group as usize);
         let (mut affine, mut column, mut group_end) = (Affine::default(), 0, 0);
         for (unit, out) in out.chunks_mut(UNIT).enumerate() {
-            let codes = self.unit_codes(layout, codes, unit);
+            let codes = self.unit_codes(layout, row, unit);
             for (out, codes) in out.chunks_mut(run).zip(codes.chunks(run)) {
                 if column == group_end {
                     (affine, group_end) = (self.affine(layout, side, column), column + self.group);
@@ -186,26 +117,20 @@ impl Quantised {
 }
 
 impl Format {
-    /// Decodes a row's codes and side data into `out`, whose length is the number of columns.
-    pub fn decode(self, (codes, side): (&[u8], &[u8]), out: &mut [f32]) {
-        let quantised = match self {
-            Self::Float(float) => return float.decode(codes, out),
-            Self::Quantised(quantised) => quantised,
-        };
-        match quantised.codes {
-            Codes::Int | Codes::ZeroPoints => quantised.decode(codes, side, out, f32::from),
-            Codes::E4m3 => quantised.decode(codes, side, out, widen_e4m3),
-            Codes::Table(codebook) => {
+    /// Decodes a row that is not in a bundle into `out`, whose length is the number of columns.
+    pub fn decode_row(self, row: &[u8], out: &mut [f32]) {
+        match self {
+            Self::Float(float) => float.decode(row, out),
+            Self::Quantised(format) if let Some(codebook) = format.codebook() => {
                 let (levels, step) = codebook.levels();
                 let values = levels.map(|level| f32::from(level) * step);
-                quantised.decode(codes, side, out, |code| values[usize::from(code & 15)]);
+                format.decode(row, out, |code| values[usize::from(code & 15)]);
             }
+            Self::Quantised(format) if format.codes == Codes::E4m3 => {
+                format.decode(row, out, widen_e4m3)
+            }
+            Self::Quantised(format) => format.decode(row, out, f32::from),
         }
-    }
-
-    /// The same for a row that is not in a bundle.
-    pub fn decode_row(self, row: &[u8], out: &mut [f32]) {
-        self.decode(row.split_at(self.row_layout(out.len() as u32).code_bytes as usize), out);
     }
 }
 

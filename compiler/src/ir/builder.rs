@@ -125,8 +125,14 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn route(&mut self, bias: &str, top_k: u32, scale: f32, scores: NodeId) -> NodeId {
-        let bias = self.vector(bias, self.width(scores));
-        self.push(Op::Route { bias, top_k, scale, shared: false }, &[scores])
+        let bias = Some(self.vector(bias, self.width(scores)));
+        self.push(Op::Route { bias, top_k, softmax: false, scale, shared: false }, &[scores])
+    }
+
+    /// The largest logits, weighted by their softmax.
+    pub(crate) fn route_by_softmax(&mut self, top_k: u32, logits: NodeId) -> NodeId {
+        let route = Op::Route { bias: None, top_k, softmax: true, scale: 1.0, shared: false };
+        self.push(route, &[logits])
     }
 
     pub(crate) fn combine(&mut self, pairs: NodeId, routing: NodeId) -> NodeId {
@@ -142,7 +148,7 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn scale(&mut self, factor: f32, x: NodeId) -> NodeId {
-        self.push(Op::Scale(factor), &[x])
+        if factor == 1.0 { x } else { self.push(Op::Scale(factor), &[x]) }
     }
 
     pub(crate) fn silu(&mut self, x: NodeId) -> NodeId {

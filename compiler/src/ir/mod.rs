@@ -69,11 +69,13 @@ pub(crate) enum Op {
     Store(CacheId),
     /// `(queries, store)`: causal attention over the cache.
     Attention(CacheId),
-    /// From scores, the `top_k` experts by score plus bias, weighted by score and summing to
-    /// `scale`. With `shared`, one more slot holds the last expert with a weight of 1.
+    /// From scores, the `top_k` experts by score plus any bias, weighted by score, or with `softmax`
+    /// by its exponential, and summing to `scale`. With `shared`, one more slot holds the last
+    /// expert with a weight of 1.
     Route {
-        bias: VectorId,
+        bias: Option<VectorId>,
         top_k: u32,
+        softmax: bool,
         scale: f32,
         shared: bool,
     },

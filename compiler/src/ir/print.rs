@@ -53,8 +53,10 @@ impl Op {
                 Some(window) => vec![format!("cache {}, window {window}", cache.0)],
                 None => vec![format!("cache {}", cache.0)],
             },
-            Self::Route { top_k, scale, shared, .. } => {
-                vec![format!("top {top_k}, scale {scale}{}", if *shared { ", shared" } else { "" })]
+            Self::Route { top_k, softmax, scale, shared, .. } => {
+                let flags = [(*softmax, "softmax"), (*shared, "shared")];
+                let flags = flags.into_iter().filter(|flag| flag.0).map(|flag| flag.1.to_owned());
+                [format!("top {top_k}, scale {scale}")].into_iter().chain(flags).collect()
             }
             _ => Vec::new(),
         }

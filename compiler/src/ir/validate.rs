@@ -92,7 +92,8 @@ pub(crate) fn shape_of(
             Ok(*queries)
         }
         (Op::Route { bias, top_k, shared, .. }, [scores]) => {
-            ensure(*scores == tokens(tensors[*bias].len), "the bias does not fit the scores")?;
+            let experts = bias.map_or(scores.width, |bias| tensors[bias].len);
+            ensure(*scores == tokens(experts), "the bias does not fit the scores")?;
             ensure((1..=scores.width).contains(top_k), "top_k is out of range")?;
             Ok(tokens(2 * (top_k + u32::from(*shared))))
         }

@@ -1,19 +1,21 @@
 //! What the architectures have in common.
 
-use crate::config::ModelConfig;
+use crate::config::{Experts, ModelConfig};
 use crate::ir::{Builder, NodeId};
 use crate::plan::Output;
 
 const EMBEDDING: &str = "model.embed_tokens";
 
 pub(super) fn embed(b: &mut Builder, config: &ModelConfig) -> NodeId {
-    b.embed(EMBEDDING, config.vocab, config.hidden)
+    let x = b.embed(EMBEDDING, config.vocab, config.hidden);
+    b.scale(config.multipliers.embedding, x)
 }
 
 /// From normed hidden states to logits and a token.
 pub(super) fn head(b: &mut Builder, config: &ModelConfig, x: NodeId) {
     let module = if config.tied_embeddings { EMBEDDING } else { "lm_head" };
     let logits = b.linear(module, config.vocab, x);
+    let logits = b.scale(config.multipliers.logits, logits);
     let tokens = b.sample(logits);
     let scores = b.score(logits, tokens);
     b.output(Output::Logits, logits);
@@ -37,7 +39,7 @@ pub(super) fn decoder_layer<'a>(
 }
 
 /// `down(silu(gate u) * up u)`, where `linear` applies the matrix of a name and a row count.
-pub(super) fn swiglu<'a>(
+fn swiglu<'a>(
     b: &mut Builder<'a>,
     width: u32,
     u: NodeId,
@@ -51,6 +53,20 @@ pub(super) fn swiglu<'a>(
 
 pub(super) fn dense_mlp(b: &mut Builder, width: u32, u: NodeId) -> NodeId {
     swiglu(b, width, u, Builder::linear)
+}
+
+/// The weighted sum of the experts that `routing` chose, which is also an output of that `layer`.
+pub(super) fn routed_experts(
+    b: &mut Builder,
+    experts: Experts,
+    layer: u32,
+    u: NodeId,
+    routing: NodeId,
+) -> NodeId {
+    b.output(Output::Routing { layer, top_k: experts.top_k }, routing);
+    let pairs =
+        swiglu(b, experts.width, u, |b, module, rows, x| b.expert_linear(module, rows, x, routing));
+    b.combine(pairs, routing)
 }
 
 /// Queries, keys and values from three matrices.

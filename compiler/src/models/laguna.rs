@@ -3,7 +3,6 @@
 use super::blocks;
 use crate::config::{Experts, Gate, Layer, Mlp, ModelConfig};
 use crate::ir::{Builder, NodeId};
-use crate::plan::Output;
 
 pub(super) fn layer(
     b: &mut Builder,
@@ -69,12 +68,7 @@ fn mixture(b: &mut Builder, experts: Experts, layer: u32, u: NodeId) -> NodeId {
     }
     let scores = b.sigmoid(logits);
     let routing = b.route("experts.e_score_correction_bias", experts.top_k, experts.scale, scores);
-    b.output(Output::Routing { layer, top_k: experts.top_k }, routing);
-
-    let pairs = blocks::swiglu(b, experts.width, u, |b, module, rows, x| {
-        b.expert_linear(module, rows, x, routing)
-    });
-    let routed = b.combine(pairs, routing);
+    let routed = blocks::routed_experts(b, experts, layer, u, routing);
     if experts.shared_width == 0 {
         return routed;
     }

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod dflash;
+mod granite;
 mod laguna;
 mod llama;
 mod rounding;
@@ -34,6 +35,7 @@ impl Model {
             let x = hidden[index];
             hidden.push(b.scope(&format!("model.layers.{index}"), |b| match config.architecture {
                 Architecture::Laguna => laguna::layer(b, config, layer, index as u32, x),
+                Architecture::Granite => granite::layer(b, config, layer, index as u32, x),
                 Architecture::Llama => llama::layer(b, config, layer, x),
             }));
         }

@@ -1,4 +1,4 @@
-//! Which of a checkpoint's float matrices a device holds in 8 bits.
+//! Which of a checkpoint's matrices a device holds, or multiplies, in 8 bits.
 
 use super::Model;
 use crate::format::{Float, Format};
@@ -14,27 +14,36 @@ pub enum Rounded {
 }
 
 impl Model {
-    /// For each matrix, given how it is stored, the format that it is rounded to, if it is.
+    /// For each matrix, whether it or its input may be rounded for speed.
     ///
-    /// Routers stay as they are, since a small error there picks another expert. So does an embedding
-    /// that is not also the head: a step reads only a row of it for each token.
-    pub(crate) fn roundings(&self, stored: &[Format], rounded: Rounded) -> Vec<Option<Format>> {
-        let mut roundings = vec![None; stored.len()];
+    /// Routers may not, since a small error there picks another expert. Nor may an embedding that is
+    /// not also the head: a step reads only a row of it for each token.
+    pub(crate) fn may_round(&self) -> Vec<bool> {
+        let mut allowed = vec![false; self.tensors().matrices.len()];
         for graph in std::iter::once(&self.target).chain(&self.draft) {
             let linears = graph.nodes.iter().filter(|node| !matches!(node.op, Op::Embed(_)));
-            for id in linears.flat_map(|node| node.op.matrices()) {
-                let is_asked = match self.tensors()[id].role {
+            linears
+                .flat_map(|node| node.op.matrices())
+                .for_each(|id| allowed[id.0 as usize] = true);
+            routers(graph).for_each(|id| allowed[id.0 as usize] = false);
+        }
+        allowed
+    }
+
+    /// For each matrix, given how it is stored, the format that it is rounded to, if it is.
+    pub(crate) fn roundings(&self, stored: &[Format], rounded: Rounded) -> Vec<Option<Format>> {
+        let matrices = self.tensors().matrices.iter().zip(stored).zip(self.may_round());
+        let rounding =
+            matrices.map(|((matrix, stored), is_allowed)| {
+                let is_asked = match matrix.role {
                     Role::Target => rounded == Rounded::Both,
                     Role::Drafter => rounded != Rounded::Neither,
                 };
-                let is_float = matches!(stored[id.0 as usize], Format::Float(_));
                 // The published INT8 experts' format, so that a shared expert can join them.
-                roundings[id.0 as usize] =
-                    (is_asked && is_float).then_some(Format::int(8, 32, Float::Bf16, false));
-            }
-            routers(graph).for_each(|id| roundings[id.0 as usize] = None);
-        }
-        roundings
+                (is_allowed && is_asked && matches!(stored, Format::Float(_)))
+                    .then_some(Format::int(8, 32, Float::Bf16, false))
+            });
+        rounding.collect()
     }
 }
 

@@ -191,9 +191,9 @@ impl Lowering<'_> {
                 let source = MapSource::Merge { partials, splits, head_dim };
                 vec![Kernel::Attention(attention), map(Some(source), Expr::Result(0))]
             }
-            &Op::Route { bias, top_k, scale, shared } => {
-                let (scores, bias) = (inputs[0], BufferId::Vector(bias));
-                self.route(id, Route { rows, scores, bias, top_k, scale, shared, out })
+            &Op::Route { bias, top_k, softmax, scale, shared } => {
+                let (scores, bias) = (inputs[0], bias.map(BufferId::Vector));
+                self.route(id, Route { rows, scores, bias, top_k, softmax, scale, shared, out })
             }
             Op::Sample => {
                 let logits = inputs[0];

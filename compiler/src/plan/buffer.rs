@@ -14,6 +14,8 @@ pub enum BufferId {
     Vector(VectorId),
     /// Rows of matrices; see [`crate::format`].
     Weights(u32),
+    /// The bundled [entries of all grids](crate::format::Grid::entries).
+    Grids,
     /// A shard of one layer's cache; see [`CacheView`].
     Cache(u32),
     /// Values of one step. Until the memory pass, each value has its own.

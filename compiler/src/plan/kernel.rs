@@ -231,8 +231,12 @@ impl Attention {
 pub struct Route {
     pub rows: Rows,
     pub scores: View,
-    pub bias: BufferId,
+    /// Added to the scores for choosing, but not for weighting.
+    pub bias: Option<BufferId>,
     pub top_k: u32,
+    /// The chosen experts' weights sum to `scale`, in proportion to their scores or, with `softmax`,
+    /// to the exponentials of those.
+    pub softmax: bool,
     pub scale: f32,
     /// One more slot holds the shared expert, with a weight of 1.
     pub shared: bool,
@@ -317,6 +321,11 @@ impl Kernel {
         let mut bindings = vec![(BufferId::Step, Access::Read)];
         if let Self::Attention(attention) = self {
             bindings.push((BufferId::PageTable(attention.cache.pool), Access::Read));
+        }
+        if let Self::Matmul(Matmul { weights, .. }) | Self::Embed(Embed { weights, .. }) = self
+            && weights.parts.iter().any(|part| part.format.has_grid())
+        {
+            bindings.push((BufferId::Grids, Access::Read));
         }
         for (&mut buffer, access) in self.clone().buffers_mut() {
             if !bindings.contains(&(buffer, access)) {
@@ -434,7 +443,7 @@ impl Kernel {
 }
 
 fn route_uses<'a>(Route { scores, bias, out, .. }: &'a mut Route, uses: &mut Uses<'a>) {
-    uses.extend([&mut scores.buffer, bias].map(|buffer| (buffer, Access::Read)));
+    uses.extend([&mut scores.buffer].into_iter().chain(bias).map(|buffer| (buffer, Access::Read)));
     uses.push((&mut out.buffer, Access::Write));
 }
 

@@ -16,6 +16,7 @@ impl Display for BufferId {
             Self::Vector(id) => write!(f, "v{}", id.0),
             Self::Weights(index) => write!(f, "w{index}"),
             Self::Cache(index) => write!(f, "kv{index}"),
+            Self::Grids => f.write_str("grids"),
             Self::Scratch(index) => write!(f, "s{index}"),
         }
     }

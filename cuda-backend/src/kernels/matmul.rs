@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use laguna_compiler::format::{
-    COLUMN_ALIGNMENT, Codes, Float, Format, Quantised, RowLayout, Scales,
-};
+use laguna_compiler::format::{COLUMN_ALIGNMENT, Float, Format, Quantised, RowLayout, Scales};
 use laguna_compiler::plan::{BufferId, Embed, Family, Matmul, TileSource, View, Weights};
 use laguna_shaders::templates;
 use serde_json::{Value, json};
@@ -199,12 +197,13 @@ impl Shape {
 }
 
 /// The words that a stage keeps for each 32 columns of a row: the more of those that hold its
-/// fields, and of the scales and minimums that are made from them.
+/// fields, and of the scales and minimums that are made from them, with a grid's spills.
 fn side_words(quantised: Quantised) -> u32 {
     let copied = 1
         + u32::from(quantised.extra_field().is_some())
         + u32::from(quantised.scale_field().straddles());
-    copied.max(COLUMN_ALIGNMENT.div_ceil(quantised.group) << u32::from(quantised.has_minimums()))
+    let made = COLUMN_ALIGNMENT.div_ceil(quantised.group) << u32::from(quantised.has_minimums());
+    copied.max(made + u32::from(quantised.grid().is_some()))
 }
 
 /// What the templates' `Format` is made from.
@@ -215,7 +214,7 @@ fn describe(format: Format) -> Value {
     };
     let mut values = templates::describe(quantised);
     values["side_words"] = side_words(quantised).into();
-    if let Codes::Table(codebook) = quantised.codes {
+    if let Some(codebook) = quantised.codebook() {
         // The low bytes of the entries in bf16, and then the high ones, four to a word.
         let (levels, step) = codebook.levels();
         let entries = levels.map(|level| Float::Bf16.narrow(f32::from(level) * step));
@@ -243,6 +242,9 @@ fn weights(
     block_rows: u32,
 ) -> (Vec<Format>, Vec<Value>, u32) {
     parameters.word("columns", weights.columns);
+    if weights.parts.iter().any(|part| part.format.has_grid()) {
+        parameters.buffer("grids", "const unsigned", BufferId::Grids);
+    }
     let (mut formats, mut buffers, mut parts) = (Vec::new(), Vec::new(), Vec::new());
     let mut row_ranges: Vec<&Range<u32>> = Vec::new();
     let blocks = |ranges: &[&Range<u32>]| -> u32 {
@@ -296,5 +298,6 @@ fn declare_layout(parameters: &mut Parameters, name: &str, format: Format, colum
         parameters.word(&name, value);
         name
     });
-    parameters.local(format!("const RowLayout {name} = {{{}}};", names.join(", ")));
+    let grids = if format.has_grid() { "grids" } else { "nullptr" };
+    parameters.local(format!("const RowLayout {name} = {{{}, {grids}}};", names.join(", ")));
 }

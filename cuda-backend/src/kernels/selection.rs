@@ -16,11 +16,16 @@ const SAMPLER_STATE_BYTES: u32 = 1280;
 pub(super) fn router(parameters: &mut Parameters, route: &Route) -> u32 {
     let (experts, row_slots) = (route.scores.width, route.out.width / 2);
     parameters.view("scores", "const float", route.scores);
-    parameters.buffer("bias", "const float", route.bias);
+    match route.bias {
+        Some(bias) => parameters.buffer("bias", "const float", bias),
+        None => parameters.local("const float* const bias = nullptr;".into()),
+    }
     parameters.view("routing", "unsigned", route.out);
     parameters.float("route_scale", route.scale);
     parameters.words([("experts", experts), ("top_k", route.top_k), ("row_slots", row_slots)]);
-    let router = "Router{scores.row(row), bias, experts, top_k, row_slots, route_scale}";
+    let (has_bias, softmax) = (route.bias.is_some(), route.softmax);
+    let fields = "scores.row(row), bias, experts, top_k, row_slots, route_scale";
+    let router = format!("Router<{has_bias}, {softmax}>{{{fields}}}");
     parameters.local(format!("const auto router_of = [&](unsigned row) {{ return {router}; }};"));
     experts.div_ceil(WARP)
 }

@@ -62,6 +62,10 @@ impl<'a> StoredMatrix<'a> {
         } else {
             self.source.repack(self.first_row, shard, out);
         }
+    }
+
+    /// Lets the system take back the pages of the file that a shard's rows were read from.
+    pub(crate) fn release(&self, shard: &Shard) {
         let byte_of = |row: u32| (self.first_row + row as usize) * self.source.row_bytes();
         self.codes.release(&self.codes.bytes[byte_of(shard.rows.start)..byte_of(shard.rows.end)]);
         self.others.iter().for_each(|tensor| tensor.release(tensor.bytes));

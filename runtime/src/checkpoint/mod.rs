@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 pub use blueprint::Blueprint;
 pub use dimensions::drafter_dimensions;
 use files::{Tensor, TensorFiles};
-use laguna_compiler::config::{Architecture, Config, ConfigError, Mlp};
+use laguna_compiler::config::{Config, ConfigError, Mlp};
 use laguna_compiler::tensors::{Matrix, Role, Tensors, Vector};
 pub(crate) use matrix::StoredMatrix;
 pub use model_files::ModelFiles;
@@ -96,7 +96,7 @@ impl Checkpoint {
         let body = self.config.body_mut();
         match self.declared {
             Some(_) => body.settle_gates(|layer| safetensors::gate_rows(&tensors, prefix, layer)),
-            None if body.architecture == Architecture::Llama => gguf::settle_llama(&tensors, body)?,
+            None if body.architecture.attends_as_llama() => gguf::settle_llama(&tensors, body)?,
             None => body.settle_gates(|layer| gguf::gate_rows(&tensors, layer)),
         }
         self.tensors = tensors;
@@ -155,7 +155,7 @@ impl Checkpoint {
         let is_spare = |name: &str| {
             UNUSED.iter().any(|suffix| name.ends_with(suffix))
                 || (body.tied_embeddings && name == "lm_head.weight")
-                || (body.architecture == Architecture::Llama && name == gguf::ROPE_FACTORS)
+                || (body.architecture.attends_as_llama() && name == gguf::ROPE_FACTORS)
         };
         let left: Vec<&str> =
             self.tensors.names().filter(|name| !used.contains(name) && !is_spare(name)).collect();

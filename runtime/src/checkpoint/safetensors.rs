@@ -73,8 +73,15 @@ pub(super) fn matrix<'a>(
     matrix: &Matrix,
 ) -> Result<StoredMatrix<'a>, LoadError> {
     let (rows, columns) = (matrix.stored_rows as usize, matrix.columns as usize);
-    // The second spelling, like the fused experts below, is transformers' internal one.
-    for name in [&matrix.module, &matrix.module.replace(".shared_expert.", ".shared_experts.")] {
+    // The later spellings are transformers' internal ones, and Granite's.
+    let spellings = [
+        (".shared_expert.", ".shared_experts."),
+        (".mlp.gate", ".block_sparse_moe.router.layer"),
+        (".mlp.gate", ".block_sparse_moe.router"),
+    ];
+    let others = spellings.iter().map(|(ours, theirs)| matrix.module.replace(ours, theirs));
+    for name in std::iter::once(matrix.module.clone()).chain(others) {
+        let name = &name;
         let module = Module { files, name, matrix, declared, rows, columns };
         match (module.part("weight_packed"), module.part("weight")) {
             (Some(codes), _) if codes.is(Dtype::U8) => return module.nvfp4(codes),
@@ -87,9 +94,7 @@ pub(super) fn matrix<'a>(
             (None, None) => {}
         }
     }
-    if let Some((name, expert, half, halves)) = fused_experts(&matrix.module)
-        && let Some(fused) = files.get(&name)
-    {
+    if let Some((fused, expert, half, halves)) = fused_experts(files, &matrix.module) {
         let stored_experts = fused.shape.first().copied().unwrap_or(0);
         fused.expect_shape(&[stored_experts.max(expert + 1), halves * rows, columns])?;
         return StoredMatrix::plain(fused, (expert * halves + half) * rows);
@@ -99,15 +104,23 @@ pub(super) fn matrix<'a>(
 
 /// For `….experts.7.up_proj`: the tensor that holds all experts, the expert, and which of how many
 /// matrices of that expert it is.
-fn fused_experts(module: &str) -> Option<(String, usize, usize, usize)> {
-    let (mlp, rest) = module.split_once(".experts.")?;
+fn fused_experts<'a>(
+    files: &'a TensorFiles,
+    module: &str,
+) -> Option<(Tensor<'a>, usize, usize, usize)> {
+    let (layer, rest) = module.split_once(".mlp.experts.")?;
     let (expert, projection) = rest.split_once('.')?;
-    let (tensor, half, halves) = match projection {
-        "gate_proj" => ("gate_up_proj", 0, 2),
-        "up_proj" => ("gate_up_proj", 1, 2),
-        other => (other, 0, 1),
+    let (internal, granites, half, halves) = match projection {
+        "gate_proj" => ("gate_up_proj", "input_linear", 0, 2),
+        "up_proj" => ("gate_up_proj", "input_linear", 1, 2),
+        other => (other, "output_linear", 0, 1),
     };
-    Some((format!("{mlp}.experts.{tensor}"), expert.parse().ok()?, half, halves))
+    let names = [
+        format!("{layer}.mlp.experts.{internal}"),
+        format!("{layer}.block_sparse_moe.experts.{internal}"),
+        format!("{layer}.block_sparse_moe.{granites}.weight"),
+    ];
+    Some((names.iter().find_map(|name| files.get(name))?, expert.parse().ok()?, half, halves))
 }
 
 /// The tensors of one quantised linear layer.

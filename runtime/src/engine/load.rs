@@ -1,18 +1,21 @@
 //! Streams weights from checkpoints to a device.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use laguna_compiler::format::{BUNDLE_ROWS, RowLayout};
+use laguna_compiler::format::{Grid, Order, RowLayout};
 use laguna_compiler::plan::BufferId;
 use laguna_compiler::tensors::{Shard, Tensors, VectorId};
 use laguna_compiler::{Program, Upload};
+use rayon::prelude::*;
 
 use crate::checkpoint::Weights;
 use crate::device::{Device, DeviceError};
 use crate::dummy::random_row;
 
-/// The host repacks about this much at a time.
-const PIECE_BYTES: usize = 8 << 20;
+/// The host repacks about this much at a time, and a thread so much of that, within its own cache.
+const BATCH_BYTES: usize = 8 << 20;
+const PIECE_BYTES: usize = 128 << 10;
 
 /// How far loading has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +27,7 @@ pub struct Progress {
     pub total_bytes: u64,
 }
 
-/// Writes each vector to the cards that bind it.
+/// Writes each vector, and the grids, to the cards that bind them.
 fn upload_vectors<'a>(
     device: &mut dyn Device,
     program: &Program,
@@ -32,9 +35,12 @@ fn upload_vectors<'a>(
 ) -> Result<(), DeviceError> {
     for (card, buffers) in program.buffers.iter().enumerate() {
         for &buffer in buffers.keys() {
-            if let BufferId::Vector(id) = buffer {
-                device.write(card, buffer, 0, bytemuck::cast_slice(values(id)))?;
-            }
+            let bytes = match buffer {
+                BufferId::Vector(id) => bytemuck::cast_slice(values(id)),
+                BufferId::Grids => bytemuck::cast_slice(Grid::entries(Order::Bundled)),
+                _ => continue,
+            };
+            device.write(card, buffer, 0, bytes)?;
         }
     }
     Ok(())
@@ -48,6 +54,53 @@ fn layout(upload: &Upload) -> RowLayout {
     upload.shards[0].format.row_layout(upload.shards[0].columns.len() as u32)
 }
 
+/// Whole bundles of an upload.
+struct Piece<'a> {
+    upload: &'a Upload,
+    /// Of each of its shards.
+    rows: Range<u32>,
+    /// Its place in the upload's buffer.
+    at: Range<u64>,
+}
+
+impl<'a> Piece<'a> {
+    fn all_of(upload: &'a Upload) -> impl Iterator<Item = Self> {
+        let (layout, rows) = (layout(upload), upload.shards[0].rows.len() as u32);
+        let turns = upload.shards.len() as u32;
+        let each = (PIECE_BYTES as u32)
+            .div_ceil(turns * layout.bytes)
+            .next_multiple_of(layout.bundle_rows());
+        (0..rows).step_by(each as usize).map(move |start| {
+            let rows = start..rows.min(start + each);
+            let [start, end] =
+                [rows.start, rows.end].map(|row| upload.offset + layout.matrix_bytes(row * turns));
+            Self { upload, rows, at: start..end }
+        })
+    }
+
+    fn shards(&self) -> impl Iterator<Item = Shard> {
+        self.upload.shards.iter().map(|shard| {
+            let rows = shard.rows.start + self.rows.start..shard.rows.start + self.rows.end;
+            Shard { rows, ..shard.clone() }
+        })
+    }
+
+    fn pack(&self, weights: &Weights, out: &mut [u8]) {
+        let (layout, turns) = (layout(self.upload), self.upload.shards.len());
+        out.fill(0);
+        for (turn, shard) in self.shards().enumerate() {
+            let own_rows = out.chunks_mut(layout.bytes as usize).skip(turn).step_by(turns);
+            weights.matrices[shard.matrix.0 as usize].pack(&shard, own_rows);
+        }
+        layout.bundle(out);
+    }
+
+    fn is_followed_by(&self, next: &Self) -> bool {
+        let [own, other] = [self, next].map(|piece| (piece.upload.card, piece.upload.buffer));
+        own == other && self.at.end == next.at.start
+    }
+}
+
 pub(super) fn upload(
     device: &mut dyn Device,
     program: &Program,
@@ -57,37 +110,34 @@ pub(super) fn upload(
     upload_vectors(device, program, |id| &weights.vectors[id.0 as usize])?;
     let mut progress =
         Progress { loaded_bytes: 0, total_bytes: program.uploads.iter().map(bytes).sum() };
-    let mut piece = Vec::new();
-    for upload in &program.uploads {
-        let (layout, rows) = (layout(upload), upload.shards[0].rows.len() as u32);
-        let row_bytes = layout.bytes as usize;
-        let stride = upload.shards.len() * row_bytes;
-        let rows_per_piece = ((PIECE_BYTES / stride).max(1) as u32).next_multiple_of(BUNDLE_ROWS);
-        for start in (0..rows).step_by(rows_per_piece as usize) {
-            let end = rows.min(start + rows_per_piece);
-            piece.clear();
-            piece.resize(
-                layout.matrix_bytes((end - start) * upload.shards.len() as u32) as usize,
-                0,
-            );
-            for (turn, shard) in upload.shards.iter().enumerate() {
-                let shard = Shard {
-                    rows: shard.rows.start + start..shard.rows.start + end,
-                    ..shard.clone()
-                };
-                let own_rows = piece.chunks_mut(row_bytes).skip(turn).step_by(upload.shards.len());
-                weights.matrices[shard.matrix.0 as usize].pack(&shard, own_rows);
-            }
-            layout.bundle(&mut piece);
-            device.write(
-                upload.card,
-                upload.buffer,
-                upload.offset + u64::from(start) * stride as u64,
-                &piece,
-            )?;
-            progress.loaded_bytes += piece.len() as u64;
-            report(progress);
+    let mut pieces = program.uploads.iter().flat_map(Piece::all_of).peekable();
+    let mut staging = Vec::new();
+    while let Some(first) = pieces.next() {
+        let (Upload { card, buffer, .. }, mut at) = (first.upload, first.at.clone());
+        let mut batch = vec![first];
+        while at.end - at.start < BATCH_BYTES as u64
+            && let Some(next) = pieces.next_if(|next| batch[batch.len() - 1].is_followed_by(next))
+        {
+            at.end = next.at.end;
+            batch.push(next);
         }
+        let length = (at.end - at.start) as usize;
+        staging.resize(length.max(staging.len()), 0);
+        let mut rest = &mut staging[..length];
+        let claim = |piece: &Piece| rest.split_off_mut(..(piece.at.end - piece.at.start) as usize);
+        let places: Vec<&mut [u8]> = batch.iter().filter_map(claim).collect();
+        batch.par_iter().zip(places).for_each(|(piece, out)| piece.pack(weights, out));
+        device.write(*card, *buffer, at.start, &staging[..length])?;
+
+        for own in batch.chunk_by(|a, b| std::ptr::eq(a.upload, b.upload)) {
+            let rows = own[0].rows.start..own[own.len() - 1].rows.end;
+            let whole = Piece { rows, at: at.clone(), ..own[0] };
+            whole
+                .shards()
+                .for_each(|shard| weights.matrices[shard.matrix.0 as usize].release(&shard));
+        }
+        progress.loaded_bytes += length as u64;
+        report(progress);
     }
     Ok(())
 }
@@ -99,9 +149,9 @@ pub(super) fn fill_randomly(
     tensors: &Tensors,
     mut report: impl FnMut(Progress),
 ) -> Result<(), DeviceError> {
-    /// More than a router has, so that no two experts score alike; and a prime number of bundles, so
-    /// that no two matrices start alike.
-    const DISTINCT_ROWS: u32 = 131 * BUNDLE_ROWS;
+    /// More than a router has, so that no two experts score alike; and a prime number, so that no two
+    /// matrices start alike.
+    const DISTINCT_BUNDLES: u32 = 131;
     let ones =
         vec![1.0; tensors.vectors.iter().map(|vector| vector.len as usize).max().unwrap_or(0)];
     upload_vectors(device, program, |id| &ones[..tensors[id].len as usize])?;
@@ -112,13 +162,15 @@ pub(super) fn fill_randomly(
     let kind = |upload: &Upload| (upload.shards[0].format, upload.shards[0].columns.len() as u32);
     for run in program.uploads.chunk_by(|a, b| a.buffer == b.buffer && kind(a) == kind(b)) {
         let (Upload { card, buffer, offset, .. }, (format, columns)) = (&run[0], kind(&run[0]));
+        let bundle_rows = format.order().bundle_rows();
         let pattern: &mut Vec<u8> = patterns.entry((format, columns)).or_insert_with(|| {
-            let rows = (0..DISTINCT_ROWS).flat_map(|_| random_row(format, columns, 1.0, &mut rng));
+            let rows = (0..DISTINCT_BUNDLES * bundle_rows)
+                .flat_map(|_| random_row(format, columns, 1.0, &mut rng));
             let mut rows: Vec<u8> = rows.collect();
             layout(&run[0]).bundle(&mut rows);
             rows
         });
-        pattern.rotate_left(layout(&run[0]).matrix_bytes(2 * BUNDLE_ROWS) as usize);
+        pattern.rotate_left(layout(&run[0]).matrix_bytes(2 * bundle_rows) as usize);
         let total: u64 = run.iter().map(bytes).sum();
         let mut filled = total.min(pattern.len() as u64);
         device.write(*card, *buffer, *offset, &pattern[..filled as usize])?;

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use laguna_compiler::plan::{Cost, Family, Launch};
+use laguna_compiler::plan::{Cost, Family, Launch, StepShape};
 use laguna_compiler::tensors::Role;
 
 use super::cache::Pages;
@@ -24,6 +24,12 @@ pub struct StepTiming {
     pub launches: Vec<(Launch, Cost, Duration)>,
 }
 
+/// The two passes of a step that speculates for one sequence.
+pub struct DraftTiming {
+    pub drafter: Duration,
+    pub target: Duration,
+}
+
 impl Engine {
     /// Times a decode step of `rows` rows that end at position `context`, on whatever the cache
     /// holds. `None` if the plans or the cache have no room for it. The engine must be idle.
@@ -33,26 +39,46 @@ impl Engine {
         rows: usize,
         context: usize,
     ) -> Result<Option<StepTiming>, DeviceError> {
-        let fits_a_plan = self
-            .runner
-            .shapes(Role::Target, Family::Decode)
-            .any(|shape| shape.rows as usize >= rows);
-        if !fits_a_plan
-            || context > self.limits.max_model_len
-            || context < rows.min(ROWS_PER_SEQUENCE)
-        {
-            return Ok(None);
-        }
         let lengths: Vec<usize> = (0..rows)
             .step_by(ROWS_PER_SEQUENCE)
             .map(|done| ROWS_PER_SEQUENCE.min(rows - done))
             .collect();
+        self.time_pass(Role::Target, &lengths, context).await
+    }
+
+    /// The same for a step that drafts and verifies `width` tokens.
+    #[doc(hidden)]
+    pub async fn time_drafting(
+        &mut self,
+        width: usize,
+        context: usize,
+    ) -> Result<Option<DraftTiming>, DeviceError> {
+        let drafter = self.time_pass(Role::Drafter, &[1 + width], context).await?;
+        let target = self.time_pass(Role::Target, &[1 + width], context).await?;
+        Ok(drafter.zip(target).map(|(a, b)| DraftTiming { drafter: a.time, target: b.time }))
+    }
+
+    /// Of sequences that each have so many rows.
+    async fn time_pass(
+        &mut self,
+        role: Role,
+        lengths: &[usize],
+        context: usize,
+    ) -> Result<Option<StepTiming>, DeviceError> {
+        let rows: usize = lengths.iter().sum();
+        let shape =
+            self.runner.shapes(role, Family::Decode).find(|shape| shape.rows as usize >= rows);
+        let Some(shape) =
+            shape.filter(|_| (lengths[0]..=self.limits.max_model_len).contains(&context))
+        else {
+            return Ok(None);
+        };
         let sequences: Vec<Pages> = lengths
             .iter()
             .map_while(|length| self.pages_up_to(context - length, context))
             .collect();
         let timing = if sequences.len() == lengths.len() {
-            self.time_on(&sequences, &lengths, context).await.map(Some)
+            self.time_on(shape, &sequences, lengths, context).await.map(Some)
         } else {
             Ok(None)
         };
@@ -74,6 +100,7 @@ impl Engine {
 
     async fn time_on(
         &mut self,
+        shape: StepShape,
         sequences: &[Pages],
         lengths: &[usize],
         context: usize,
@@ -82,10 +109,11 @@ impl Engine {
         let sampling = Sampling { temperature: 1.0, top_k: 20, ..Sampling::GREEDY };
         let segment = |(pages, &length)| {
             let tokens = (0..length).map(|_| rng.u32(..self.limits.vocab_size as u32)).collect();
-            Segment::new(pages, context - length, tokens, length, sampling)
+            // The first row of a drafter's block is no draft.
+            let outputs = length - usize::from(shape.role == Role::Drafter);
+            Segment::new(pages, context - length, tokens, outputs, sampling)
         };
         let segments: Vec<Segment> = sequences.iter().zip(lengths).map(segment).collect();
-        let shape = self.runner.shape_for(Role::Target, Family::Decode, lengths.iter().sum());
         let cache = &mut self.scheduler.cache;
 
         // The first run compiles, and sends the page tables.

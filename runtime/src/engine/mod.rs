@@ -24,7 +24,7 @@ use laguna_compiler::plan::{BufferId, Family};
 use laguna_compiler::step::{DECODE_ROWS, Edit, PAGE};
 use laguna_compiler::tensors::Role;
 pub use load::Progress;
-pub use measure::StepTiming;
+pub use measure::{DraftTiming, StepTiming};
 pub use request::{
     Constraint, Finish, Limits, Load, Logprobs, Penalties, Request, RequestError, RequestId,
     Sampling, Update,

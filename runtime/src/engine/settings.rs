@@ -15,7 +15,8 @@ const MAX_SEQUENCES: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
-    /// Keys and values are cached as f16, and a drafter's float matrices are held in 8 bits.
+    /// Keys and values are cached as f16, and a drafter's float matrices are held in 8 bits. The
+    /// CPU rounds what it multiplies by quantised weights to 8 bits, but for routers' inputs.
     #[default]
     Fast,
     /// Everything but the stored weights is f32.
@@ -164,6 +165,7 @@ impl Settings {
                 (None, Precision::Fast) => Rounded::Drafter,
                 (None, Precision::Exact) => Rounded::Neither,
             },
+            round_inputs: self.precision == Precision::Fast,
             max_model_len: within(
                 "--max-model-len",
                 max_model_len,

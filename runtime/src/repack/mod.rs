@@ -11,7 +11,6 @@ mod tests;
 pub(crate) use ggml::Ggml;
 use laguna_compiler::format::{Float, Format, RowWriter, read_bits};
 use laguna_compiler::tensors::Shard;
-use rayon::prelude::*;
 
 /// A matrix as a checkpoint stores it.
 #[derive(Clone, Copy)]
@@ -27,6 +26,8 @@ pub(crate) struct Source<'a> {
 pub(crate) enum Encoding<'a> {
     Float(Float),
     Ggml(Ggml),
+    /// ggml's NVFP4, times a number that a tensor of its own holds.
+    ScaledGgmlNvfp4(f32),
     /// compressed-tensors' `pack-quantized`. Scales are `[rows][groups]`. Zero points are
     /// `[rows / per word][groups]` words: packed down the rows, unlike the codes.
     Int {
@@ -59,16 +60,18 @@ impl Source<'_> {
                 Format::int(bits, group, scale, zero_points.is_some())
             }
             Encoding::Fp8 { group, scale, .. } => Format::fp8(group, scale),
-            Encoding::Nvfp4 { .. } => Format::NVFP4,
+            Encoding::Nvfp4 { .. } | Encoding::ScaledGgmlNvfp4(_) => Format::NVFP4,
         }
     }
 
     pub(crate) fn row_bytes(&self) -> usize {
         let bits = self.columns as usize * self.format().bits() as usize;
+        let blocks = |ggml: Ggml| {
+            (self.columns / ggml.block_weights()) as usize * ggml.block_bytes() as usize
+        };
         match self.encoding {
-            Encoding::Ggml(ggml) => {
-                (self.columns / ggml.block_weights()) as usize * ggml.block_bytes() as usize
-            }
+            Encoding::Ggml(ggml) => blocks(ggml),
+            Encoding::ScaledGgmlNvfp4(_) => blocks(Ggml::Nvfp4),
             Encoding::Int { .. } => 4 * bits.div_ceil(32),
             _ => bits.div_ceil(8),
         }
@@ -81,15 +84,13 @@ impl Source<'_> {
         shard: &Shard,
         out: impl Iterator<Item = &'b mut [u8]>,
     ) {
-        /// Fewer rows are not worth waking a thread for.
-        const TASK_ROWS: usize = 64;
-        let rows: Vec<_> = shard.rows.clone().zip(out).collect();
-        (rows.into_par_iter().with_min_len(TASK_ROWS))
-            .for_each(|(row, out)| self.repack_row(first_row + row as usize, shard, out));
+        let bytes = self.row_bytes();
+        for (row, out) in shard.rows.clone().map(|row| first_row + row as usize).zip(out) {
+            self.repack_row(row, &self.codes[row * bytes..][..bytes], shard, out);
+        }
     }
 
-    fn repack_row(&self, row: usize, shard: &Shard, out: &mut [u8]) {
-        let stored = &self.codes[row * self.row_bytes()..][..self.row_bytes()];
+    fn repack_row(&self, row: usize, stored: &[u8], shard: &Shard, out: &mut [u8]) {
         let (start, bits) = (shard.columns.start, self.format().bits());
         let packed = || {
             &stored[(start * bits / 8) as usize..(shard.columns.end * bits).div_ceil(8) as usize]
@@ -109,6 +110,10 @@ impl Source<'_> {
         match self.encoding {
             Encoding::Float(_) => unreachable!("floats are copied or rounded"),
             Encoding::Ggml(ggml) => ggml.repack(stored, start, &mut writer),
+            Encoding::ScaledGgmlNvfp4(factor) => {
+                Ggml::Nvfp4.repack(stored, start, &mut writer);
+                writer.extras(|_| factor.recip().to_bits());
+            }
             Encoding::Int { group, scales, zero_points, .. } => {
                 writer.packed_codes(packed());
                 writer.scales(|column| read_bits(scales, index(row, group, column), scale_bits));

@@ -11,8 +11,10 @@ fn assert_decodes_to(source: Source, expected: &[f32], name: &str) {
     let width = source.columns;
     let rows = expected.len() as u32 / width;
     assert_eq!(source.codes.len(), rows as usize * source.row_bytes(), "{name}");
-    for columns in [0..width, 32..width, 32..64, width / 64 * 32..width] {
-        let format = match source.format() {
+    let cuts = [0..width, 32..width, 32..64, width / 64 * 32..width];
+    let orders = [source.format(), source.format().interleaved()];
+    for (columns, whole) in cuts.iter().flat_map(|cut| orders.map(|whole| (cut.clone(), whole))) {
+        let format = match whole {
             Format::Quantised(format) => Format::Quantised(format.cut(&columns)),
             float => float,
         };
@@ -78,19 +80,37 @@ fn fp8_may_have_a_scale_for_each_row_or_one_for_all() {
 
 #[test]
 fn blocks_decode_to_exactly_what_llama_cpp_gives() {
-    let Some(data) = std::env::var_os("LAGUNA_TEST_DATA") else {
-        return eprintln!("skipped: LAGUNA_TEST_DATA is not set");
-    };
-    let file = std::fs::read(Path::new(&data).join("golden-gguf/vectors/expected.safetensors"));
-    let file = file.unwrap();
-    let vectors = SafeTensors::deserialize(&file).unwrap();
-    for ggml in Ggml::ALL.into_iter().filter(|&ggml| ggml != Ggml::F32) {
+    let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/golden-gguf");
+    let files = ["vectors", "more-vectors"]
+        .map(|case| std::fs::read(golden.join(case).join("expected.safetensors")).unwrap());
+    let files = files.each_ref().map(|file| SafeTensors::deserialize(file).unwrap());
+    for &ggml in Ggml::ALL.iter().filter(|&&ggml| ggml != Ggml::F32) {
         let name = ggml.name().to_lowercase();
-        let (expected, columns) = dequantised(&vectors, &name);
-        let codes = vectors.tensor(&format!("{name}.blocks")).unwrap().data();
+        let blocks = |vectors| {
+            Some((vectors, SafeTensors::tensor(vectors, &format!("{name}.blocks")).ok()?.data()))
+        };
+        let (vectors, codes) = files.iter().find_map(blocks).expect(&name);
+        let (expected, columns) = dequantised(vectors, &name);
         let source = Source { codes, columns, encoding: Encoding::Ggml(ggml) };
         assert_decodes_to(source, &expected, &name);
     }
+}
+
+#[test]
+fn fp4_scales_decode_at_the_ends_of_their_ranges() {
+    // Every code is 2, which is 1.0.
+    let mxfp4 = [0, 1, 127, 254].map(|exponent| [&[exponent][..], &[0x22; 16]].concat()).concat();
+    let scales = [f32::MIN_POSITIVE / 2.0, f32::MIN_POSITIVE, 1.0, 2_f32.powi(127)];
+    let source = Source { codes: &mxfp4, columns: 128, encoding: Encoding::Ggml(Ggml::Mxfp4) };
+    assert_decodes_to(source, scales.map(|scale| [scale; 32]).as_flattened(), "mxfp4");
+
+    let nvfp4 = [&[0x01, 0x7e, 0x7f, 0xb8][..], &[0x22; 32]].concat();
+    let source = Source { codes: &nvfp4, columns: 64, encoding: Encoding::Ggml(Ggml::Nvfp4) };
+    assert_decodes_to(
+        source,
+        [1.0 / 512.0, 448.0, 0.0, 1.0].map(|scale| [scale; 16]).as_flattened(),
+        "nvfp4",
+    );
 }
 
 /// Weight `i` of a block, straight from the type's definition.
@@ -128,19 +148,20 @@ fn defined_weight(ggml: Ggml, block: &[u8], i: usize) -> f32 {
             let low = bits(64 * (i / 128) + i % 64, i % 128 / 64 * 4, 4);
             (half(208), i32::from(block[192 + k] as i8), low + 16 * two_bits(128) - 32, 0.0)
         }
-        Ggml::F32 | Ggml::F16 | Ggml::Bf16 => unreachable!("floats have no blocks"),
+        _ => unreachable!("only vectors check {ggml:?}"),
     };
     factor * scale as f32 * code as f32 - minimum
 }
 
 fn quantised_types() -> impl Iterator<Item = Ggml> {
-    Ggml::ALL.into_iter().filter(|ggml| ggml.block_weights() > 1)
+    Ggml::ALL.iter().copied().filter(|ggml| ggml.block_weights() > 1)
 }
 
 #[test]
 fn random_blocks_decode_as_their_types_define() {
     let mut rng = Rng::with_seed(6);
-    for ggml in quantised_types() {
+    use Ggml::{Iq4Nl, Iq4Xs, Q2K, Q3K, Q4_0, Q4K, Q5K, Q6K, Q8_0};
+    for ggml in [Q8_0, Q4_0, Iq4Nl, Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K] {
         let (mut codes, mut expected) = (Vec::new(), Vec::new());
         while expected.len() < 5 * 768 {
             let block: Vec<u8> = (0..ggml.block_bytes()).map(|_| rng.u8(..)).collect();
@@ -164,7 +185,12 @@ fn even_short_rows_take_under_3_percent_more_than_in_the_file() {
     for (format, bytes_per_256) in quantised_types().map(of_ggml).chain(others) {
         for blocks in 1..=12 {
             let on_device = format.row_layout(256 * blocks).bytes;
-            assert!(100 * on_device <= 103 * blocks * bytes_per_256, "{format}: {on_device}");
+            // Side data is padded to a word, and one block of the smallest grids is only 13 words.
+            let padding = if format.has_grid() && blocks == 1 { 2 } else { 0 };
+            assert!(
+                100 * (on_device - padding) <= 103 * blocks * bytes_per_256,
+                "{format}: {on_device}"
+            );
         }
     }
 }

@@ -151,10 +151,11 @@ impl<'a> Vocabulary<'a> {
             }
             _ if is_llama3 => json!([words(r"\p{N}{1,3}"), bytes(false)]),
             "qwen2" => json!([words(r"\p{N}"), bytes(false)]),
-            "smollm" | "starcoder" | "refact" => {
+            "smollm" | "starcoder" => {
                 json!([{ "type": "Digits", "individual_digits": true }, bytes(true)])
             }
-            "gpt-2" => json!([bytes(true)]),
+            // The converter calls Granite's `refact`, and that does not isolate digits first.
+            "gpt-2" | "refact" => json!([bytes(true)]),
             other => {
                 return Err(format!(
                     "`tokenizer.ggml.pre` is {other:?}; supported: laguna, llama-bpe, qwen2, smollm, \
@@ -236,6 +237,15 @@ mod tests {
         assert_eq!(tokenizer.encode("ab aé", true).unwrap(), [1, 4, 8, 7, 2, 3]);
         assert_eq!(tokenizer.decode(&[4, 8, 7, 2, 3]).unwrap(), "ab aé");
         assert!(!tokenizer.has_text(1, true) && !tokenizer.has_text(9, false));
+    }
+
+    #[test]
+    fn granites_rule_leaves_a_space_for_the_digit_after_a_run_of_them() {
+        let encode = |pre| {
+            let keys = json!({ "model": "gpt2", "pre": pre, "tokens": ["Ġ", "1", "ĠĠ"], "merges": ["Ġ Ġ"] });
+            tokenizer(keys).unwrap().encode("  1", true).unwrap()
+        };
+        assert_eq!((encode("refact"), encode("smollm")), (vec![0, 0, 1], vec![2, 1]));
     }
 
     #[test]

@@ -36,9 +36,46 @@ fn find_row{{ s }}(matrix: u32, row: u32) -> StoredRow {
 fn load_quarter{{ s }}(at: u32) -> u32 { return {{ source.name }}[at / 4u][at % 4u]; }
 
 {% endif %}
+{% if q and q.grid %}
+{% set g = q.grid %}
+// From a chunk's four runs and the field of each one's group to a plane of table codes.
+// compiler/src/format/grid.rs has the rules.
+fn expand{{ s }}(chunk: Chunk, fields: vec4<u32>) -> vec4<u32> {
+{% if source.bits == 1 %}
+    var codes = (chunk.low >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+{% else %}
+    var codes = (chunk.low.xxyy >> vec4(0u, 16u, 0u, 16u)) & vec4(65535u);
+{% endif %}
+{% if q.planes[1] %}
+    codes |= ((chunk.high.xxxx >> vec4(0u, 8u, 16u, 24u)) & vec4(255u)) << vec4(16u);
+{% endif %}
+    codes |= ((fields >> vec4({{ g.spills_at | join("u, ") }}u)) & vec4({{ 2 ** g.spill_bits - 1 }}u)) << vec4({{ 8 * source.bits }}u);
+    var levels = vec4(0u);
+{% for i in range(g.indices) %}
+    let at{{ i }} = (codes & vec4({{ 2 ** g.index_bits - 1 }}u)) + {{ g.first_entry }}u;
+    levels |= vec4({% for c in "xyzw" %}grids[at{{ i }}.{{ c }}]{{ "" if loop.last else ", " }}{% endfor %}) << vec4({{ 8 * i }}u);
+    codes >>= vec4({{ g.index_bits }}u);
+{% endfor %}
+{% if g.signs == "group" %}
+    return levels | ((fields >> vec4({{ q.scale.bits - 1 }}u)) * 0x88888888u);
+{% elif g.signs == "run" %}
+    return levels | (codes * 0x88888888u);
+{% else %}
+{% if g.signs == "even" %}
+    codes |= (countOneBits(codes) & vec4(1u)) << vec4(7u);
+{% endif %}
+    var signs = (codes & vec4(0x55u)) | ((codes & vec4(0xaau)) << vec4(15u));
+    signs = (signs | (signs << vec4(4u))) & vec4(0x05050505u);
+    return levels | (((signs | (signs << vec4(2u))) & vec4(0x11111111u)) << vec4(3u));
+{% endif %}
+}
+
+{% endif %}
 fn load{{ s }}(row: StoredRow, index: u32) -> Chunk {
     var chunk: Chunk;
-{% if source.bits < 4 %}
+{% if source.bits == 1 %}
+    chunk.low = vec4(load_quarter{{ s }}(4u * row.codes + index));
+{% elif source.bits < 4 %}
     let word = {{ source.name }}[row.codes + index / 2u];
     chunk.low = select(word.xyxy, word.zwzw, index % 2u == 1u);
 {% else %}
@@ -64,12 +101,20 @@ fn load{{ s }}(row: StoredRow, index: u32) -> Chunk {
     chunk.scales = vec2(bitcast<f32>(fields << 16u));
 {% elif q.scales == "f16" %}
     chunk.scales = unpack2x16float(fields).xx;
+{% elif q.scales == "f16_pair" %}
+    chunk.scales = unpack2x16float(fields).xx;
+    chunk.offsets = unpack2x16float(fields).yy;
+{% elif q.scales == "e8m0" %}
+    chunk.scales = vec2(bitcast<f32>(max((fields & 255u) << 23u, 1u << 22u)));
 {% elif q.scales == "f32" %}
     chunk.scales = vec2(bitcast<f32>(fields));
 {% else %}
     let halves = vec2(fields, fields >> {{ (groups - 1) * q.scale.bits }}u) & vec2({{ 2 ** q.scale.bits - 1 }}u);
 {% if q.scales == "e4m3" %}
     chunk.scales = widen_e4m3(halves.x | (halves.y << 16u)) * (256.0 / bitcast<f32>(extra));
+{% elif q.grid %}
+    chunk.scales = unpack2x16float(extra).x * vec2<f32>((halves & vec2({{ 2 ** q.grid.scale_bits - 1 }}u)) * 2u + 1u);
+    chunk.low = expand{{ s }}(chunk, halves.xxyy);
 {% elif q.minimums %}
     let factors = unpack2x16float(extra);
     chunk.scales = factors.x * vec2<f32>(halves & vec2({{ 2 ** (q.scale.bits // 2) - 1 }}u));
@@ -78,7 +123,7 @@ fn load{{ s }}(row: StoredRow, index: u32) -> Chunk {
     chunk.scales = unpack2x16float(extra).x * (vec2<f32>(halves) - {{ 2 ** (q.scale.bits - 1) }}.0);
 {% endif %}
 {% endif %}
-{% if q.codes == "table" %}
+{% if q.table %}
     chunk.scales *= {{ q.step }};
 {% endif %}
 {% if q.codes == "e4m3" %}
@@ -101,12 +146,12 @@ fn decode{{ s }}(chunk: Chunk, quad: u32) -> vec4<f32> {
 {% if source.bits == 8 %}
     var codes = (vec4(quarter(chunk.low, quad)) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
 {% else %}
-    var codes = plane_codes(chunk.low, quad, {{ q.planes[0] }}u);
+    var codes = plane_codes(chunk.low, quad, {{ 4 if q.grid else q.planes[0] }}u);
 {% endif %}
-{% if q.planes[1] %}
+{% if q.planes[1] and not q.grid %}
     codes |= plane_codes(chunk.high.xyxy, quad, {{ q.planes[1] }}u) << vec4({{ q.planes[0] }}u);
 {% endif %}
-{% if q.codes == "table" %}
+{% if q.table %}
     let odd_word = (codes & vec4(4u)) != vec4(0u);
     let first = select(vec4({{ q.table[0] }}u), vec4({{ q.table[1] }}u), odd_word);
     let second = select(vec4({{ q.table[2] }}u), vec4({{ q.table[3] }}u), odd_word);

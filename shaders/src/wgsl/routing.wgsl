@@ -16,7 +16,7 @@ fn score_of(row: u32, expert: u32) -> f32 {
     return {{ route.scores.name }}[row * {{ route.scores.stride }}u + {{ route.scores.offset }}u + expert];
 }
 
-fn key_of(row: u32, expert: u32) -> u32 { return sortable(bitcast<u32>(score_of(row, expert) + {{ route.bias }}[expert])); }
+fn key_of(row: u32, expert: u32) -> u32 { return sortable(bitcast<u32>(score_of(row, expert){% if route.bias %} + {{ route.bias }}[expert]{% endif %})); }
 
 fn beats(a: vec2<u32>, b: vec2<u32>) -> u32 { return u32(a.x > b.x || (a.x == b.x && a.y < b.y)); }
 
@@ -67,6 +67,15 @@ fn choose_experts(row: u32, thread: u32) {
     workgroupBarrier();
 }
 
+// What a slot's weight is in proportion to.
+fn share_of(row: u32, slot: u32) -> f32 {
+{% if route.softmax %}
+    return exp(score_of(row, chosen[slot]) - score_of(row, chosen[0]));
+{% else %}
+    return score_of(row, chosen[slot]);
+{% endif %}
+}
+
 // Stores the chosen experts and their weights.
 fn store_routing(row: u32, thread: u32) {
     const SLOTS = {{ route.out.width // 2 }}u;
@@ -76,9 +85,9 @@ fn store_routing(row: u32, thread: u32) {
         if slot < TOP_K {
             var total = 0.0;
             for (var other = 0u; other < TOP_K; other++) {
-                total += score_of(row, chosen[other]);
+                total += share_of(row, other);
             }
-            weight = score_of(row, chosen[slot]) / total * {{ route.scale }};
+            weight = share_of(row, slot) / total * {{ route.scale }};
         }
         {{ route.out.name }}[at + slot] = chosen[slot];
         {{ route.out.name }}[at + SLOTS + slot] = bitcast<u32>(weight);

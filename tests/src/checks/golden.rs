@@ -1,6 +1,6 @@
 //! Whole models against what transformers computed for them.
 
-use laguna_runtime::{Inspection, Precision, Request};
+use laguna_runtime::{CacheType, Inspection, Request};
 use pollster::block_on;
 
 use crate::{Setup, Tensors, exhaustive, generate, golden, max_difference};
@@ -16,6 +16,7 @@ pub const CASES: &[&str] = &[
     "f16-overflow",
     "resaved",
     "odd-shapes",
+    "granite",
 ];
 const EXACT_TOLERANCE: f32 = 1e-3;
 const F16_TOLERANCE: f32 = 0.05;
@@ -63,6 +64,21 @@ pub fn check_exact(setup: Setup, fusion: Fusion, usual: &'static [&'static str])
     Some(())
 }
 
+/// For a case that has only logits and experts.
+pub fn check_logits(setup: Setup, case: &str, tolerance: f32) -> Option<()> {
+    let folder = golden(case)?;
+    let expected = Tensors::expected(&folder);
+    // The prefill kernels take the first chunk, and the decode kernels the rest.
+    let mut engine =
+        setup.engine(&folder, None, |s| (s.inspect, s.max_num_batched_tokens) = (true, 50))?;
+    let found = block_on(engine.inspect(&expected.ids("input_ids"), &[])).expect("valid tokens");
+    assert_eq!(found.experts.concat(), expected.ids("experts"), "{case}: experts");
+    let error = max_difference(&found.logits, &expected.floats("logits"));
+    assert!(error <= tolerance, "{case}: logits differ by {error}");
+    println!("{case}: logits within {error:.1e}");
+    Some(())
+}
+
 /// Prompt tokens in a step: both families of kernels, with and without spare rows.
 pub const CHUNKS: &[usize] = &[1, 16, 50, 512];
 
@@ -97,9 +113,9 @@ fn rows_routed_alike(found: &Inspection, expected: &[u32], rows: usize) -> usize
 pub fn check_f16_cache(setup: Setup, usual: &'static [&'static str]) -> Option<()> {
     for case in cases(setup, usual) {
         let Some(folder) = golden(case) else { continue };
-        let (expected, fast) = (Tensors::expected(&folder), Precision::Fast);
-        let mut engine =
-            setup.engine(&folder, None, |s| (s.inspect, s.precision) = (true, fast))?;
+        let expected = Tensors::expected(&folder);
+        let mut engine = setup
+            .engine(&folder, None, |s| (s.inspect, s.kv_cache_dtype) = (true, CacheType::F16))?;
         let tokens = expected.ids("input_ids");
         let found = block_on(engine.inspect(&tokens, &[])).expect("valid tokens");
         let rows = rows_routed_alike(&found, &expected.ids("experts"), tokens.len());

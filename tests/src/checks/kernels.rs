@@ -125,7 +125,11 @@ pub fn check_each_format(setup: Setup, family: Family) -> Option<()> {
         Family::Prefill => (20, is_paired),
     };
     // The random shapes have plenty of the first three, and the same kernels read Q8_0 and Q4_0.
-    let is_distinct = |name: &str| !["bf16", "w8a16", "w4a16", "q8_0", "q4_0"].contains(&name);
+    let is_plain = |name: &str| ["bf16", "w8a16", "w4a16", "q8_0", "q4_0"].contains(&name);
+    // These differ from one that is kept only in numbers, and `more-types` has them in a model.
+    let is_akin =
+        |name: &str| ["q4_1", "q5_0", "iq2_xs", "iq2_s", "iq3_xxs", "iq1_s"].contains(&name);
+    let is_distinct = |name: &str| !is_plain(name) && !is_akin(name);
     let mut device = setup.device()?;
     for (name, format) in
         Format::NAMED.into_iter().filter(|(name, _)| exhaustive() || is_distinct(name))

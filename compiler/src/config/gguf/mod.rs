@@ -13,6 +13,7 @@ use super::target::{
 };
 use super::{
     Architecture, Config, ConfigError, DrafterConfig, Experts, Gate, Keys, Layer, Mlp, ModelConfig,
+    Multipliers,
 };
 use crate::rope::{Rope, Scaling, yarn_magnitude};
 
@@ -39,6 +40,7 @@ impl Config {
         match architecture.as_str() {
             "laguna" => read()?.laguna().map(Self::Target),
             "llama" => read()?.llama().map(Self::Target),
+            "granitemoe" => read()?.granite().map(Self::Target),
             "dflash" => read()?.drafter(&root).map(Self::Drafter),
             "dflash-draft" | "qwen35-dflash-draft" => Err(root.error(
                 ARCHITECTURE,
@@ -50,7 +52,7 @@ impl Config {
             )),
             other => Err(root.error(
                 ARCHITECTURE,
-                format_args!("is \"{other:.100}\"; supported: laguna, dflash, llama"),
+                format_args!("is \"{other:.100}\"; supported: laguna, dflash, llama, granitemoe"),
             )),
         }
     }
@@ -110,6 +112,7 @@ impl<'a> Reader<'a> {
             norm_eps: keys.positive("attention.layer_norm_rms_epsilon")?.unwrap_or(1e-6) as f32,
             max_positions: keys.size("context_length", 2..=MAX_POSITIONS, None)?,
             tied_embeddings: false,
+            multipliers: Multipliers::NONE,
             layers: Vec::new(),
         })
     }
@@ -123,8 +126,7 @@ impl<'a> Reader<'a> {
         mlp: impl Fn(&Self, u32) -> Result<Mlp, ConfigError>,
     ) -> Result<ModelConfig, ConfigError> {
         // No key says how attention is gated.
-        let gate =
-            if config.architecture == Architecture::Laguna { Gate::Unstated } else { Gate::None };
+        let gate = if config.architecture.attends_as_llama() { Gate::None } else { Gate::Unstated };
         for (index, window) in (0..).zip(windows) {
             let heads = self.size_at(HEADS, index, 1..=MAX_HEADS)?;
             let heads = whole_groups(&self.keys, HEADS, heads, config.kv_heads)?;
@@ -152,12 +154,35 @@ impl<'a> Reader<'a> {
 
     fn llama(&self) -> Result<ModelConfig, ConfigError> {
         self.keys.only("expert_count", 0)?;
-        let config = self.dimensions(Architecture::Llama)?;
+        self.like_llama(Architecture::Llama, Self::dense)
+    }
+
+    fn granite(&self) -> Result<ModelConfig, ConfigError> {
+        self.keys.only("expert_shared_feed_forward_length", 0)?;
+        let count = self.keys.size("expert_count", 1..=MAX_EXPERTS, None)?;
+        let config = self.like_llama(Architecture::Granite, |reader, layer| {
+            let top_k = reader.size_at("expert_used_count", layer, 1..=count)?;
+            let width = reader.size_at("feed_forward_length", layer, 1..=MAX_WIDTH)?;
+            Ok(Mlp::Sparse(Experts::plain(count, top_k, width)))
+        })?;
+        let [embedding, attention, residual, logits] =
+            ["embedding_scale", "attention.scale", "residual_scale", "logit_scale"]
+                .map(|key| self.scale(key));
+        let numbers = [embedding?, attention?, residual?, logits?];
+        Ok(ModelConfig { multipliers: Multipliers::of_granite(numbers, config.head_dim), ..config })
+    }
+
+    fn like_llama(
+        &self,
+        architecture: Architecture,
+        mlp: impl Fn(&Self, u32) -> Result<Mlp, ConfigError>,
+    ) -> Result<ModelConfig, ConfigError> {
+        let config = self.dimensions(architecture)?;
         // The converter's reordering of Q and K is undone for whole heads.
         self.keys.only("rope.dimension_count", config.head_dim)?;
         let theta = self.keys.positive("rope.freq_base")?.unwrap_or(10_000.0);
         let rope = self.full_rope(&config, theta)?;
-        self.with_layers(config, vec![None; self.layers as usize], [&rope; 2], Self::dense)
+        self.with_layers(config, vec![None; self.layers as usize], [&rope; 2], mlp)
     }
 
     fn drafter(&self, root: &Keys) -> Result<DrafterConfig, ConfigError> {

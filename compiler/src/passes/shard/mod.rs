@@ -16,7 +16,7 @@ use crate::format::{COLUMN_ALIGNMENT, Format};
 use crate::ir::{CacheId, Graph, Node, NodeId, Op, Resources};
 use crate::plan::{Binary, CacheLayer, Output};
 use crate::tensors::{MatrixId, Shard};
-use crate::{CompileError, Layout, Model, Rounded};
+use crate::{CompileError, Layout, Model, Options, Target};
 
 /// A model whose matrices and caches are the parts that single cards hold.
 pub(crate) struct Sharded {
@@ -30,9 +30,10 @@ pub(crate) struct Sharded {
 pub(crate) fn shard(
     model: &Model,
     formats: &[Format],
-    rounded: Rounded,
-    layout: &Layout,
+    target: &Target,
+    options: &Options,
 ) -> Result<Sharded, CompileError> {
+    let layout = &options.layout;
     let resources = Resources {
         tensors: model.resources.tensors.only_vectors(),
         ropes: model.resources.ropes.clone(),
@@ -41,7 +42,9 @@ pub(crate) fn shard(
     let mut parts = Parts {
         model,
         formats,
-        roundings: model.roundings(formats, rounded),
+        roundings: model.roundings(formats, options.rounded),
+        may_round: model.may_round(),
+        integer_products: options.round_inputs && target.integer_products,
         resources,
         shards: Vec::new(),
         matrices: HashMap::new(),
@@ -81,6 +84,8 @@ struct Parts<'a> {
     formats: &'a [Format],
     /// A matrix is rounded after it is cut, so it can be cut anywhere.
     roundings: Vec<Option<Format>>,
+    may_round: Vec<bool>,
+    integer_products: bool,
     resources: Resources,
     shards: Vec<Shard>,
     matrices: HashMap<Shard, MatrixId>,
@@ -97,6 +102,8 @@ impl Parts<'_> {
             }
             format => self.roundings[matrix.0 as usize].unwrap_or(format),
         };
+        let interleaves = self.integer_products && self.may_round[matrix.0 as usize];
+        let format = if interleaves { format.interleaved() } else { format };
         *self.matrices.entry(Shard { matrix, rows, columns, format }).or_insert_with_key(|shard| {
             self.shards.push(shard.clone());
             self.resources.tensors.push_shard(whole, shard)

@@ -64,7 +64,8 @@ fn with_parts(kernel: &Kernel, parts: Vec<Part>) -> Kernel {
 
 /// Deals `parts` out to as few copies of `kernel` as can bind them.
 fn by_source(kernel: &Kernel, parts: Vec<Part>, context: Context) -> Vec<Kernel> {
-    let free_bindings = context.target.max_bindings as usize - kernel.bindings().len();
+    let grids = usize::from(parts.iter().any(|part| part.format.has_grid()));
+    let free_bindings = context.target.max_bindings as usize - kernel.bindings().len() - grids;
     let mut sources = Vec::new();
     for part in &parts {
         if !sources.contains(&(part.buffer, part.format)) {

@@ -22,8 +22,13 @@ template <class F> __device__ __forceinline__ float weight_at(const unsigned cha
 #pragma unroll
         for (unsigned i = 0; i < F::FIELD_WORDS; i++) words[i] = load4(matrix + F::side_at(layout, row) + F::field_word_at(layout, unit, i));
         const Affine affine = F::affine(layout, unit, column % UNIT / (UNIT / F::UNIT_GROUPS), words);
+        if constexpr (F::CODES == Codes::grid) {
+            const unsigned char* const high = codes + layout.high_at + unit * 4 * F::HIGH_BITS;
+            const unsigned run = F::expand(layout, codes + unit * 4 * F::LOW_BITS, high, F::scale_fields(unit, words), column % UNIT / 8);
+            code = run >> column % 8 / 2 * 4 + column % 2 * 16 & 15;
+        }
         float value = F::CODES == Codes::e4m3 ? widen(Numbers::e4m3, code) : (float)code - (float)affine.zero;
-        if constexpr (F::CODES == Codes::table) value = widen(Numbers::bf16, F::look_up(code).x);
+        if constexpr (F::CODES == Codes::table || F::CODES == Codes::grid) value = widen(Numbers::bf16, F::look_up(code).x);
         return fmaf(value, affine.scale, affine.offset);
     }
 }

@@ -1,5 +1,5 @@
 // A row's experts, and their weights.
-struct Router {
+template <bool HAS_BIAS, bool SOFTMAX> struct Router {
     const float *scores, *bias;
     unsigned experts, top_k, slots;
     float scale;
@@ -14,9 +14,11 @@ struct Router {
 #pragma unroll
         for (unsigned i = 0; i < PER_LANE; i++) {
             const unsigned expert = i * WARP + lane;
-            keys[i] = expert < experts ? max(sortable(scores[expert] + bias[expert]), 1u) : 0;
+            keys[i] = expert < experts ? max(sortable(HAS_BIAS ? scores[expert] + bias[expert] : scores[expert]), 1u) : 0;
         }
-        float total = 0.0f;
+        float total = 0.0f, best_score = 0.0f;
+        // What an expert's weight is in proportion to.
+        const auto share = [&](unsigned expert) { return SOFTMAX ? expf(scores[expert] - best_score) : scores[expert]; };
         unsigned found = experts;
         for (unsigned slot = 0; slot < rounds; slot++) {
             unsigned best_key = 0, best = 0;
@@ -35,12 +37,13 @@ struct Router {
                 if (i * WARP + lane == chosen) keys[i] = 0;
             }
             if (slot == wanted) found = chosen;
-            if (out) total += scores[chosen];
+            if (SOFTMAX && out && slot == 0) best_score = scores[chosen];
+            if (out) total += share(chosen);
             if (out && slot % WARP == lane) out[slot] = chosen;
         }
         for (unsigned slot = lane; out && slot < slots; slot += WARP) {
             if (slot == top_k) out[slot] = experts;
-            out[slots + slot] = __float_as_uint(slot == top_k ? 1.0f : mul(scores[out[slot]] / total, scale));
+            out[slots + slot] = __float_as_uint(slot == top_k ? 1.0f : mul(share(out[slot]) / total, scale));
         }
         return found;
     }

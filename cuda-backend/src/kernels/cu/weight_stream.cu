@@ -96,6 +96,20 @@ __device__ __forceinline__ void unpack(const unsigned char* unit, const unsigned
     }
 }
 
+// The same for a grid, given the unit's `scale_fields`.
+template <class F>
+__device__ __forceinline__ void unpack_runs(RowLayout layout, const unsigned char* unit, const unsigned char* high_unit, unsigned fields, unsigned (&high)[4]) {
+#pragma unroll
+    for (unsigned mma = 0; mma < 2; mma++) {
+        // Where the lane's eight columns are one run, the compiler expands it once.
+        const unsigned column = own_column<F>(mma), run = own_column<F>(F::UNIT_GROUPS == 2 ? mma : 0) / 8;
+        const unsigned pairs = F::expand(layout, unit, high_unit, fields, run) >> column % 8 * 2;
+        const uint2 entries = F::look_up(permute_bytes(pairs, 0, 0x4420));
+        high[2 * mma] = entries.x;
+        high[2 * mma + 1] = entries.y;
+    }
+}
+
 // One plane of codes in a stage, as [cell][slot]. A cell is a unit, or the units of a 16-byte word.
 template <class F, unsigned BITS, unsigned UNITS> struct StagePlane {
     static constexpr unsigned UNIT_BYTES = UNIT * BITS / 8, CELL_BYTES = UNIT_BYTES < 16 ? 16 : UNIT_BYTES;
@@ -179,8 +193,9 @@ template <class F, unsigned UNITS, unsigned STAGES> struct WeightStream {
         for (unsigned i = 0; i < F::FIELD_WORDS; i++) words[i] = load4(side_word(index, i));
     }
 
-    // Replaces two levels of fields by each group's scale and then its offset, as f32. The lane that
-    // copied them does it once, where each of the four lanes that read them would do it again.
+    // Replaces two levels of fields by each group's scale and then its offset, as f32; a grid's
+    // fields follow those, for their spills. The lane that copied them does it once, where each of
+    // the four lanes that read them would do it again.
     __device__ __forceinline__ void widen_scales(unsigned start) const {
         each_own_side(start, [&](unsigned index, unsigned unit) {
             unsigned words[3] = {};
@@ -191,6 +206,7 @@ template <class F, unsigned UNITS, unsigned STAGES> struct WeightStream {
                 store4(side_word(index, group), __float_as_uint(affine.scale));
                 if (F::MINIMUMS) store4(side_word(index, F::UNIT_GROUPS + group), __float_as_uint(affine.offset));
             }
+            if (F::CODES == Codes::grid) store4(side_word(index, F::UNIT_GROUPS), F::scale_fields(unit, words));
         });
     }
 
@@ -225,9 +241,12 @@ template <class F, unsigned UNITS, unsigned STAGES> struct WeightStream {
                 const Affine affine = F::affine(rows.layout, unit, 0, words);
                 zero = affine.zero;
                 fragments.scales[0][half] = affine.scale;
+                fragments.offsets[0][half] = affine.offset;
             }
             const unsigned char* const high_unit = from + Low::BYTES + High::place(slot, within * High::UNIT_BYTES);
-            unpack<F>(from + Low::place(slot, within * Low::UNIT_BYTES), high_unit, zero, high, low);
+            const unsigned char* const low_unit = from + Low::place(slot, within * Low::UNIT_BYTES);
+            if constexpr (F::CODES == Codes::grid) unpack_runs<F>(rows.layout, low_unit, high_unit, load4(side_word(index, F::UNIT_GROUPS)), high);
+            else unpack<F>(low_unit, high_unit, zero, high, low);
 #pragma unroll
             for (unsigned i = 0; i < 4; i++) {
                 fragments.high[i / 2][i % 2 * 2 + half] = high[i];

@@ -18,12 +18,10 @@ use crate::repack::Ggml;
 
 /// The types that llama.cpp has and we do not, by id.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 27] = [
-    (3, "Q4_1"), (6, "Q5_0"), (7, "Q5_1"), (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"),
-    (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"), (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"),
-    (27, "I64"), (28, "F64"), (29, "IQ1_M"), (31, "Q4_0_4_4"), (32, "Q4_0_4_8"), (33, "Q4_0_8_8"),
-    (34, "TQ1_0"), (35, "TQ2_0"), (39, "MXFP4"), (40, "NVFP4"), (41, "Q1_0"), (42, "Q2_0"),
-    (43, "F8_E4M3"),
+const OTHER_TYPES: [(u32, &str); 15] = [
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
+    (31, "Q4_0_4_4"), (32, "Q4_0_4_8"), (33, "Q4_0_8_8"), (34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0"),
+    (42, "Q2_0"), (43, "F8_E4M3"),
 ];
 
 /// The names of the parts, which are all there.
@@ -108,6 +106,6 @@ fn entries(file: &File, tensors: Vec<TensorEntry>) -> Result<Vec<(String, Entry)
 fn unsupported(id: u32) -> String {
     let name = OTHER_TYPES.iter().find(|&&(other, _)| other == id);
     let name = name.map_or_else(|| format!("number {id}"), |(_, name)| (*name).to_owned());
-    let supported = Ggml::ALL.map(Ggml::name).join(", ");
+    let supported = Ggml::ALL.iter().map(|ggml| ggml.name()).collect::<Vec<_>>().join(", ");
     format!("has type {name}, which is not supported; use a file with only these: {supported}")
 }

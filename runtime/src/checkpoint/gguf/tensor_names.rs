@@ -1,11 +1,12 @@
 //! Where a GGUF keeps the weights that the models call by their published names.
 
-use laguna_compiler::config::{Architecture, Config, ModelConfig};
+use laguna_compiler::config::{Config, ModelConfig};
 use laguna_compiler::tensors::{Matrix, Vector};
 
 use crate::LoadError;
-use crate::checkpoint::files::{Tensor, TensorFiles};
+use crate::checkpoint::files::{Element, Tensor, TensorFiles};
 use crate::checkpoint::matrix::StoredMatrix;
+use crate::repack::{Encoding, Ggml};
 
 const HEAD: &str = "output.weight";
 /// Llama 3's scaling, as a divisor for each frequency.
@@ -59,6 +60,29 @@ fn unstack(name: &str) -> (String, Option<usize>) {
     (rest.join("."), index.first().and_then(|index| index.parse().ok()))
 }
 
+/// NVFP4 that was converted from safetensors keeps each expert's global scale in another tensor.
+fn with_scale<'a>(
+    files: &'a TensorFiles,
+    weight: Tensor<'a>,
+    first_row: usize,
+    expert: usize,
+) -> Result<StoredMatrix<'a>, LoadError> {
+    let scales = (weight.element == Element::Ggml(Ggml::Nvfp4))
+        .then(|| files.get(&weight.name.replace(".weight", ".scale")));
+    let Some(scales) = scales.flatten() else { return StoredMatrix::plain(weight, first_row) };
+    let (experts, columns) = match *weight.shape {
+        [experts, _, columns] => (experts, columns),
+        ref shape => (1, shape.last().copied().unwrap_or(1)),
+    };
+    scales.expect_shape(&[experts])?;
+    let factor = scales.row(0)?.get(expert).copied().unwrap_or(1.0);
+    if !(factor.is_normal() && factor > 0.0) {
+        return Err(scales.error(format_args!("holds {factor}, but must be positive")));
+    }
+    let encoding = Encoding::ScaledGgmlNvfp4(factor);
+    Ok(StoredMatrix::new(weight, columns as u32, encoding, first_row, vec![scales]))
+}
+
 pub(crate) fn matrix<'a>(
     files: &'a TensorFiles,
     config: &ModelConfig,
@@ -70,14 +94,14 @@ pub(crate) fn matrix<'a>(
     let whole = |module: &str| {
         let tensor = files.require(&gguf_name(layer, module))?;
         tensor.expect_shape(&[rows, columns])?;
-        StoredMatrix::plain(tensor, 0)
+        with_scale(files, tensor, 0, 0)
     };
     let Some(own) = layer.map(|layer| &config.layers[layer]) else { return whole(module) };
 
     if let (stack, Some(expert)) = unstack(module) {
         let tensor = files.require(&gguf_name(layer, &stack))?;
         tensor.expect_shape(&[own.mlp.expert_count() as usize, rows, columns])?;
-        return StoredMatrix::plain(tensor, expert * rows);
+        return with_scale(files, tensor, expert * rows, expert);
     }
 
     // A drafter's checkpoint stacks queries, keys and values, and a GGUF of any model may.
@@ -91,12 +115,12 @@ pub(crate) fn matrix<'a>(
     let stored = match files.get(&gguf_name(layer, "self_attn.qkv_proj")) {
         Some(stacked) => {
             stacked.expect_shape(&[(q + 2 * kv) as usize, columns])?;
-            StoredMatrix::plain(stacked, starts[part] as usize)?
+            with_scale(files, stacked, starts[part] as usize, 0)?
         }
         None => whole(QKV[part])?,
     };
     // llama.cpp rotates Llama's neighbouring channels, so its converter interleaves a head's halves.
-    let is_interleaved = config.architecture == Architecture::Llama && part < 2;
+    let is_interleaved = config.architecture.attends_as_llama() && part < 2;
     Ok(if is_interleaved { stored.interleaved(config.head_dim) } else { stored })
 }
 
@@ -122,7 +146,7 @@ pub(crate) fn gate_rows(files: &TensorFiles, layer: usize) -> Option<usize> {
     files.get(&gguf_name(Some(layer), "self_attn.g_proj"))?.shape.first().copied()
 }
 
-/// Completes a Llama's config with what only its tensors say.
+/// Completes a Llama's or a Granite's config with what only its tensors say.
 pub(crate) fn settle_llama(files: &TensorFiles, config: &mut ModelConfig) -> Result<(), LoadError> {
     config.tied_embeddings = files.get(HEAD).is_none();
     let Some(tensor) = files.get(ROPE_FACTORS) else { return Ok(()) };

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use fastrand::Rng;
 use laguna_compiler::config::ModelConfig;
-use laguna_compiler::format::Format;
+use laguna_compiler::format::{Format, Grid, Order};
 use laguna_compiler::plan::{Attention, BufferId, CacheHalf, Kernel, Plan, Pool};
 use laguna_compiler::step::{DRAWN, Edit, Edits, Encoder, MOST_RANKED, Output, PAGE, Row, Step};
 use laguna_compiler::tensors::{Matrix, Role, VectorId};
@@ -45,6 +45,7 @@ impl State {
             layout: Layout::one_card(),
             cache_element: case.cache_element,
             rounded: Rounded::Neither,
+            round_inputs: false,
             max_model_len,
             pages: [sequences * max_model_len.div_ceil(PAGE) + 1; 2],
             max_sequences: sequences,
@@ -120,6 +121,10 @@ impl State {
                     values[expert as usize] += if rank < *certain { 4.0 } else { 2.0 };
                 }
             }
+        }
+
+        if self.sizes.contains_key(&BufferId::Grids) {
+            self.cpu.words(BufferId::Grids).copy_from_slice(Grid::entries(Order::Bundled));
         }
 
         for upload in &program.uploads {

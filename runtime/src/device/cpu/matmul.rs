@@ -1,25 +1,43 @@
-//! The kernels that read weights.
+//! The kernels that read weights: sharing their work out among threads.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::marker::PhantomData;
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::dispatch;
+use laguna_compiler::format::{COLUMN_ALIGNMENT, Format, Order};
 use laguna_compiler::plan::{Embed, Matmul, Part, TileSource};
 use rayon::prelude::*;
 
 use super::epilogue::{RUN, Run, evaluate};
-use super::products::{Workspace, multiply};
+use super::integer::{Block, Bundles};
 use super::simd::{LANES, Line};
-use super::weights::{BUNDLE, Decoder, UNIT};
-use super::{Buffers, Inputs, grain, normalise};
+use super::{Buffers, Inputs, float, grain, integer, normalise};
 
-/// A task has about so many weights, which as f32 stay in the second-level cache.
+/// A task has about so many weights. As f32 they stay in the second-level cache, and with one input
+/// they take a few microseconds, so that the threads end together.
 const TASK_WEIGHTS: usize = 64 << 10;
 
 thread_local! {
-    static WORKSPACE: RefCell<Workspace> = RefCell::default();
+    static WORKSPACES: RefCell<(float::Workspace, integer::Workspace)> = RefCell::default();
+}
+
+/// How one part of a matmul's weights is multiplied. It is made once for a plan.
+pub(super) enum Reader {
+    Floats(float::Decoder),
+    Integers(integer::Matrix),
+}
+
+impl Reader {
+    pub(super) fn new(format: Format, columns: u32) -> Self {
+        match format {
+            Format::Quantised(quantised) if quantised.order == Order::Interleaved => {
+                Self::Integers(integer::Matrix::new(quantised, columns))
+            }
+            _ => Self::Floats(float::Decoder::new(format, columns)),
+        }
+    }
 }
 
 /// From the start of an expert's rows to the end of their buffer.
@@ -29,149 +47,189 @@ fn matrix<'a>(inputs: &Inputs<'a>, part: &Part, expert: u32) -> &'a [u8] {
 }
 
 pub(super) fn embed(embed: &Embed, inputs: &Inputs, out: &mut Buffers) {
-    for (index, row) in inputs.step.rows.iter().enumerate() {
-        if let Some(part) = embed.weights.parts.iter().find(|part| part.rows.contains(&row.token)) {
-            let layout = part.format.row_layout(embed.weights.columns);
-            let stored = layout.row(matrix(inputs, part, 0), row.token - part.rows.start);
-            part.format.decode(stored, out.row_mut(embed.out, index));
-        }
-    }
+    let Embed { weights, out: view, .. } = embed;
+    let rows = out.get_mut::<f32>(view.buffer).par_chunks_mut(view.stride as usize);
+    rows.zip(inputs.step.rows).with_min_len(grain(64 * view.width as usize)).for_each(
+        |(out, row)| {
+            if let Some(part) = weights.parts.iter().find(|part| part.rows.contains(&row.token)) {
+                let layout = part.format.row_layout(weights.columns);
+                let stored = layout.row(matrix(inputs, part, 0), row.token - part.rows.start);
+                part.format.decode_row(&stored, &mut out[view.row(0)]);
+            }
+        },
+    );
 }
 
-/// For each expert in use, the rows of the result that are its.
-fn rows_by_expert(matmul: &Matmul, inputs: &Inputs) -> BTreeMap<u32, Vec<usize>> {
+/// Each active row of the result once, after its expert and in the order of those.
+fn rows_by_expert(matmul: &Matmul, inputs: &Inputs) -> Vec<(u32, usize)> {
     let (active, slots) = (inputs.active(matmul.rows), matmul.rows.slots as usize);
-    let mut rows: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
+    let mut experts = vec![0; active];
     match matmul.experts.map(|experts| experts.source) {
-        None => (0..active).for_each(|row| rows.entry(0).or_default().push(row)),
+        None => {}
         Some(TileSource::Routing(routing)) => {
-            for pair in 0..active {
-                rows.entry(inputs.buffers.row(routing, pair / slots)[pair % slots])
-                    .or_default()
-                    .push(pair);
+            for (row, experts) in experts.chunks_mut(slots).enumerate() {
+                experts.copy_from_slice(&inputs.buffers.row(routing, row)[..slots]);
             }
         }
         Some(TileSource::Groups(groups)) => {
             let words: &[u32] = inputs.buffers.get(groups.buffer);
-            let tiles = &words[..4 * groups.tiles as usize];
-            for &[expert, first, count, _] in tiles.as_chunks().0.iter().filter(|tile| tile[2] > 0)
-            {
+            for &[expert, first, count, _] in words[..4 * groups.tiles as usize].as_chunks().0 {
                 let listed = &words[first as usize..][..count as usize];
-                rows.entry(expert).or_default().extend(listed.iter().map(|&pair| pair as usize));
+                listed.iter().for_each(|&pair| experts[pair as usize] = expert);
             }
         }
     }
+    let mut rows: Vec<(u32, usize)> = experts.into_iter().zip(0..).collect();
+    rows.sort_unstable();
     rows
 }
 
-/// Each input row, normed, in lines that are padded with zeros to whole units.
-fn prologue(matmul: &Matmul, inputs: &Inputs, rows: usize, lines: usize) -> Vec<Line> {
-    let mut all = vec![Line::ZERO; rows * lines];
-    let fill = |(row, lines): (usize, &mut [Line])| {
+/// Each input row, normed and padded with zeros to whole units, as `convert` leaves it in `each` items.
+fn prologue<T: bytemuck::Pod + Send>(
+    (matmul, inputs): (&Matmul, &Inputs),
+    (rows, each): (usize, usize),
+    convert: impl Fn(&[Line], &mut [T]) + Sync,
+) -> Vec<T> {
+    if rows == 0 {
+        return Vec::new();
+    }
+    let lines = matmul.weights.columns.next_multiple_of(COLUMN_ALIGNMENT) as usize / LANES;
+    let fill = |padded: &mut Vec<Line>, (row, out): (usize, &mut [T])| {
         let input = inputs.buffers.row(matmul.input, inputs.source_row(row, matmul.select_outputs));
-        let x = &mut cast_slice_mut(lines)[..input.len()];
+        let x = &mut cast_slice_mut(padded)[..input.len()];
         x.copy_from_slice(input);
         if let Some(norm) = matmul.norm {
             normalise(x, inputs.buffers.get(norm.weight), norm.eps);
         }
+        convert(padded, out);
     };
-    all.par_chunks_mut(lines).enumerate().with_min_len(grain(4 * LANES * lines)).for_each(fill);
+    let mut all = bytemuck::zeroed_vec(rows * each);
+    let rows = all.par_chunks_mut(each).enumerate().with_min_len(grain(8 * LANES * lines));
+    rows.for_each_init(|| vec![Line::ZERO; lines], fill);
     all
 }
 
-/// Whole bundles. Where a matrix makes several tasks, the threads get equal shares of them.
-fn rows_of_a_task(rows: usize, columns: usize) -> usize {
-    let most = (TASK_WEIGHTS / columns).next_multiple_of(BUNDLE).clamp(BUNDLE, RUN);
-    let tasks = match rows.div_ceil(most) {
-        ..=1 => return most,
-        several => several.next_multiple_of(rayon::current_num_threads()),
-    };
-    rows.div_ceil(tasks).next_multiple_of(BUNDLE)
-}
-
-/// Some rows of one expert's weights, for all the rows of the result that are that expert's.
-struct Task<'a> {
-    decoder: &'a Decoder,
+/// One expert's rows of one part, which some consecutive tasks multiply.
+struct Share<'a> {
+    part: &'a Part,
+    reader: &'a Reader,
     matrix: &'a [u8],
-    /// Within `matrix`.
-    weight_rows: Range<u32>,
-    first_column: usize,
-    rows: &'a [usize],
-    inputs: &'a [&'a [Line]],
-    /// For each of `rows`, its columns of the result.
-    outs: Vec<&'a mut [f32]>,
+    /// Within the list of rows by expert.
+    listed: Range<usize>,
+    first_task: usize,
+    /// Of weights: whole bundles.
+    task_rows: usize,
 }
 
-pub(super) fn matmul(matmul: &Matmul, inputs: &Inputs, out: &mut Buffers) {
-    let Matmul { weights, epilogue, .. } = matmul;
-    let input_is_pairs = matmul.experts.is_some_and(|experts| experts.input_is_pairs);
-    let pairs_per_input = if input_is_pairs { 1 } else { matmul.rows.slots as usize };
-    let columns = (weights.columns as usize).next_multiple_of(UNIT);
-    let (active, lines) = (inputs.active(matmul.rows), columns / LANES);
-    let x = prologue(matmul, inputs, active / pairs_per_input, lines);
-
-    let per_column = if matmul.paired { 2 } else { 1 };
-    let stored = out.get_mut::<f32>(epilogue.out.buffer).chunks_mut(epilogue.out.stride as usize);
-    // What no task has of each row yet, and its first column. Parts come in the order of their rows.
-    let mut unclaimed: Vec<(&mut [f32], usize)> =
-        stored.take(active).map(|row| (&mut row[epilogue.out.row(0)], 0)).collect();
-    let by_expert: BTreeMap<u32, (Vec<&[Line]>, Vec<usize>)> = (rows_by_expert(matmul, inputs)
-        .into_iter())
-    .map(|(expert, rows)| {
-        let input = |row: &usize| &x[row / pairs_per_input * lines..][..lines];
-        (expert, (rows.iter().map(input).collect(), rows))
-    })
-    .collect();
-    let mut parts: Vec<(&Part, Decoder)> = weights
-        .parts
-        .iter()
-        .map(|part| (part, Decoder::new(part.format, weights.columns)))
-        .collect();
-    parts.sort_by_key(|(part, _)| part.rows.start);
-
-    let (mut tasks, mut work) = (Vec::new(), 0);
-    for (part, decoder) in &parts {
-        let block = rows_of_a_task(part.rows.len(), columns);
-        for (&expert, (task_inputs, rows)) in by_expert.range(part.experts.clone()) {
-            let matrix = matrix(inputs, part, expert);
-            for start in (0..part.rows.len()).step_by(block) {
-                let end = part.rows.len().min(start + block);
-                let first_column = (part.rows.start as usize + start) / per_column;
-                let claim = |&row: &usize| {
-                    let (rest, first) = &mut unclaimed[row];
-                    let own = &mut std::mem::take(rest)[first_column - *first..];
-                    let (own, after) = own.split_at_mut((end - start) / per_column);
-                    (*rest, *first) = (after, first_column + own.len());
-                    own
-                };
-                let outs = rows.iter().map(claim).collect();
-                let weight_rows = start as u32..end as u32;
-                tasks.push(Task {
-                    decoder,
-                    matrix,
-                    weight_rows,
-                    first_column,
-                    rows,
-                    inputs: task_inputs,
-                    outs,
-                });
-                work += (end - start) * columns * rows.len();
+/// Also gives the count of all their tasks.
+fn shares<'a>(
+    (matmul, readers): (&'a Matmul, &'a [Reader]),
+    inputs: &Inputs<'a>,
+    rows: &[(u32, usize)],
+) -> (Vec<Share<'a>>, usize) {
+    let (mut shares, mut tasks) = (Vec::new(), 0);
+    for (part, reader) in matmul.weights.parts.iter().zip(readers) {
+        let mut start = 0;
+        for own in rows.chunk_by(|a, b| a.0 == b.0) {
+            let (expert, listed) = (own[0].0, start..start + own.len());
+            start = listed.end;
+            if !part.experts.contains(&expert) {
+                continue;
             }
+            // Integers are unpacked a bundle at a time, and more of those make better use of inputs.
+            let factor = if matches!(reader, Reader::Integers(_)) { own.len() } else { 1 };
+            let bundle = part.format.order().bundle_rows() as usize;
+            let most = TASK_WEIGHTS.saturating_mul(factor) / matmul.weights.columns as usize;
+            let task_rows = most.next_multiple_of(bundle).clamp(bundle, RUN);
+            let matrix = matrix(inputs, part, expert);
+            shares.push(Share { part, reader, matrix, listed, first_task: tasks, task_rows });
+            tasks += part.rows.len().div_ceil(task_rows);
         }
     }
+    (shares, tasks)
+}
 
-    let run = |task: Task| {
-        WORKSPACE.with_borrow_mut(|workspace| {
-            let weights = (task.decoder, task.matrix, task.weight_rows);
-            let results =
-                dispatch!(inputs.level, simd => multiply(simd, weights, task.inputs, workspace));
-            let results = results.chunks(results.len() / task.rows.len());
-            for ((&row, results), out) in task.rows.iter().zip(results).zip(task.outs) {
-                let run = Run { row, first_column: task.first_column, results, per_column };
-                evaluate(&epilogue.expr, inputs, run, out);
+/// A buffer whose parts several threads write. To cut a slice for each row of each task beforehand,
+/// on one thread, would take longer than some matmuls do.
+struct Results<'a>(*mut f32, usize, PhantomData<&'a mut [f32]>);
+
+#[expect(unsafe_code)]
+// SAFETY: it is a `&mut [f32]`, which may go to any thread, and `part` hands no element out twice.
+unsafe impl Sync for Results<'_> {}
+
+impl<'a> Results<'a> {
+    fn new(buffer: &'a mut [f32]) -> Self {
+        Self(buffer.as_mut_ptr(), buffer.len(), PhantomData)
+    }
+
+    /// # Safety
+    /// No two calls may ask for the same element.
+    #[expect(unsafe_code)]
+    unsafe fn part(&self, start: usize, len: usize) -> &'a mut [f32] {
+        assert!(start + len <= self.1);
+        // SAFETY: the range lies in the buffer, and by the contract nothing else refers to it.
+        unsafe { std::slice::from_raw_parts_mut(self.0.add(start), len) }
+    }
+}
+
+pub(super) fn matmul(matmul: &Matmul, readers: &[Reader], inputs: &Inputs, out: &mut Buffers) {
+    let Matmul { weights, epilogue, .. } = matmul;
+    let rows = rows_by_expert(matmul, inputs);
+    let (shares, tasks) = shares((matmul, readers), inputs, &rows);
+
+    let input_is_pairs = matmul.experts.is_some_and(|experts| experts.input_is_pairs);
+    let pairs_per_input = if input_is_pairs { 1 } else { matmul.rows.slots as usize };
+    let units = weights.columns.div_ceil(COLUMN_ALIGNMENT) as usize;
+    let [as_floats, as_integers] = [false, true].map(|integers| {
+        let is_read = |share: &Share| matches!(share.reader, Reader::Integers(_)) == integers;
+        if shares.iter().any(is_read) { rows.len() / pairs_per_input } else { 0 }
+    });
+    let lines =
+        prologue((matmul, inputs), (as_floats, 2 * units), |row, out| out.copy_from_slice(row));
+    let blocks = prologue((matmul, inputs), (as_integers, units), |row, out| {
+        dispatch!(inputs.level, simd => integer::round(simd, row, out));
+    });
+    let sources = rows.iter().map(|(_, row)| row / pairs_per_input);
+    let lines: Vec<&[Line]> =
+        sources.clone().map_while(|row| lines.chunks(2 * units).nth(row)).collect();
+    let blocks: Vec<&[Block]> = sources.map_while(|row| blocks.chunks(units).nth(row)).collect();
+
+    let per_column = if matmul.paired { 2 } else { 1 };
+    let stored = Results::new(out.get_mut(epilogue.out.buffer));
+    let run = |task: usize| {
+        let index = shares.partition_point(|share| share.first_task <= task) - 1;
+        let Share { part, reader, matrix, ref listed, first_task, task_rows } = shares[index];
+        let start = (task - first_task) * task_rows;
+        let end = part.rows.len().min(start + task_rows);
+        WORKSPACES.with_borrow_mut(|(for_floats, for_integers)| {
+            let results = match reader {
+                Reader::Floats(decoder) => {
+                    let (weights, lines) = ((decoder, matrix, start as u32..end as u32), &lines[listed.clone()]);
+                    dispatch!(inputs.level, simd => float::multiply(simd, weights, lines, for_floats))
+                }
+                Reader::Integers(format) => {
+                    let own = &matrix[format.bytes(start)..format.bytes(end)];
+                    let next = match shares.get(index + 1) {
+                        Some(next) if end == part.rows.len() => next.matrix.as_ptr(),
+                        _ => own.as_ptr_range().end,
+                    };
+                    let bundles = Bundles { matrix: format, words: cast_slice(own), next };
+                    integer::multiply(inputs.level, bundles, &blocks[listed.clone()], for_integers)
+                }
+            };
+            let (first_column, columns) = ((part.rows.start as usize + start) / per_column, (end - start) / per_column);
+            let results = results.chunks(results.len() / listed.len());
+            for (&(_, row), results) in rows[listed.clone()].iter().zip(results) {
+                #[expect(unsafe_code)]
+                // SAFETY: a row is listed once, under one expert. That expert's parts are distinct
+                // rows of the weights, and so are a part's tasks, so these are this task's columns.
+                let out = unsafe { stored.part(epilogue.out.row(row).start + first_column, columns) };
+                evaluate(&epilogue.expr, inputs, Run { row, first_column, results, per_column }, out);
             }
         })
     };
-    let each = work / tasks.len().max(1);
-    tasks.into_par_iter().with_min_len(grain(each)).for_each(run);
+    let work = shares.iter().map(|share| share.part.rows.len() * share.listed.len());
+    let together =
+        grain(work.sum::<usize>().saturating_mul(weights.columns as usize) / tasks.max(1));
+    (0..tasks).into_par_iter().with_min_len(together).with_max_len(together).for_each(run);
 }

@@ -3,29 +3,30 @@
 //! Each row is computed by itself, in an order that neither the step nor the thread count affects.
 
 mod attention;
+mod buffers;
 pub(super) mod cache;
-mod codes;
 mod epilogue;
+mod float;
+mod instructions;
+mod integer;
 mod matmul;
-mod products;
 mod routing;
 mod rowwise;
 mod sample;
-mod scales;
 mod simd;
-mod weights;
 
 use std::collections::BTreeMap;
 use std::future::ready;
 use std::time::{Duration, Instant};
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use buffers::Buffers;
 use fearless_simd::Level;
-use laguna_compiler::Target;
-use laguna_compiler::plan::{Access, BufferId, Kernel, Plan, Rows, View};
+pub use instructions::Instructions;
+use laguna_compiler::plan::{Access, BufferId, Kernel, Plan, Rows};
 use laguna_compiler::step::StepView;
+use laguna_compiler::{Target, Tiling};
+use matmul::Reader;
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
 
 use super::{Counters, Description, Device, DeviceError, Job, Memory, Pending, PlanId};
 use crate::human_bytes;
@@ -35,30 +36,17 @@ pub struct Cpu {
     /// The vector instructions to use.
     level: Level,
     buffers: Buffers,
-    /// Each kernel with the buffers that it writes.
-    plans: Vec<Vec<(Kernel, Vec<BufferId>)>>,
+    /// For each launch of each plan, its stages.
+    plans: Vec<Vec<Vec<Stage>>>,
     counters: Counters,
 }
 
-#[derive(Default)]
-struct Buffers(FxHashMap<BufferId, Vec<u32>>);
-
-impl Buffers {
-    fn get<T: Pod>(&self, id: BufferId) -> &[T] {
-        cast_slice(&self.0[&id])
-    }
-
-    fn get_mut<T: Pod>(&mut self, id: BufferId) -> &mut [T] {
-        cast_slice_mut(self.0.get_mut(&id).expect("the plan's buffers are allocated"))
-    }
-
-    fn row<T: Pod>(&self, view: View, row: usize) -> &[T] {
-        &self.get(view.buffer)[view.row(row)]
-    }
-
-    fn row_mut<T: Pod>(&mut self, view: View, row: usize) -> &mut [T] {
-        &mut self.get_mut(view.buffer)[view.row(row)]
-    }
+/// A kernel that neither routes nor combines besides, with what can be made for it beforehand.
+struct Stage {
+    kernel: Kernel,
+    written: Vec<BufferId>,
+    /// For each part of a matmul's weights.
+    readers: Vec<Reader>,
 }
 
 /// What a kernel may read.
@@ -81,23 +69,32 @@ impl Inputs<'_> {
 }
 
 impl Cpu {
+    /// With the best instructions that the processor has.
     #[expect(clippy::new_without_default, reason = "it asks the system for its memory")]
     pub fn new() -> Self {
-        let name = format!("CPU ({} threads)", rayon::current_num_threads());
+        let best = Instructions::available().last().and_then(|best| Self::with(best).ok());
+        best.expect("every processor has the baseline")
+    }
+
+    pub fn with(instructions: Instructions) -> Result<Self, DeviceError> {
+        let level = instructions.level().ok_or_else(|| {
+            let available: Vec<_> = Instructions::available().map(Instructions::name).collect();
+            let (wanted, available) = (instructions.name(), available.join(", "));
+            DeviceError(format!("this processor lacks {wanted}; it has {available}"))
+        })?;
+        let name =
+            format!("CPU ({} threads, {})", rayon::current_num_threads(), instructions.name());
         // Splits only cost here: rows and heads give enough parallel work.
-        let tiling = laguna_compiler::Tiling { splits: 2, ..Target::DESKTOP.tiling };
-        let description = Description {
-            name,
-            target: Target { tiling, ..Target::DESKTOP },
-            memory: Memory::of_host(),
-        };
-        Self {
-            description,
-            level: Level::new(),
+        let tiling = Tiling { splits: 2, prefill_workgroups: 1, ..Tiling::GPU };
+        let integer_products = instructions != Instructions::Baseline;
+        let target = Target { tiling, integer_products, ..Target::DESKTOP };
+        Ok(Self {
+            description: Description { name, target, memory: Memory::of_host() },
+            level,
             buffers: Buffers::default(),
             plans: Vec::new(),
             counters: Counters::default(),
-        }
+        })
     }
 
     /// Calls `between` before the first launch and after each.
@@ -105,14 +102,13 @@ impl Cpu {
         for &(buffer, offset, words) in job.writes {
             self.buffers.get_mut(buffer)[offset..][..words.len()].copy_from_slice(words);
         }
-        let (buffers, kernels) = (&mut self.buffers, &self.plans[job.plan.0]);
+        let (buffers, launches) = (&mut self.buffers, &self.plans[job.plan.0]);
         // Entering the pool once spares a hand-over to it for every kernel.
         rayon::scope(|_| {
             between();
-            for (kernel, written) in kernels {
-                if kernel.runs_at(job.context) {
-                    buffers.launch(kernel, written, self.level);
-                }
+            for stages in launches {
+                let due = stages.iter().filter(|stage| stage.kernel.runs_at(job.context));
+                due.for_each(|stage| stage.run(buffers, self.level));
                 between();
             }
         });
@@ -124,45 +120,45 @@ impl Cpu {
     }
 
     pub(super) fn launch(&mut self, kernel: &Kernel) {
-        self.buffers.launch(kernel, &written(kernel), self.level);
+        Stage::all_of(kernel).iter().for_each(|stage| stage.run(&mut self.buffers, self.level));
     }
 }
 
-fn written(kernel: &Kernel) -> Vec<BufferId> {
-    kernel
-        .bindings()
-        .into_iter()
-        .filter(|&(_, access)| access == Access::Write)
-        .map(|(id, _)| id)
-        .collect()
-}
+impl Stage {
+    fn all_of(kernel: &Kernel) -> Vec<Self> {
+        let stages = if let Kernel::Matmul(matmul) = kernel { matmul.stages() } else { None };
+        stages.unwrap_or_else(|| vec![kernel.clone()]).into_iter().map(Self::new).collect()
+    }
 
-impl Buffers {
-    fn launch(&mut self, kernel: &Kernel, written: &[BufferId], level: Level) {
-        if let Kernel::Matmul(matmul) = kernel
-            && let Some(stages) = matmul.stages()
-        {
-            return stages
-                .iter()
-                .for_each(|stage| self.launch(stage, &self::written(stage), level));
-        }
-        let mut out = Self(written.iter().filter_map(|id| self.0.remove_entry(id)).collect());
-        let step = StepView::new(self.get(BufferId::Step));
-        let inputs = Inputs { buffers: self, step, level };
-        match kernel {
-            Kernel::Embed(kernel) => matmul::embed(kernel, &inputs, &mut out),
-            Kernel::Matmul(kernel) => matmul::matmul(kernel, &inputs, &mut out),
-            Kernel::Map(kernel) => rowwise::map(kernel, &inputs, &mut out),
-            Kernel::Spans(kernel) => rowwise::spans(kernel, &inputs, &mut out),
-            Kernel::Attention(kernel) => attention::attention(kernel, &inputs, &mut out),
-            Kernel::Route(kernel) => routing::route(kernel, &inputs, &mut out),
-            Kernel::Group(kernel) => routing::group(kernel, &inputs, &mut out),
-            Kernel::SliceMax(kernel) => sample::slice_max(kernel, &inputs, &mut out),
-            Kernel::Sample(kernel) => sample::sample(kernel, &inputs, &mut out),
-            Kernel::Score(kernel) => sample::score(kernel, &inputs, &mut out),
-            Kernel::Exchange(_) => unreachable!("one card exchanges nothing"),
-        }
-        self.0.extend(out.0);
+    fn new(kernel: Kernel) -> Self {
+        let written = kernel.bindings().into_iter().filter(|&(_, access)| access == Access::Write);
+        let readers = match &kernel {
+            Kernel::Matmul(matmul) => (matmul.weights.parts.iter())
+                .map(|part| Reader::new(part.format, matmul.weights.columns))
+                .collect(),
+            _ => Vec::new(),
+        };
+        Self { written: written.map(|(id, _)| id).collect(), readers, kernel }
+    }
+
+    fn run(&self, buffers: &mut Buffers, level: Level) {
+        buffers.writing(&self.written, |buffers, out| {
+            let inputs =
+                &Inputs { buffers, step: StepView::new(buffers.get(BufferId::Step)), level };
+            match &self.kernel {
+                Kernel::Embed(kernel) => matmul::embed(kernel, inputs, out),
+                Kernel::Matmul(kernel) => matmul::matmul(kernel, &self.readers, inputs, out),
+                Kernel::Map(kernel) => rowwise::map(kernel, inputs, out),
+                Kernel::Spans(kernel) => rowwise::spans(kernel, inputs, out),
+                Kernel::Attention(kernel) => attention::attention(kernel, inputs, out),
+                Kernel::Route(kernel) => routing::route(kernel, inputs, out),
+                Kernel::Group(kernel) => routing::group(kernel, inputs, out),
+                Kernel::SliceMax(kernel) => sample::slice_max(kernel, inputs, out),
+                Kernel::Sample(kernel) => sample::sample(kernel, inputs, out),
+                Kernel::Score(kernel) => sample::score(kernel, inputs, out),
+                Kernel::Exchange(_) => unreachable!("one card exchanges nothing"),
+            }
+        });
     }
 }
 
@@ -175,16 +171,13 @@ impl Device for Cpu {
         let buffers = &buffers[0];
         (self.buffers, self.plans) = (Buffers::default(), Vec::new());
         self.counters.objects += buffers.len() as u64;
-        let allocate = |(&id, &bytes)| {
-            Some((id, bytemuck::try_zeroed_vec(usize::try_from(bytes / 4).ok()?).ok()?))
-        };
-        let allocated = buffers.iter().map(allocate).collect::<Option<_>>().ok_or_else(|| {
+        let allocated = Buffers::new(buffers).ok_or_else(|| {
             DeviceError(format!(
                 "out of memory: the model needs {}",
                 human_bytes(buffers.values().sum())
             ))
         });
-        Box::pin(ready(allocated.map(|buffers| self.buffers = Buffers(buffers))))
+        Box::pin(ready(allocated.map(|buffers| self.buffers = buffers)))
     }
 
     fn write(
@@ -194,7 +187,10 @@ impl Device for Cpu {
         offset: u64,
         bytes: &[u8],
     ) -> Result<(), DeviceError> {
-        self.buffers.get_mut(buffer)[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        copy_in_parallel(
+            bytes,
+            &mut self.buffers.get_mut(buffer)[offset as usize..][..bytes.len()],
+        );
         Ok(())
     }
 
@@ -206,25 +202,15 @@ impl Device for Cpu {
         to: u64,
         bytes: u64,
     ) -> Result<(), DeviceError> {
-        // One thread alone cannot use all of the memory's bandwidth.
-        const PIECE: usize = 1 << 20;
         let [from, to] = [from, to].map(|start| start as usize..(start + bytes) as usize);
         let ranges = self.buffers.get_mut::<u8>(buffer).get_disjoint_mut([from, to]);
         let [source, destination] = ranges.expect("the ranges are in the buffer, and apart");
-        destination
-            .par_chunks_mut(PIECE)
-            .zip(source.par_chunks(PIECE))
-            .for_each(|(to, from)| to.copy_from_slice(from));
+        copy_in_parallel(source, destination);
         Ok(())
     }
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {
-        self.plans.push(
-            plan.launches
-                .iter()
-                .map(|launch| (launch.kernel.clone(), written(&launch.kernel)))
-                .collect(),
-        );
+        self.plans.push(plan.launches.iter().map(|launch| Stage::all_of(&launch.kernel)).collect());
         Box::pin(ready(Ok(PlanId(self.plans.len() - 1))))
     }
 
@@ -244,6 +230,13 @@ impl Device for Cpu {
     fn counters(&self) -> Counters {
         self.counters
     }
+}
+
+/// One thread alone can neither use all of the memory's bandwidth, nor fault pages in as fast.
+fn copy_in_parallel(source: &[u8], destination: &mut [u8]) {
+    const PIECE: usize = 1 << 20;
+    let pieces = destination.par_chunks_mut(PIECE).zip(source.par_chunks(PIECE));
+    pieces.for_each(|(to, from)| to.copy_from_slice(from));
 }
 
 /// How many tasks of so many multiplications are worth handing to another thread.
@@ -275,9 +268,9 @@ mod tests {
 
     #[test]
     fn narrower_vectors_agree_with_the_widest() {
-        for level in simd::levels() {
-            pollster::block_on(crate::device::check::start_up(&mut Cpu { level, ..Cpu::new() }))
-                .unwrap();
+        for instructions in Instructions::available() {
+            let mut cpu = Cpu::with(instructions).unwrap();
+            pollster::block_on(crate::device::check::start_up(&mut cpu)).unwrap();
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Elementwise expressions, norms, rotations and cache writes.
 
-use laguna_compiler::plan::{Map, MapSource, Rotation, Sink, Spans};
+use laguna_compiler::plan::{Map, MapSource, Rotation, Sink, SpanJob, Spans};
 use rayon::prelude::*;
 
 use super::cache::Entry;
@@ -65,35 +65,38 @@ fn add_source(source: MapSource, inputs: &Inputs, row: usize, sums: &mut [f32]) 
 }
 
 pub(super) fn spans(spans: &Spans, inputs: &Inputs, out: &mut Buffers) {
-    let mut values: Vec<f32> = Vec::new();
+    let (rows, mut values) = (inputs.active(spans.rows), Vec::new());
     for job in &spans.jobs {
-        for row in 0..inputs.active(spans.rows) {
-            values.clear();
-            values.extend_from_slice(
-                inputs.buffers.row(job.input, inputs.source_row(row, job.select_outputs)),
-            );
-            for span in values.chunks_mut(job.span as usize) {
-                if let Some(norm) = job.norm {
-                    normalise(span, inputs.buffers.get(norm.weight), norm.eps);
-                }
-                if let Some(rotation) = job.rotation {
-                    rotate(span, rotation, inputs.step.rope(row));
-                }
+        let (cache, half) = match &job.sink {
+            Sink::View(view) => {
+                let stored = out.get_mut::<f32>(view.buffer).par_chunks_mut(view.stride as usize);
+                (stored.take(rows).enumerate().with_min_len(grain(8 * view.width as usize)))
+                    .for_each(|(row, stored)| run_job(job, inputs, row, &mut stored[view.row(0)]));
+                continue;
             }
-            let (cache, half) = match &job.sink {
-                Sink::View(view) => {
-                    out.row_mut(*view, row).copy_from_slice(&values);
-                    continue;
-                }
-                Sink::Cache(cache, half) => (cache, *half),
-            };
-            let (page, position) =
-                (inputs.step.rows[row].pages[cache.pool as usize], inputs.step.rows[row].position);
+            Sink::Cache(cache, half) => (cache, *half),
+        };
+        values.resize(job.input.width as usize, 0.0);
+        for (index, row) in inputs.step.rows[..rows].iter().enumerate() {
+            run_job(job, inputs, index, &mut values);
             for (head, channels) in (0..).zip(values.chunks(job.span as usize)) {
-                let (shard, bytes) = cache.locate(page, head);
-                Entry { cache, half, position }
+                let (shard, bytes) = cache.locate(row.pages[cache.pool as usize], head);
+                Entry { cache, half, position: row.position }
                     .store(&mut out.get_mut(cache.shards[shard])[bytes], channels);
             }
+        }
+    }
+}
+
+fn run_job(job: &SpanJob, inputs: &Inputs, row: usize, values: &mut [f32]) {
+    values
+        .copy_from_slice(inputs.buffers.row(job.input, inputs.source_row(row, job.select_outputs)));
+    for span in values.chunks_mut(job.span as usize) {
+        if let Some(norm) = job.norm {
+            normalise(span, inputs.buffers.get(norm.weight), norm.eps);
+        }
+        if let Some(rotation) = job.rotation {
+            rotate(span, rotation, inputs.step.rope(row));
         }
     }
 }

@@ -8,6 +8,8 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16, u8x16, u8x32, u16x16, u32x16};
 
 pub(super) const LANES: usize = 16;
+/// Adding this leaves a float's nearest integer in its lowest bits.
+pub(super) const ROUNDER: f32 = 12_582_912.0;
 
 /// A vector in memory, where it fills a cache line.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -20,6 +22,20 @@ impl Line {
     #[inline(always)]
     pub(super) fn load<S: Simd>(&self, simd: S) -> f32x16<S> {
         f32x16::load_array_ref(simd, &self.0)
+    }
+}
+
+/// The same for integers.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(super) struct Words(pub [u32; LANES]);
+
+impl Words {
+    pub(super) const ZERO: Self = Self([0; LANES]);
+
+    #[inline(always)]
+    pub(super) fn load<S: Simd>(&self, simd: S) -> u32x16<S> {
+        u32x16::load_array_ref(simd, &self.0)
     }
 }
 
@@ -146,6 +162,28 @@ pub(super) fn from_f16_bits<S: Simd>(bits: u32x16<S>) -> f32x16<S> {
     (magnitude.simd_lt(0x7c00).select(finite, normal | 0x7f80_0000) | (bits >> 15 << 31)).bitcast()
 }
 
+/// From the low half of each lane, whatever its upper half holds.
+#[inline(always)]
+pub(super) fn from_low_f16<S: Simd>(words: u32x16<S>) -> f32x16<S> {
+    let (low, high) = words.split();
+    from_f16(words.simd, &bytemuck::cast(low.narrow(high).to_array()))
+}
+
+/// From lanes that hold a byte each.
+#[inline(always)]
+pub(super) fn from_e4m3_bits<S: Simd>(bits: u32x16<S>) -> f32x16<S> {
+    let magnitude = bits & 0x7f;
+    let subnormal = (to_float(magnitude) * (1.0 / 512.0)).bitcast();
+    let normal = (magnitude + (120 << 3)) << 20;
+    (magnitude.simd_lt(8).select(subnormal, normal) | (bits >> 7 << 31)).bitcast()
+}
+
+/// The same.
+#[inline(always)]
+pub(super) fn from_e8m0_bits<S: Simd>(bits: u32x16<S>) -> f32x16<S> {
+    (bits << 23).max(1 << 22).bitcast()
+}
+
 /// Asks for a cache line, at any address. Other processors are left to their own prefetchers.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
@@ -158,7 +196,7 @@ pub(super) fn prefetch<S: Simd>(simd: S, at: *const u8) {
 
 /// The sums of neighbouring lanes: first `a`'s, then `b`'s.
 #[inline(always)]
-pub(super) fn add_pairs<S: Simd>(a: f32x16<S>, b: f32x16<S>) -> f32x16<S> {
+fn add_pairs<S: Simd>(a: f32x16<S>, b: f32x16<S>) -> f32x16<S> {
     a.unzip_low(b) + a.unzip_high(b)
 }
 
@@ -174,8 +212,6 @@ pub(super) fn four_sums<S: Simd>([a, b, c, d]: [f32x16<S>; 4]) -> [f32; 4] {
 /// Within 3e-7 of the true value. It is 0 below -87, stops growing at 88, and keeps a NaN.
 #[inline(always)]
 pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
-    /// Adding this leaves a float's nearest integer in its lowest bits.
-    const ROUNDER: f32 = 12_582_912.0;
     /// ln 2, as a part with few bits and the rest.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let splat = |value| f32x16::splat(x.simd, value);
@@ -193,14 +229,8 @@ pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
 
 /// Every level that this processor can run.
 #[cfg(test)]
-pub(super) fn levels() -> Vec<fearless_simd::Level> {
-    use fearless_simd::Level;
-    let best = Level::new();
-    #[cfg(target_arch = "x86_64")]
-    let lower = [best.as_avx2().map(Level::Avx2), best.as_sse2().map(Level::Sse2)];
-    #[cfg(not(target_arch = "x86_64"))]
-    let lower = [None];
-    lower.into_iter().flatten().chain([best]).collect()
+pub(super) fn levels() -> impl Iterator<Item = fearless_simd::Level> {
+    super::Instructions::ALL.into_iter().filter_map(super::Instructions::level)
 }
 
 #[cfg(test)]

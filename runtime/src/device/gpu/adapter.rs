@@ -123,6 +123,7 @@ impl Adapter {
                 .min(Target::DESKTOP.max_bindings),
             workgroup_bytes: limits.max_compute_workgroup_storage_size,
             all_reduce: false,
+            integer_products: false,
             tiling,
         };
         if target.max_bindings < Target::WEBGPU.max_bindings

@@ -1,6 +1,6 @@
 //! Choosing a device.
 
-use super::cpu::Cpu;
+use super::cpu::{Cpu, Instructions};
 use super::gpu::{self, Adapter, Kind};
 use super::{Description, Device, DeviceError, Memory, Rig, check};
 
@@ -32,6 +32,8 @@ pub struct DeviceSettings {
     /// The cards to spread a model over, as `doctor` numbers them; by default the best one. An id
     /// may repeat, and on the CPU only their count matters.
     pub device_ids: Vec<usize>,
+    /// What the CPU device uses, in place of the best that the processor has.
+    pub cpu_instructions: Option<Instructions>,
 }
 
 /// A device that is ready for an [`Engine`](crate::Engine).
@@ -117,9 +119,7 @@ impl DeviceSettings {
                 first_that_passes(gpus.collect(), !adapters.is_empty()).await
             }
         };
-        let cpus =
-            || (0..self.device_ids.len().max(1)).map(|_| Box::new(Cpu::new()) as _).collect();
-        let device = self.adopt(device.unwrap_or_else(|| Rig::join(cpus())));
+        let device = self.adopt(device.map_or_else(|| self.open_cpus(), Ok)?);
         tracing::info!("running on {}: {reason}", device.name());
         Ok(device)
     }
@@ -144,6 +144,14 @@ impl DeviceSettings {
             description
         };
         OpenDevice { cards: own.iter().enumerate().map(adjust).collect(), device }
+    }
+
+    fn open_cpus(&self) -> Result<Box<dyn Device>, DeviceError> {
+        let open = |_| {
+            let cpu = self.cpu_instructions.map_or_else(|| Ok(Cpu::new()), Cpu::with)?;
+            Ok(Box::new(cpu) as _)
+        };
+        (0..self.device_ids.len().max(1)).map(open).collect::<Result<_, _>>().map(Rig::join)
     }
 
     async fn open_adapters(

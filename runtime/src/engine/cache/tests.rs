@@ -11,6 +11,7 @@ fn cache(pages: [u32; 2]) -> Cache {
         layout: Layout::one_card(),
         cache_element: CacheElement::F16,
         rounded: Rounded::Neither,
+        round_inputs: false,
         max_model_len: 1 << 16,
         pages,
         max_sequences: 2,

@@ -103,6 +103,7 @@ impl Probe {
             layout: Layout::one_card(),
             cache_element: CacheElement::F16,
             rounded: Rounded::Neither,
+            round_inputs: false,
             max_model_len: CONTEXT,
             pages: [CONTEXT / PAGE; 2],
             max_sequences: 1,

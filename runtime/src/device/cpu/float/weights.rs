@@ -2,18 +2,20 @@
 
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
-use laguna_compiler::format::{BUNDLE_ROWS, COLUMN_ALIGNMENT, Codes, Float, Format, RowLayout};
+use laguna_compiler::format::{
+    COLUMN_ALIGNMENT, Codes, Float, Format, Grid, Order, RUN, RowLayout, read_bits,
+};
 
 use super::codes::{Bf16, E4m3, F16, F32, Planes, Table, U8, Values};
 use super::scales::SideReader;
-use super::simd::{LANES, Line, prefetch};
+use crate::device::cpu::simd::{LANES, Line, prefetch};
 
-pub(super) const BUNDLE: usize = BUNDLE_ROWS as usize;
+pub(super) const BUNDLE: usize = Order::Bundled.bundle_rows() as usize;
 /// Columns that are decoded together: two vectors.
-pub(super) const UNIT: usize = COLUMN_ALIGNMENT as usize;
+const UNIT: usize = COLUMN_ALIGNMENT as usize;
 /// Four rows that are read side by side look too irregular to the processor's own prefetcher.
 const PREFETCH_BYTES: usize = 4096;
-/// The floats that [`Affines`] has for each 16 groups.
+/// The floats that [`Scratch::affines`] has for each 16 groups.
 const AFFINE_FLOATS: usize = 2 * BUNDLE * LANES;
 
 /// Takes the weights of a bundle, 16 columns at a time and in order.
@@ -22,20 +24,26 @@ pub(super) trait Sink<S: Simd> {
 }
 
 /// Decodes matrices of one format and width.
-pub(super) struct Decoder {
+pub(in crate::device::cpu) struct Decoder {
     format: Format,
     layout: RowLayout,
     units: usize,
     side: Option<SideReader>,
-    /// For each vector of each unit, where the first row's scale lies among the [`Affines`].
+    /// For each vector of each unit, where the first row's scale lies among the [`Scratch::affines`].
     scales_at: Vec<[u32; 2]>,
 }
 
-/// What [`SideReader::read`] gives for a bundle.
-pub(super) type Affines = Vec<[[Line; 2]; BUNDLE]>;
+/// What is made of a bundle before its weights are.
+#[derive(Default)]
+pub(super) struct Scratch {
+    /// What [`SideReader::read`] gives.
+    affines: Vec<[[Line; 2]; BUNDLE]>,
+    /// For a grid, each row as a plane of table codes.
+    expanded: [Vec<[u8; 4]>; BUNDLE],
+}
 
 impl Decoder {
-    pub(super) fn new(format: Format, columns: u32) -> Self {
+    pub(in crate::device::cpu) fn new(format: Format, columns: u32) -> Self {
         let (layout, units) = (format.row_layout(columns), columns.div_ceil(COLUMN_ALIGNMENT));
         let mut decoder =
             Self { format, layout, units: units as usize, side: None, scales_at: Vec::new() };
@@ -59,7 +67,7 @@ impl Decoder {
         &self,
         simd: S,
         (matrix, first_row, rows): (&[u8], usize, usize),
-        affines: &mut Affines,
+        Scratch { affines, expanded }: &mut Scratch,
         sink: &mut impl Sink<S>,
     ) {
         let [code_bytes, side_bytes] =
@@ -86,6 +94,13 @@ impl Decoder {
                 (Codes::Table(codebook), _) => {
                     self.quantised(simd, codes, affines, Table(codebook.levels()), sink)
                 }
+                (Codes::Grid(grid), _) => {
+                    for (row, plane) in expanded.iter_mut().enumerate() {
+                        self.expand(grid, codes[row], sides[row], plane);
+                    }
+                    let codes = expanded.each_ref().map(|plane| plane.as_flattened());
+                    self.quantised(simd, codes, affines, Table(grid.codebook().levels()), sink)
+                }
                 (_, 2) => self.quantised(simd, codes, affines, Planes::<2, 0>, sink),
                 (_, 3) => self.quantised(simd, codes, affines, Planes::<2, 1>, sink),
                 (_, 4) => self.quantised(simd, codes, affines, Planes::<4, 0>, sink),
@@ -93,6 +108,24 @@ impl Decoder {
                 (_, 6) => self.quantised(simd, codes, affines, Planes::<4, 2>, sink),
                 _ => self.quantised(simd, codes, affines, U8, sink),
             },
+        }
+    }
+
+    fn expand(&self, grid: Grid, codes: &[u8], side: &[u8], plane: &mut Vec<[u8; 4]>) {
+        let (entries, high) =
+            (Grid::entries(Order::Bundled), &codes[self.layout.high_at as usize..]);
+        let group_runs = (grid.group() / RUN) as usize;
+        plane.clear();
+        for group in 0..self.units * UNIT / grid.group() as usize {
+            let field = read_bits(side, group, grid.field_bits());
+            plane.extend((group * group_runs..(group + 1) * group_runs).map(|run| {
+                let in_planes = match grid.plane_bits() {
+                    1 => codes[run].into(),
+                    2 => read_bits(codes, run, 16),
+                    _ => read_bits(codes, run, 16) | u32::from(high[run]) << 16,
+                };
+                grid.expand(entries, run as u32, in_planes, field).to_le_bytes()
+            }));
         }
     }
 

@@ -5,7 +5,9 @@ use fearless_simd::{f32x16, u8x64, u32x16};
 use laguna_compiler::format::{Codes, Field, Float, Quantised, RowLayout, Scales};
 
 use super::codes::from_e4m3;
-use super::simd::{LANES, Line, bytes_at, from_bf16, from_f16, from_f16_bits, from_f32, to_float};
+use crate::device::cpu::simd::{
+    LANES, Line, bytes_at, from_bf16, from_e8m0_bits, from_f16, from_f16_bits, from_f32, to_float,
+};
 
 /// Picks a packed field for each lane out of 64 bytes.
 struct Gather {
@@ -100,6 +102,17 @@ impl SideReader {
             Scales::Float(Float::Bf16) => {
                 each!(|side, stored, _| (from_bf16(simd, &bytes_at(side, stored.at)), none))
             }
+            Scales::F16Pair => each!(|side, stored, _| {
+                let pairs = stored.read(simd, side);
+                (from_f16_bits(pairs & 0xffff), -from_f16_bits(pairs >> 16))
+            }),
+            Scales::E8m0 => {
+                each!(|side, stored, _| (from_e8m0_bits(stored.read(simd, side)), none))
+            }
+            Scales::Odd { bits, .. } => each!(|side, stored, extra| {
+                let steps = to_float((stored.read(simd, side) & ((1 << bits) - 1)) << 1 | 1);
+                (from_f16_bits(extra.read(simd, side)) * steps, none)
+            }),
             Scales::E4m3 => each!(|side, stored, extra| {
                 let divisor = f32::from_le_bytes(bytes_at(side, extra.at));
                 (from_e4m3(simd, &bytes_at(side, stored.at)) / divisor, none)

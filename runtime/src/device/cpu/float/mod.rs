@@ -1,15 +1,20 @@
-//! Some rows of weights times some rows of inputs.
+//! Some rows of bundled weights times some rows of inputs, in f32.
 //!
 //! Each product is 16 chains of fused multiply-adds, one for each lane, and then a fixed tree of
 //! additions. That is the same for one input as for many, so a row's bits do not depend on its step.
+
+mod codes;
+mod scales;
+mod weights;
 
 use std::ops::Range;
 
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
+pub(super) use weights::Decoder;
+use weights::{BUNDLE, Scratch, Sink};
 
-use super::simd::{LANES, Line, four_sums};
-use super::weights::{Affines, BUNDLE, Decoder, Sink};
+use crate::device::cpu::simd::{LANES, Line, four_sums};
 
 /// With more inputs than this, all the rows are decoded first, so that a tile of inputs meets them
 /// all while it is in the first-level cache. With fewer, that is where each bundle stays.
@@ -18,7 +23,7 @@ const FEW_INPUTS: usize = 16;
 /// What a thread keeps from one task to the next.
 #[derive(Default)]
 pub(super) struct Workspace {
-    affines: Affines,
+    scratch: Scratch,
     /// Decoded bundles, one after another.
     panel: Vec<[Line; BUNDLE]>,
     /// `[input][bundle]`.
@@ -56,7 +61,7 @@ pub(super) fn multiply<'a, S: Simd>(
     simd: S,
     (decoder, matrix, rows): (&Decoder, &[u8], Range<u32>),
     inputs: &[&[Line]],
-    Workspace { affines, panel, results }: &'a mut Workspace,
+    Workspace { scratch, panel, results }: &'a mut Workspace,
 ) -> &'a [f32] {
     let (bundles, lines) = (rows.len().div_ceil(BUNDLE), inputs[0].len());
     let place = |bundle: usize| {
@@ -66,7 +71,7 @@ pub(super) fn multiply<'a, S: Simd>(
     if let &[input] = inputs {
         for (bundle, results) in results.iter_mut().enumerate() {
             let mut dot = Dot { input, sums: [f32x16::splat(simd, 0.0); BUNDLE] };
-            decoder.read(simd, place(bundle), affines, &mut dot);
+            decoder.read(simd, place(bundle), scratch, &mut dot);
             *results = four_sums(dot.sums);
         }
         return results.as_flattened();
@@ -78,7 +83,7 @@ pub(super) fn multiply<'a, S: Simd>(
     let tallest = if S::f32s::LEN == 8 { 3 } else { 6 };
     for first in (0..bundles).step_by(at_once) {
         for (bundle, mut decoded) in (first..).zip(panel.chunks_mut(lines)) {
-            decoder.read(simd, place(bundle), affines, &mut decoded);
+            decoder.read(simd, place(bundle), scratch, &mut decoded);
         }
         let height = inputs.len().div_ceil(inputs.len().div_ceil(tallest));
         for (inputs, results) in inputs.chunks(height).zip(results.chunks_mut(height * bundles)) {

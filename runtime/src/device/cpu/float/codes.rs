@@ -3,7 +3,9 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16, u8x16, u8x64, u32x16};
 
-use super::simd::{LANES, from_bf16, from_f16, from_f32, from_u8, to_float, widen_bytes};
+use crate::device::cpu::simd::{
+    LANES, from_bf16, from_e4m3_bits, from_f16, from_f32, from_u8, to_float, widen_bytes,
+};
 
 /// What one kind of codes stands for.
 pub(super) trait Values {
@@ -36,11 +38,7 @@ whole_bytes!(F32: 64 by from_f32, F16: 32 by from_f16, Bf16: 32 by from_bf16, U8
 
 #[inline(always)]
 pub(super) fn from_e4m3<S: Simd>(simd: S, bytes: &[u8; LANES]) -> f32x16<S> {
-    let bits = widen_bytes(simd, bytes);
-    let magnitude = bits & 0x7f;
-    let subnormal = (to_float(magnitude) * (1.0 / 512.0)).bitcast();
-    let normal = (magnitude + (120 << 3)) << 20;
-    (magnitude.simd_lt(8).select(subnormal, normal) | (bits >> 7 << 31)).bitcast()
+    from_e4m3_bits(widen_bytes(simd, bytes))
 }
 
 /// Half a unit of a plane of `BITS` bits, whose even columns fill the low half of each word.

@@ -1,0 +1,117 @@
+//! One head's page of the cache, widened to f32.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, u8x16, u16x8};
+use laguna_compiler::format::CacheElement;
+use laguna_compiler::plan::{CacheHalf, CacheView};
+
+use crate::device::cpu::cache::Entry;
+use crate::device::cpu::simd::{LANES, Line, bytes_at, from_f16, from_f32, from_u8};
+
+/// A page's keys are in words of so many channels.
+const WORD: usize = 8;
+
+#[derive(Clone, Copy)]
+pub(super) struct Page<'a> {
+    pub cache: &'a CacheView,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Page<'a> {
+    /// The bytes of its keys, and the rest.
+    #[inline(always)]
+    pub(super) fn halves(self) -> (&'a [u8], &'a [u8]) {
+        self.bytes.split_at(LANES * (self.cache.head_dim * self.cache.element.bytes()) as usize)
+    }
+
+    /// For each channel, that of the 16 keys.
+    #[inline(always)]
+    pub(super) fn widen_keys<S: Simd>(self, simd: S, out: &mut [Line]) {
+        let words = out.as_chunks_mut::<WORD>().0;
+        if self.cache.element == CacheElement::F16 {
+            // Turning them before they are widened moves half the bytes.
+            for (out, stored) in
+                words.iter_mut().zip(self.bytes.as_chunks().0.as_chunks::<LANES>().0)
+            {
+                let (early, late) =
+                    (turn_halves(simd, &stored[..WORD]), turn_halves(simd, &stored[WORD..]));
+                for channel in 0..WORD {
+                    let halves = [early[channel].to_array(), late[channel].to_array()];
+                    out[channel].0 = from_f16(simd, &bytemuck::cast(halves)).to_array();
+                }
+            }
+            return;
+        }
+        let scales = f32x16::load_array(simd, self.scales(CacheHalf::Keys));
+        for (word, out) in words.iter_mut().enumerate() {
+            let mut lines = [scales; WORD];
+            for (index, line) in lines.iter_mut().enumerate() {
+                *line = self.elements(simd, (word * WORD + index) * LANES);
+            }
+            // Each round takes the lowest bit of the channel out of the lanes.
+            for _ in 0..WORD.ilog2() {
+                let before = lines;
+                for (pair, &[a, b]) in before.as_chunks().0.iter().enumerate() {
+                    (lines[pair], lines[pair + WORD / 2]) = (a.unzip_low(b), a.unzip_high(b));
+                }
+            }
+            for (out, line) in out.iter_mut().zip(lines) {
+                out.0 = (line * scales).to_array();
+            }
+        }
+    }
+
+    /// For each of the 16 values, its `line`th 16 channels. Those past a head's last are junk.
+    #[inline(always)]
+    pub(super) fn widen_values<S: Simd>(self, simd: S, line: usize, out: &mut [Line; LANES]) {
+        let channels = self.cache.head_dim as usize;
+        let first = LANES * channels + line * LANES;
+        if self.cache.element == CacheElement::F16 {
+            for (slot, out) in out.iter_mut().enumerate() {
+                out.0 =
+                    from_f16(simd, &bytes_at(self.bytes, 2 * (first + slot * channels))).to_array();
+            }
+            return;
+        }
+        for (slot, (out, scale)) in out.iter_mut().zip(self.scales(CacheHalf::Values)).enumerate() {
+            out.0 = (self.elements(simd, first + slot * channels) * scale).to_array();
+        }
+    }
+
+    /// Sixteen elements of f32 or int8, from the `first` on, not yet scaled.
+    #[inline(always)]
+    fn elements<S: Simd>(self, simd: S, first: usize) -> f32x16<S> {
+        match self.cache.element {
+            CacheElement::Int8 => from_u8(simd, &bytes_at(self.bytes, first)) - 128.0,
+            _ => from_f32(simd, &bytes_at(self.bytes, 4 * first)),
+        }
+    }
+
+    #[inline(always)]
+    fn scales(self, half: CacheHalf) -> [f32; LANES] {
+        let mut scales = [1.0; LANES];
+        if self.cache.element == CacheElement::Int8 {
+            for (position, scale) in (0..).zip(&mut scales) {
+                *scale = Entry { cache: self.cache, half, position }.scale(self.bytes);
+            }
+        }
+        scales
+    }
+}
+
+/// From a word of each of eight keys to each channel of those keys.
+#[inline(always)]
+fn turn_halves<S: Simd>(simd: S, words: &[[u8; 2 * WORD]]) -> [u16x8<S>; WORD] {
+    let mut rows = [u16x8::splat(simd, 0); WORD];
+    for (row, word) in rows.iter_mut().zip(&words[..WORD]) {
+        *row = u8x16::load_array_ref(simd, word).bitcast();
+    }
+    for _ in 0..WORD.ilog2() {
+        let before = rows;
+        for pair in 0..WORD / 2 {
+            let (a, b) = (before[pair], before[pair + WORD / 2]);
+            (rows[2 * pair], rows[2 * pair + 1]) = (a.zip_low(b), a.zip_high(b));
+        }
+    }
+    rows
+}
