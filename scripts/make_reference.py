@@ -1,19 +1,25 @@
 #!/usr/bin/env python3
-"""Record transformers' greedy tokens for the real model that tests/python serves.
+"""Record transformers' greedy tokens for a real model that tests/python serves.
 
     pip install torch transformers
-    scripts/make_reference.py > tests/data/smollm2-greedy.json
+    scripts/make_reference.py smollm2 > tests/data/smollm2-greedy.json
+    scripts/make_reference.py granite > tests/data/granite-greedy.json
 
 The result is committed so that the tests need neither package.
 """
 
+import argparse
 import json
+import re
 from typing import Any
 
 import torch
 import transformers
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 NEW_TOKENS = 32
 
 # A string is a completion's prompt, and a list is a chat.
@@ -22,6 +28,9 @@ PROMPTS: list[str | list[dict[str, str]]] = [
     'def fibonacci(n):\n    """Return the n-th Fibonacci number."""\n',
     [{"role": "user", "content": "Explain why the sky is blue, café-chat style. 🌤"}],
 ]
+# Without one, Granite's template writes today's date.
+GRANITE_SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+ROUTED_PROMPT = "for i in  range(10):"
 
 
 def record(model: Any, tokenizer: Any, prompt: str | list[dict[str, str]]) -> dict[str, Any]:
@@ -50,12 +59,41 @@ def record(model: Any, tokenizer: Any, prompt: str | list[dict[str, str]]) -> di
     }
 
 
+def record_routing(model: Any, tokenizer: Any) -> dict[str, Any]:
+    """For each layer and token of a short prompt, its experts in ascending order."""
+    ids, top_k = tokenizer(ROUTED_PROMPT)["input_ids"], model.config.num_experts_per_tok
+    ranked: list[Any] = []
+
+    def note(router: Any, inputs: Any) -> None:
+        ranked.append((inputs[0].reshape(len(ids), -1) @ router.weight.T).topk(top_k + 1))
+
+    for layer in model.model.layers:
+        layer.block_sparse_moe.router.register_forward_pre_hook(note)
+    with torch.no_grad():
+        model(torch.tensor([ids]))
+    margins = (float((layer.values[:, -2] - layer.values[:, -1]).min()) for layer in ranked)
+    return {
+        "prompt_ids": ids,
+        "experts": [layer.indices[:, :top_k].sort().values.flatten().tolist() for layer in ranked],
+        "min_margin": round(min(margins), 5),
+    }
+
+
 def main() -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
-    cases = [record(model, tokenizer, prompt) for prompt in PROMPTS]
-    reference = {"model": MODEL, "transformers": transformers.__version__, "cases": cases}
-    print(json.dumps(reference, indent=1))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", choices=MODELS)
+    choice = parser.parse_args().model
+    name, system = MODELS[choice], [GRANITE_SYSTEM] if choice == "granite" else []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    prompts = [prompt if isinstance(prompt, str) else system + prompt for prompt in PROMPTS]
+    cases = [record(model, tokenizer, prompt) for prompt in prompts]
+    reference = {"model": name, "transformers": transformers.__version__, "cases": cases}
+    if choice == "granite":
+        reference["routing"] = record_routing(model, tokenizer)
+    # A list of numbers takes one line.
+    text = json.dumps(reference, indent=1)
+    print(re.sub(r"\[[\d,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text))
 
 
 if __name__ == "__main__":

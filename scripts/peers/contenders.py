@@ -1,8 +1,7 @@
 """The programs that are compared, each doing the same work.
 
-The work is llama-bench's `pp512` and `tg64`: a prompt in one step with logits for its last row, and
-64 steps of one row. Both start from an empty f16 cache. Only laguna-rt also samples and answers
-over HTTP.
+The work is a prompt, with logits for its last row, and 64 steps of one row, on an f16 cache. Only
+laguna-rt also samples and answers over HTTP.
 """
 
 import http.client
@@ -17,14 +16,12 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from .install import Failure
+from .install import Failure, execute
 
-PREFILL_TOKENS = 512
 DECODE_TOKENS = 64
-CONTEXT = PREFILL_TOKENS + DECODE_TOKENS
-PROMPT = [100 + index * 7919 % 900 for index in range(PREFILL_TOKENS)]
+BATCH_ROWS = 8
 
 
 class Rates(NamedTuple):
@@ -32,6 +29,9 @@ class Rates(NamedTuple):
 
     prefill: float
     decode: float
+
+    def __str__(self) -> str:
+        return f"{self.prefill:.1f} and {self.decode:.2f} tok/s"
 
 
 @dataclass
@@ -41,6 +41,23 @@ class Bench:
     model: Path
     threads: int
     variables: dict[str, str]
+    # laguna-rt, and the flags that choose its device.
+    binary: str
+    device_flags: list[str]
+    prompt_tokens: int = 512
+    # Otherwise decode starts from an empty cache, as llama-bench's `tg64` does.
+    decodes_after_prompt: bool = False
+
+    @property
+    def prompt(self) -> list[int]:
+        return [100 + index * 7919 % 900 for index in range(self.prompt_tokens)]
+
+    @property
+    def context(self) -> int:
+        return self.prompt_tokens + DECODE_TOKENS + 1
+
+    def command(self, verb: str, *flags: str) -> list[str]:
+        return [self.binary, verb, str(self.model), *self.device_flags, *flags]
 
 
 class Contender(Protocol):
@@ -88,37 +105,56 @@ class Laguna:
 
     name = "laguna-rt"
 
-    def __init__(self, bench: Bench, binary: str, backend: str) -> None:
-        command = [binary, "serve", str(bench.model), "--backend", backend, "--port", "0"]
-        command += ["--max-model-len", str(CONTEXT), "--max-num-seqs", "1", "--api-key", "bench"]
-        self.process = Process([*command, "--no-enable-prefix-caching"], bench.variables)
+    def __init__(self, bench: Bench) -> None:
+        command = bench.command("serve", "--port", "0", "--api-key", "bench", "--max-num-seqs", "1")
+        command += ["--max-model-len", str(bench.context), "--no-enable-prefix-caching"]
+        started = time.perf_counter()
+        self.bench, self.process = bench, Process(command, bench.variables)
         while not (ready := re.search(r"ready: .* at http://(\S+)/v1", self.process.log())):
             if self.process.child.poll() is not None:
                 raise self.process.failure("did not start")
-            time.sleep(0.05)
+            time.sleep(0.02)
+        self.load_seconds = time.perf_counter() - started
         self.address = ready[1]
         device = re.search(r"running on (.*): ", self.process.log())
-        self.device = device[1] if device else backend
+        self.device = device[1] if device else shlex.join(bench.device_flags)
 
-    def seconds(self, prompt: list[int], tokens: int) -> float:
+    def arrivals(self, prompt: list[int], tokens: int) -> list[float]:
+        """For each token, the seconds from the request to it."""
         request = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        request |= {"stream": True, "return_token_ids": True}
         headers = {"Authorization": "Bearer bench", "Content-Type": "application/json"}
         connection = http.client.HTTPConnection(self.address)
-        started = time.perf_counter()
+        started, seconds, line = time.perf_counter(), [], b""
         try:
             connection.request("POST", "/v1/completions", json.dumps(request), headers)
-            reply = json.load(connection.getresponse())
-        except (OSError, ValueError) as error:
-            raise self.process.failure(f"did not answer ({error})") from None
-        seconds = time.perf_counter() - started
+            for line in connection.getresponse():
+                if line.startswith(b"data: {"):
+                    ids = json.loads(line[5:])["choices"][0].get("token_ids") or []
+                    seconds += [time.perf_counter() - started] * len(ids)
+        except (OSError, ValueError, LookupError) as error:
+            raise self.process.failure(f"did not answer ({error!r})") from None
         connection.close()
-        if reply.get("usage", {}).get("completion_tokens") != tokens:
-            raise self.process.failure(f"answered {reply}")
+        if len(seconds) != tokens:
+            raise self.process.failure(f"gave {len(seconds)} of {tokens} tokens, and then {line!r}")
         return seconds
 
     def measure(self) -> Rates:
-        prefill, decode = self.seconds(PROMPT, 1), self.seconds(PROMPT[:1], DECODE_TOKENS)
-        return Rates(PREFILL_TOKENS / prefill, DECODE_TOKENS / decode)
+        prompt = self.bench.prompt
+        if self.bench.decodes_after_prompt:
+            prefill, *_, last = self.arrivals(prompt, 1 + DECODE_TOKENS)
+            decode = last - prefill
+        else:
+            [prefill] = self.arrivals(prompt, 1)
+            decode = self.arrivals(prompt[:1], DECODE_TOKENS)[-1]
+        return Rates(len(prompt) / prefill, DECODE_TOKENS / decode)
+
+    def batch_seconds(self) -> float:
+        """A step of several rows after the prompt, each with logits, as `bench` times it."""
+        context = str(self.bench.prompt_tokens + BATCH_ROWS)
+        flags = ["--rows", str(BATCH_ROWS), "--contexts", context, "--prefill-tokens", "0"]
+        report = execute(*self.bench.command("bench", *flags, "--json"), **self.bench.variables)
+        return float(json.loads(report)["steps"][0]["milliseconds"]) / 1000
 
     def close(self) -> int:
         return self.process.end()
@@ -131,22 +167,32 @@ class Bindings:
         self.name = "llama-cpp-python" + ", flash attention" * flash_attention
         options = {
             "model_path": str(bench.model),
-            "n_ctx": CONTEXT,
-            "n_batch": PREFILL_TOKENS,
+            "n_ctx": bench.context + BATCH_ROWS,
+            "n_batch": 512,
             "n_threads": bench.threads,
             "n_threads_batch": bench.threads,
             "flash_attn": flash_attention,
+            # As llama-server has it: sliding layers keep only their window.
+            "swa_full": False,
         }
-        job = json.dumps({"options": options, "prompt": PROMPT, "decode_tokens": DECODE_TOKENS})
+        job = {"options": options, "prompt": bench.prompt, "batch_rows": BATCH_ROWS}
+        job |= {"decode_tokens": DECODE_TOKENS, "decodes_after_prompt": bench.decodes_after_prompt}
         worker = Path(__file__).with_name("llama_cpp_worker.py")
-        self.process = Process([str(python), str(worker), job], bench.variables)
+        self.process = Process([str(python), str(worker), json.dumps(job)], bench.variables)
+        self.load_seconds = float(self.ask("load"))
 
-    def measure(self) -> Rates:
+    def ask(self, what: str) -> Any:
         try:
-            os.write(self.process.input.fileno(), b"\n")
-            return Rates(*json.loads(self.process.output.readline()))
+            os.write(self.process.input.fileno(), f"{what}\n".encode())
+            return json.loads(self.process.output.readline())
         except (OSError, ValueError):
             raise self.process.failure("gave no figures") from None
+
+    def measure(self) -> Rates:
+        return Rates(*self.ask("rates"))
+
+    def batch_seconds(self) -> float:
+        return float(self.ask("batch"))
 
     def close(self) -> int:
         return self.process.end()
@@ -166,8 +212,11 @@ class LlamaBench:
         if is_slow:
             # Its own warm-up is the whole prompt. Short tests before compile the same kernels.
             self.command += ["--no-warmup", "-p", "33", "-n", "2"]
-        self.command += ["-p", str(PREFILL_TOKENS), "-n", str(DECODE_TOKENS)]
-        self.peak_bytes = 0
+        self.command += ["-p", str(bench.prompt_tokens), "-n", str(DECODE_TOKENS)]
+        self.depth = bench.prompt_tokens * bench.decodes_after_prompt
+        if self.depth:
+            self.command += ["-d", f"0,{self.depth}"]
+        self.prompt_tokens, self.peak_bytes = bench.prompt_tokens, 0
 
     def measure(self) -> Rates:
         process = Process(self.command, self.variables)
@@ -179,18 +228,19 @@ class LlamaBench:
             self.peak_bytes = max(self.peak_bytes, process.end())
         if not tests[0]["gpu_info"]:
             raise process.failure("found no Vulkan device")
-        rates = {(test["n_prompt"], test["n_gen"]): test["avg_ts"] for test in tests}
-        return Rates(rates[PREFILL_TOKENS, 0], rates[0, DECODE_TOKENS])
+        rates = {(t["n_prompt"], t["n_gen"], t["n_depth"]): t["avg_ts"] for t in tests}
+        return Rates(rates[self.prompt_tokens, 0, 0], rates[0, DECODE_TOKENS, self.depth])
 
     def close(self) -> int:
         return self.peak_bytes
 
 
-def seconds_to_first_token(bench: Bench, binary: str, backend: str) -> float:
+def seconds_to_first_token(bench: Bench) -> float:
     """From the start of `laguna-rt run`, with its default settings, to its first byte of text."""
-    command = [binary, "run", str(bench.model), "--backend", backend, "--prompt", "Hello"]
     started = time.perf_counter()
-    process = Process([*command, "--temperature", "0"], bench.variables)
+    process = Process(
+        bench.command("run", "--prompt", "Hello", "--temperature", "0"), bench.variables
+    )
     if not process.output.read(1):
         raise process.failure("wrote nothing")
     seconds = time.perf_counter() - started

@@ -1,4 +1,4 @@
-"""Installs the peers and makes the model, each once, under .tools/peers."""
+"""Installs the peers, each once, under .tools/peers."""
 
 import os
 import shlex
@@ -11,10 +11,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 HOME = (ROOT / ".tools").resolve() / "peers"
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BINDINGS_VERSION = "0.3.38"
 VULKAN_PACKAGES = ["llama.cpp=9222", "mesa-lavapipe=26.2.3"]
-CONVERTER_PACKAGES = ["pytorch-cpu=2.13", "transformers=5.17", "sentencepiece"]
 
 
 class Failure(Exception):
@@ -79,38 +77,21 @@ def bindings_source() -> tuple[Path, Path]:
     return folder / "venv/bin", folder / f"llama_cpp_python-{BINDINGS_VERSION}"
 
 
-def bindings(jobs: int) -> tuple[Path, dict[str, str]]:
+def bindings(avx2_only: bool = False) -> tuple[Path, dict[str, str]]:
     """A Python, and the variables with which it imports a llama-cpp-python made for this machine.
 
     `pip install` compiles the same library with the same options, and as much again that is unused.
     """
     programs, source = bindings_source()
-    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
+    # Unless it is made for this machine, ggml takes AVX2, FMA and F16C.
+    native = f"-DGGML_NATIVE={'OFF' if avx2_only else 'ON'}"
+    options = ["-DCMAKE_BUILD_TYPE=Release", native, "-DBUILD_SHARED_LIBS=ON"]
 
     def make(folder: Path) -> None:
         configure = [f"-S{source}/vendor/llama.cpp", f"-B{folder}", "-DLLAMA_BUILD_COMMON=OFF"]
         execute(programs / "cmake", *configure, *options)
-        execute(programs / "cmake", "--build", folder, "--target", "llama", f"-j{jobs}")
+        execute(programs / "cmake", "--build", folder, "--target", "llama", f"-j{os.cpu_count()}")
 
-    built = once("library", f"{source.name} {' '.join(options)}", make)
+    built = once("library" + "-avx2" * avx2_only, f"{source.name} {' '.join(options)}", make)
     variables = {"PYTHONPATH": str(source), "LLAMA_CPP_LIB_PATH": str(built / "bin")}
     return programs / "python", variables
-
-
-def model() -> Path:
-    """The Q8_0 GGUF, from the original weights by llama.cpp's own converter."""
-
-    def make(folder: Path) -> None:
-        python = from_conda_forge("converter", CONVERTER_PACKAGES) / "bin/python"
-        fetch = (
-            "from huggingface_hub import snapshot_download as fetch;"
-            f"print(fetch({MODEL!r}, allow_patterns=['*.safetensors', '*.json', 'merges.txt'],"
-            " ignore_patterns=['*/*']))"
-        )
-        weights = execute(python, "-c", fetch).splitlines()[-1]
-        converter = bindings_source()[1] / "vendor/llama.cpp/convert_hf_to_gguf.py"
-        folder.mkdir()
-        execute(python, converter, weights, "--outtype", "q8_0", "--outfile", folder / name)
-
-    name = "smollm2-135m-instruct-q8_0.gguf"
-    return once("model", f"{MODEL} as Q8_0", make) / name

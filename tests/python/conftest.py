@@ -12,6 +12,8 @@ import openai
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
+BINARY = os.environ.get("LAGUNA_RT", TARGET / "debug" / "laguna-rt")
 REFERENCE = json.loads((ROOT / "tests/data/smollm2-greedy.json").read_text(encoding="utf-8"))
 
 # Enough for a first download and for a software driver to compile every kernel.
@@ -46,10 +48,8 @@ def wait_until_ready(server, log):
 @contextlib.contextmanager
 def serving(tmp_path_factory, *arguments):
     """Run a server, and give its base URL."""
-    target = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
-    binary = os.environ.get("LAGUNA_RT", target / "debug" / "laguna-rt")
     log = tmp_path_factory.mktemp("server") / "log"
-    command = [binary, "serve", *arguments, "--port", "0"]
+    command = [BINARY, "serve", *arguments, "--port", "0"]
     unwanted = {"RUST_LOG", "LAGUNA_API_KEY"}
     environment = {name: value for name, value in os.environ.items() if name not in unwanted}
     with log.open("wb") as out:
@@ -61,10 +61,35 @@ def serving(tmp_path_factory, *arguments):
         server.wait()
 
 
-@pytest.fixture(scope="session")
-def client(tmp_path_factory):
+@contextlib.contextmanager
+def client_of(tmp_path_factory, *arguments):
     with (
-        serving(tmp_path_factory, REFERENCE["model"], "--backend", "wgpu") as url,
+        serving(tmp_path_factory, *arguments) as url,
         openai.OpenAI(base_url=url, api_key="unused", max_retries=0) as client,
     ):
         yield client
+
+
+@pytest.fixture(scope="session")
+def client(tmp_path_factory):
+    with client_of(tmp_path_factory, REFERENCE["model"], "--backend", "wgpu") as client:
+        yield client
+
+
+def check_greedy(client, model, case):
+    options = {
+        "model": model,
+        "temperature": 0,
+        "max_tokens": len(case["greedy_ids"]),
+        "extra_body": {"ignore_eos": True, "return_token_ids": True},
+    }
+    if "messages" in case:
+        reply = client.chat.completions.create(messages=case["messages"], **options)
+        choice = reply.choices[0]
+        prompt_ids, text = reply.prompt_token_ids, choice.message.content
+    else:
+        choice = client.completions.create(prompt=case["prompt"], **options).choices[0]
+        prompt_ids, text = choice.prompt_token_ids, choice.text
+    assert prompt_ids == case["prompt_ids"]
+    assert choice.token_ids == case["greedy_ids"]
+    assert text == case["text"]

@@ -2,7 +2,7 @@
 
 import openai
 import pytest
-from conftest import REFERENCE
+from conftest import REFERENCE, check_greedy
 
 MODEL = REFERENCE["model"]
 
@@ -31,22 +31,7 @@ def test_a_streamed_answer_is_sensible(client):
 
 @pytest.mark.parametrize("case", REFERENCE["cases"])
 def test_greedy_tokens_equal_those_of_transformers(client, case):
-    options = {
-        "model": MODEL,
-        "temperature": 0,
-        "max_tokens": len(case["greedy_ids"]),
-        "extra_body": {"ignore_eos": True, "return_token_ids": True},
-    }
-    if "messages" in case:
-        reply = client.chat.completions.create(messages=case["messages"], **options)
-        choice = reply.choices[0]
-        prompt_ids, text = reply.prompt_token_ids, choice.message.content
-    else:
-        choice = client.completions.create(prompt=case["prompt"], **options).choices[0]
-        prompt_ids, text = choice.prompt_token_ids, choice.text
-    assert prompt_ids == case["prompt_ids"]
-    assert choice.token_ids == case["greedy_ids"]
-    assert text == case["text"]
+    check_greedy(client, MODEL, case)
 
 
 def test_the_client_understands_an_error(client):
