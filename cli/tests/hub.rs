@@ -38,8 +38,8 @@ fn gguf_hub() -> Hub {
         files_in(folder.path()).into_iter().map(|(name, bytes)| (format!("BF16/{name}"), bytes));
     let whole = ("m-Q4_K_M.gguf".into(), gguf.to_bytes());
     let drafter = Gguf::convert(&golden("odd-dflash").unwrap()).to_bytes();
-    gguf.tensors.get_mut("output.weight").unwrap().0 = 19;
-    let others = [("m-IQ1_S.gguf".into(), gguf.to_bytes()), ("m-DFlash-BF16.gguf".into(), drafter)];
+    gguf.tensors.get_mut("output.weight").unwrap().0 = 34;
+    let others = [("m-TQ1_0.gguf".into(), gguf.to_bytes()), ("m-DFlash-BF16.gguf".into(), drafter)];
     Hub::start(parts.chain([whole]).chain(others))
 }
 
@@ -144,8 +144,8 @@ fn a_tag_picks_a_gguf_with_all_its_parts() {
 #[test]
 fn nothing_large_is_fetched_for_a_model_that_cannot_be_used_or_stored() {
     let (hub, user) = (gguf_hub(), User::new());
-    let error = user.run(&format!("{RUN} org/open:IQ1_S"), &hub.url, &[]).unwrap_err();
-    assert!(error.contains("has type IQ1_S"), "{error}");
+    let error = user.run(&format!("{RUN} org/open:TQ1_0"), &hub.url, &[]).unwrap_err();
+    assert!(error.contains("has type TQ1_0"), "{error}");
     assert!(hub.state().sent <= 64 << 10);
 
     hub.state().claimed_size = Some(1 << 55);

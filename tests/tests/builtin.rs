@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use laguna_runtime::{CacheType, Engine, Precision, Request, Settings};
+use laguna_runtime::{CacheType, Engine, Instructions, Precision, Request, Settings};
 use laguna_tests::{Generated, Setup, exhaustive, generate};
 use pollster::block_on;
 use serde_json::Value;
@@ -35,12 +35,18 @@ fn engine(setup: Setup, adjust: impl FnOnce(&mut Settings)) -> Option<Engine> {
     })
 }
 
+fn request(case: &Case) -> Request {
+    let mut request = Request::new(case.prompt.clone(), case.greedy.len());
+    request.stop_tokens = STOP_TOKENS.into();
+    request
+}
+
+fn acceptance_length(replies: Vec<Generated>) -> f64 {
+    let steps: Vec<u32> = replies.into_iter().flat_map(|reply| reply.accepted).collect();
+    1.0 + f64::from(steps.iter().sum::<u32>()) / steps.len() as f64
+}
+
 fn check_greedy(engine: &mut Engine, cases: &[Case]) -> Vec<Generated> {
-    let request = |case: &Case| {
-        let mut request = Request::new(case.prompt.clone(), case.greedy.len());
-        request.stop_tokens = STOP_TOKENS.into();
-        request
-    };
     let replies = generate(engine, cases.iter().map(request));
     for (index, (case, reply)) in cases.iter().zip(&replies).enumerate() {
         assert_eq!(reply.tokens, case.greedy, "case {index}");
@@ -67,16 +73,19 @@ fn greedy_text_is_transformers_and_a_step_of_15_drafts_yields_at_least_3_tokens(
 
 #[test]
 fn the_drafter_is_accepted_as_often_in_8_bits() {
+    // With integer products, the target's own replies would differ at near ties.
+    let setup = Setup::CPU.using(Instructions::Baseline);
     let [stored, rounded] = [Precision::Exact, Precision::Fast].map(|precision| {
         let adjust =
             |s: &mut Settings| (s.precision, s.kv_cache_dtype) = (precision, CacheType::F32);
-        let replies = check_greedy(&mut engine(Setup::CPU, adjust).unwrap(), &cases());
-        let steps: Vec<u32> = replies.into_iter().flat_map(|reply| reply.accepted).collect();
-        let length = 1.0 + f64::from(steps.iter().sum::<u32>()) / steps.len() as f64;
-        println!("{precision:?}: acceptance length {length:.3} over {} steps", steps.len());
-        length
+        acceptance_length(check_greedy(&mut engine(setup, adjust).unwrap(), &cases()))
     });
-    assert!(rounded >= 0.98 * stored);
+    let mut by_default = engine(Setup::CPU, |s| s.precision = Precision::Fast).unwrap();
+    let by_default = acceptance_length(generate(&mut by_default, cases().iter().map(request)));
+    println!(
+        "{stored:.3} as stored, {rounded:.3} in 8 bits, {by_default:.3} with rounded inputs too"
+    );
+    assert!(rounded >= 0.98 * stored && by_default >= 3.0);
 }
 
 #[test]

@@ -15,9 +15,13 @@ use super::integer::{Block, Bundles};
 use super::simd::{LANES, Line};
 use super::{Buffers, Inputs, float, grain, integer, normalise};
 
-/// A task has about so many weights. As f32 they stay in the second-level cache, and with one input
-/// they take a few microseconds, so that the threads end together.
-const TASK_WEIGHTS: usize = 64 << 10;
+/// The most weights in a task that multiplies floats: as f32, they stay in the second-level cache.
+const FLOAT_TASK: usize = 64 << 10;
+/// The most for each input in one that multiplies integers. Longer runs are read faster, but the
+/// threads end further apart.
+const INTEGER_TASK: usize = 256 << 10;
+/// A small launch has smaller tasks, so that each thread gets about so many.
+const TASKS_PER_THREAD: usize = 6;
 
 thread_local! {
     static WORKSPACES: RefCell<(float::Workspace, integer::Workspace)> = RefCell::default();
@@ -128,6 +132,9 @@ fn shares<'a>(
     rows: &[(u32, usize)],
 ) -> (Vec<Share<'a>>, usize) {
     let (mut shares, mut tasks) = (Vec::new(), 0);
+    let experts = rows.chunk_by(|a, b| a.0 == b.0).count();
+    let stacked = matmul.weights.parts.iter().map(|part| part.rows.end).max().unwrap_or(0);
+    let even_share = experts * stacked as usize / (TASKS_PER_THREAD * rayon::current_num_threads());
     for (part, reader) in matmul.weights.parts.iter().zip(readers) {
         let mut start = 0;
         for own in rows.chunk_by(|a, b| a.0 == b.0) {
@@ -136,11 +143,13 @@ fn shares<'a>(
             if !part.experts.contains(&expert) {
                 continue;
             }
-            // Integers are unpacked a bundle at a time, and more of those make better use of inputs.
-            let factor = if matches!(reader, Reader::Integers(_)) { own.len() } else { 1 };
-            let bundle = part.format.order().bundle_rows() as usize;
-            let most = TASK_WEIGHTS.saturating_mul(factor) / matmul.weights.columns as usize;
-            let task_rows = most.next_multiple_of(bundle).clamp(bundle, RUN);
+            // Integers go in pairs of bundles.
+            let (most, fewest) = match reader {
+                Reader::Floats(_) => (FLOAT_TASK, Order::Bundled.bundle_rows() as usize),
+                Reader::Integers(_) => (INTEGER_TASK.saturating_mul(own.len()), 2 * LANES),
+            };
+            let task_rows = even_share.min(most / matmul.weights.columns as usize);
+            let task_rows = task_rows.next_multiple_of(fewest).clamp(fewest, RUN);
             let matrix = matrix(inputs, part, expert);
             shares.push(Share { part, reader, matrix, listed, first_task: tasks, task_rows });
             tasks += part.rows.len().div_ceil(task_rows);

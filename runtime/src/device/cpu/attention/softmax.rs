@@ -61,7 +61,8 @@ impl Softmax {
     #[inline(always)]
     pub(super) fn store(&self, records: &mut [&mut [f32]], channels: usize) {
         let count = records.len();
-        for (query, record) in records.iter_mut().enumerate() {
+        let has_seen = |&(query, _): &(usize, _)| self.states[query][1] != 0.0;
+        for (query, record) in records.iter_mut().enumerate().filter(has_seen) {
             let (lines, rest) = record[..channels].as_chunks_mut();
             for (line, values) in lines.iter_mut().enumerate() {
                 *values = self.sums[line * count + query].0;

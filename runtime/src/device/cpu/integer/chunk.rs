@@ -85,9 +85,9 @@ impl<D: Dots> Chunk<'_, D> {
             self.ahead.stride /= self.inputs.len().div_ceil(D::TALLEST);
             return self.tiles::<C, GROUPS>(codes, affines);
         }
-        // The tiles ask for as much of the next bundle as they can, and unpacking for the rest.
+        // The tiles ask for as much of what comes next as they can, and unpacking for the rest.
         let (dots, tiles) = (self.dots, self.inputs.len().div_ceil(D::TALLEST));
-        let stride = (self.ahead.stride / tiles).min(64 * Panel::<4, 1>::LINES);
+        let stride = (self.ahead.stride / tiles).min(64 * Panel::<4, 1>::LINES / 2);
         let ahead = Ahead { stride: self.ahead.stride - tiles * stride, ..self.ahead };
         let panel = first(panel, self.units * passes::<D>(C::BITS), [Words::ZERO; STEPS]);
         let ahead = dots.simd().vectorize(

@@ -22,10 +22,18 @@ pub(super) trait Dots: Copy {
     fn widen(self, sums: i32x16<Self::S>, _factor: i16) -> i32x16<Self::S> {
         sums
     }
+
+    /// Keeps the additions that made these sums in the order written, as `add` does its own. With
+    /// few registers, the compiler would take one input after another and spill what they share.
+    #[inline(always)]
+    fn in_order(self, sums: i32x16<Self::S>) -> i32x16<Self::S> {
+        sums
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
+    use std::arch::asm;
     use std::arch::x86_64::*;
 
     use fearless_simd::{Avx2, Avx512, i32x8, u32x8};
@@ -35,22 +43,27 @@ mod x86 {
     fearless_simd::kernel!(
         #[inline(always)]
         #[expect(unsafe_code)]
+        fn opaque(token: Avx2, sums: i32x8<Avx2>) -> i32x8<Avx2> {
+            let mut sums: __m256i = sums.into();
+            // SAFETY: it is only a comment.
+            unsafe {
+                asm!("/* {0} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags))
+            };
+            i32x8::simd_from(token, sums)
+        }
+    );
+
+    fearless_simd::kernel!(
+        #[inline(always)]
         fn add_pairs(
             token: Avx2,
             sums: i32x8<Avx2>,
             weights: u32x8<Avx2>,
             input: u32,
         ) -> i32x8<Avx2> {
-            let products =
-                _mm256_maddubs_epi16(weights.into(), _mm256_set1_epi32(input.cast_signed()));
-            let mut sums = _mm256_add_epi16(sums.into(), products);
-            // This keeps the additions in the order written. Left to itself, the compiler takes one
-            // input after another, and spills the weights that they share.
-            // SAFETY: it is only a comment.
-            unsafe {
-                std::arch::asm!("/* {0} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags))
-            };
-            i32x8::simd_from(token, sums)
+            let input = _mm256_set1_epi32(input.cast_signed());
+            let products = _mm256_maddubs_epi16(weights.into(), input);
+            opaque(token, i32x8::simd_from(token, _mm256_add_epi16(sums.into(), products)))
         }
     );
 
@@ -82,6 +95,12 @@ mod x86 {
         fn widen(self, sums: i32x16<Self>, factor: i16) -> i32x16<Self> {
             let (low, high) = sums.split();
             widen_pairs(self, low, factor).combine(widen_pairs(self, high, factor))
+        }
+
+        #[inline(always)]
+        fn in_order(self, sums: i32x16<Self>) -> i32x16<Self> {
+            let (low, high) = sums.split();
+            opaque(self, low).combine(opaque(self, high))
         }
     }
 

@@ -96,7 +96,7 @@ pub(super) struct Workspace {
 pub(super) struct Bundles<'a> {
     pub matrix: &'a Matrix,
     pub words: &'a [Words],
-    /// The weights that this thread will most likely read after these.
+    /// The weights that this thread will most likely read after these, and as many of them.
     pub next: *const u8,
 }
 
@@ -129,22 +129,33 @@ fn multiply_with<'a, D: Dots>(
     inputs: &[&[Block]],
     Workspace { scratch, results }: &'a mut Workspace,
 ) -> &'a [f32] {
-    let bundles = words.chunks(matrix.layout.bytes as usize / 4);
-    let count = bundles.len();
+    let (length, bytes) = (matrix.layout.bytes as usize / 4, matrix.bytes(LANES));
+    let count = words.len() / length;
     results.clear();
     results.resize(inputs.len() * count, Line::ZERO);
     let blocks = (inputs.len() * size_of_val(inputs[0])).div_ceil(BLOCK_BYTES);
     let at_once = inputs.len().div_ceil(blocks).next_multiple_of(D::TALLEST);
     let chunk_units = CHUNK_UNITS / passes::<D>(matrix.bits);
     let chunk_units = matrix.units.div_ceil(matrix.units.div_ceil(chunk_units));
-    let stride = matrix.bytes(LANES).div_ceil(matrix.units);
+    // A core reads memory a sixth faster as two streams than as one. So bundles are taken from each
+    // half in turn, and each pair asks for the next.
+    let (half, stride) = (count.div_ceil(2), bytes.div_ceil(2 * matrix.units));
     for (inputs, results) in inputs.chunks(at_once).zip(results.chunks_mut(at_once * count)) {
-        for (index, bundle) in bundles.clone().enumerate() {
-            let next = if index + 1 == count { next } else { bundle.as_ptr_range().end.cast() };
+        for turn in 0..count {
+            let (pair, side) = (turn / 2, turn % 2);
+            let index = side * half + pair;
+            let next =
+                if pair + 1 == half { next } else { words[(pair + 1) * length..].as_ptr().cast() };
+            let (bundle, next) =
+                (&words[index * length..][..length], next.wrapping_add(side * bytes / 2));
             for first_unit in (0..matrix.units).step_by(chunk_units) {
                 let units = chunk_units.min(matrix.units - first_unit);
                 let results = (&mut results[index..], count);
-                let ahead = Ahead { at: next.wrapping_add(first_unit * stride), stride };
+                let ahead = Ahead {
+                    at: next.wrapping_add(first_unit * stride),
+                    apart: half * bytes,
+                    stride,
+                };
                 Chunk { dots, matrix, first_unit, units, inputs, results, ahead }
                     .multiply(bundle, scratch);
             }

@@ -7,7 +7,7 @@ use super::*;
 use crate::device::cpu::Instructions;
 use crate::dummy::random_row;
 
-const ROWS: usize = 2 * LANES;
+const ROWS: usize = 3 * LANES;
 
 fn levels() -> Vec<Level> {
     let with_dots = Instructions::available().filter(|&set| set != Instructions::Baseline);

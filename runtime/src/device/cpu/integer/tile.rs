@@ -14,16 +14,19 @@ use crate::device::cpu::simd::{Line, Words, prefetch};
 /// from memory overlaps with that work.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
+    /// There are two streams, and the second is `apart` bytes on.
     pub at: *const u8,
-    /// Bytes for each unit.
+    pub apart: usize,
+    /// Bytes of each stream for each unit.
     pub stride: usize,
 }
 
 impl Ahead {
     #[inline(always)]
     fn touch<S: Simd>(&mut self, simd: S, lines: usize) {
-        for line in 0..lines {
+        for line in 0..lines.div_ceil(2) {
             prefetch(simd, self.at.wrapping_add(64 * line));
+            prefetch(simd, self.at.wrapping_add(64 * line).wrapping_add(self.apart));
         }
         self.at = self.at.wrapping_add(self.stride);
     }
@@ -95,6 +98,9 @@ pub(super) fn multiply<D: Dots, C: Codes, const GROUPS: usize, const HEIGHT: usi
                     if (step + 1) % fitting.min(group_steps) == 0 {
                         for input in 0..HEIGHT {
                             totals[input] += dots.widen(partial[input], 1 << (4 * $pass));
+                            if fitting == 1 {
+                                totals[input] = dots.in_order(totals[input]);
+                            }
                         }
                         partial.fill(zero);
                     }
