@@ -325,3 +325,22 @@ fn the_published_tensor_lists_are_consumed_whole() {
     let skipped = 3 * 12_032 * 4 + 2 * 48 * 2;
     assert_eq!(summarise("Laguna-S-2.1", target), (117_561_977_600, skipped));
 }
+
+#[test]
+fn granite_loads_under_transformers_own_names_and_misses_a_tensor_by_its_published_one() {
+    const DOWN: &str = "model.layers.1.block_sparse_moe.output_linear.weight";
+    let published = golden("granite").unwrap();
+    let internal = rewrite_tensors(&published, |tensors| {
+        let rename = |(name, tensor): (String, _)| {
+            let name = name.replace("input_linear.weight", "experts.gate_up_proj");
+            let name = name.replace("output_linear.weight", "experts.down_proj");
+            (name.replace("router.layer", "router"), tensor)
+        };
+        tensors.0 = std::mem::take(&mut tensors.0).into_iter().map(rename).collect();
+    });
+    assert_eq!(logits(internal.path()), logits(&published));
+
+    let damaged = rewrite_tensors(&published, |tensors| drop(tensors.0.remove(DOWN)));
+    let error = Checkpoint::open(damaged.path()).err().unwrap().to_string();
+    assert!(error.contains(&format!("{DOWN} is missing")), "{error}");
+}

@@ -133,7 +133,12 @@ impl Checkpoint {
 
     fn matrix(&self, matrix: &Matrix) -> Result<StoredMatrix<'_>, LoadError> {
         match &self.declared {
-            Some(declared) => safetensors::matrix(&self.tensors, declared, matrix),
+            Some(declared) => safetensors::matrix(
+                &self.tensors,
+                declared,
+                self.config.body().architecture,
+                matrix,
+            ),
             None => gguf::matrix(&self.tensors, self.config.body(), matrix),
         }
     }

@@ -1,5 +1,6 @@
 //! Safetensors checkpoints: their shards, and the tensors that make each weight.
 
+use laguna_compiler::config::Architecture;
 use laguna_compiler::config::gguf::HeaderError;
 use laguna_compiler::format::COLUMN_ALIGNMENT;
 use laguna_compiler::tensors::{Matrix, Vector};
@@ -15,6 +16,8 @@ use crate::repack::Encoding;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// What Granite calls a layer's `mlp`.
+const GRANITE_MLP: &str = "block_sparse_moe";
 
 pub(super) fn open(model: &ModelFiles) -> Result<TensorFiles, LoadError> {
     let mut files = TensorFiles::new(model.path());
@@ -70,18 +73,18 @@ pub(super) fn gate_rows(files: &TensorFiles, prefix: &str, layer: usize) -> Opti
 pub(super) fn matrix<'a>(
     files: &'a TensorFiles,
     declared: &Declared,
+    architecture: Architecture,
     matrix: &Matrix,
 ) -> Result<StoredMatrix<'a>, LoadError> {
     let (rows, columns) = (matrix.stored_rows as usize, matrix.columns as usize);
-    // The later spellings are transformers' internal ones, and Granite's.
-    let spellings = [
-        (".shared_expert.", ".shared_experts."),
-        (".mlp.gate", ".block_sparse_moe.router.layer"),
-        (".mlp.gate", ".block_sparse_moe.router"),
-    ];
-    let others = spellings.iter().map(|(ours, theirs)| matrix.module.replace(ours, theirs));
-    for name in std::iter::once(matrix.module.clone()).chain(others) {
-        let name = &name;
+    let granites =
+        |router: &str| matrix.module.replace(".mlp.gate", &format!(".{GRANITE_MLP}.{router}"));
+    // The published name, and then transformers' internal one.
+    let names = match architecture {
+        Architecture::Granite => [granites("router.layer"), granites("router")],
+        _ => [matrix.module.clone(), matrix.module.replace(".shared_expert.", ".shared_experts.")],
+    };
+    for name in &names {
         let module = Module { files, name, matrix, declared, rows, columns };
         match (module.part("weight_packed"), module.part("weight")) {
             (Some(codes), _) if codes.is(Dtype::U8) => return module.nvfp4(codes),
@@ -94,33 +97,41 @@ pub(super) fn matrix<'a>(
             (None, None) => {}
         }
     }
-    if let Some((fused, expert, half, halves)) = fused_experts(files, &matrix.module) {
-        let stored_experts = fused.shape.first().copied().unwrap_or(0);
-        fused.expect_shape(&[stored_experts.max(expert + 1), halves * rows, columns])?;
-        return StoredMatrix::plain(fused, (expert * halves + half) * rows);
+    let mut missing = format!("{}.weight", names[0]);
+    if let Some((names, expert, half, halves)) = fused_experts(architecture, &matrix.module) {
+        if let Some(fused) = names.iter().find_map(|name| files.get(name)) {
+            let stored_experts = fused.shape.first().copied().unwrap_or(0);
+            fused.expect_shape(&[stored_experts.max(expert + 1), halves * rows, columns])?;
+            return StoredMatrix::plain(fused, (expert * halves + half) * rows);
+        }
+        if architecture == Architecture::Granite {
+            missing.clone_from(&names[0]);
+        }
     }
-    Err(files.missing(&format!("{}.weight", matrix.module)))
+    Err(files.missing(&missing))
 }
 
-/// For `….experts.7.up_proj`: the tensor that holds all experts, the expert, and which of how many
-/// matrices of that expert it is.
-fn fused_experts<'a>(
-    files: &'a TensorFiles,
+/// For `….experts.7.up_proj`: the names of a tensor that holds all experts, the expert, and which of
+/// how many matrices of that expert it is. Granite is published so, and transformers holds any so.
+fn fused_experts(
+    architecture: Architecture,
     module: &str,
-) -> Option<(Tensor<'a>, usize, usize, usize)> {
+) -> Option<(Vec<String>, usize, usize, usize)> {
     let (layer, rest) = module.split_once(".mlp.experts.")?;
     let (expert, projection) = rest.split_once('.')?;
-    let (internal, granites, half, halves) = match projection {
+    let (internal, published, half, halves) = match projection {
         "gate_proj" => ("gate_up_proj", "input_linear", 0, 2),
         "up_proj" => ("gate_up_proj", "input_linear", 1, 2),
         other => (other, "output_linear", 0, 1),
     };
-    let names = [
-        format!("{layer}.mlp.experts.{internal}"),
-        format!("{layer}.block_sparse_moe.experts.{internal}"),
-        format!("{layer}.block_sparse_moe.{granites}.weight"),
-    ];
-    Some((names.iter().find_map(|name| files.get(name))?, expert.parse().ok()?, half, halves))
+    let names = match architecture {
+        Architecture::Granite => vec![
+            format!("{layer}.{GRANITE_MLP}.{published}.weight"),
+            format!("{layer}.{GRANITE_MLP}.experts.{internal}"),
+        ],
+        _ => vec![format!("{layer}.mlp.experts.{internal}")],
+    };
+    Some((names, expert.parse().ok()?, half, halves))
 }
 
 /// The tensors of one quantised linear layer.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use laguna_compiler::format::{CacheElement, Float, Format};
+use laguna_compiler::format::{CacheElement, Float, Format, Grid};
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
 use serde_json::{Value, json};
@@ -123,6 +123,7 @@ pub fn real_cases() -> Vec<Case> {
     let largest =
         Case::new("S 2.1 BF16, experts in the largest binding", s(), Family::Decode, Some(0..1));
     let gguf = Case::new("XS 2.1 Q4_K_M, verify", xs(), Family::Decode, Some(0..4));
+    let grids = Case::new("XS 2.1 IQ2_XXS, one row", xs(), Family::Decode, Some(0..1));
     let fp4 = Case::new("XS 2.1 NVFP4, prefill", xs(), Family::Prefill, Some(0..20));
     let fp8 = Case::new("XS 2.1 FP8, one row, int8 cache", xs(), Family::Decode, Some(700..701));
     vec![
@@ -132,6 +133,7 @@ pub fn real_cases() -> Vec<Case> {
         Case::new("XS 2.1 INT4, prefill", xs(), Family::Prefill, Some(500..540))
             .with_experts_in(int(4, 128, false)),
         Case { format: Box::new(q4_k_m), checks: reads_weights, ..gguf },
+        Case { checks: is_expert_matmul, ..grids }.with_experts_in(Format::of_grid(Grid::Iq2Xxs)),
         Case { checks: is_expert_matmul, ..fp4 }.with_experts_in(Format::NVFP4),
         Case {
             cache_element: CacheElement::Int8,

@@ -6,7 +6,7 @@ use fearless_simd::Level;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Instructions {
-    /// What every processor of its kind has: SSE2, or NEON. It multiplies in f32 at any precision.
+    /// SSE, or plain NEON. It multiplies in f32 at any precision.
     Baseline,
     /// With FMA and F16C.
     Avx2,
@@ -37,6 +37,8 @@ impl Instructions {
 
     pub(super) fn level(self) -> Option<Level> {
         match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Baseline if let Some(sse) = Level::new().as_sse4_2() => Some(Level::Sse4_2(sse)),
             Self::Baseline => Some(Level::baseline()),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => Level::new().as_avx2().map(Level::Avx2),

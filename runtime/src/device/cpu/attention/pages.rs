@@ -66,10 +66,12 @@ impl<'a> Page<'a> {
     pub(super) fn widen_values<S: Simd>(self, simd: S, line: usize, out: &mut [Line; LANES]) {
         let channels = self.cache.head_dim as usize;
         let first = LANES * channels + line * LANES;
-        if self.cache.element == CacheElement::F16 {
+        if self.cache.element == CacheElement::F16 && (line + 1) * LANES <= channels {
+            let stored = &self.bytes[2 * first..];
             for (slot, out) in out.iter_mut().enumerate() {
-                out.0 =
-                    from_f16(simd, &bytes_at(self.bytes, 2 * (first + slot * channels))).to_array();
+                let halves =
+                    stored[2 * slot * channels..].first_chunk().expect("the line is whole");
+                out.0 = from_f16(simd, halves).to_array();
             }
             return;
         }
@@ -78,12 +80,13 @@ impl<'a> Page<'a> {
         }
     }
 
-    /// Sixteen elements of f32 or int8, from the `first` on, not yet scaled.
+    /// Sixteen elements, from the `first` on, not yet scaled.
     #[inline(always)]
     fn elements<S: Simd>(self, simd: S, first: usize) -> f32x16<S> {
         match self.cache.element {
             CacheElement::Int8 => from_u8(simd, &bytes_at(self.bytes, first)) - 128.0,
-            _ => from_f32(simd, &bytes_at(self.bytes, 4 * first)),
+            CacheElement::F16 => from_f16(simd, &bytes_at(self.bytes, 2 * first)),
+            CacheElement::F32 => from_f32(simd, &bytes_at(self.bytes, 4 * first)),
         }
     }
 
