@@ -34,7 +34,7 @@ enum QuantizeName {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum PrecisionName {
-    /// Keys and values are cached as f16, and a drafter is held in 8 bits
+    /// Keys and values are cached as f16, a drafter is held in 8 bits, and the CPU multiplies quantised weights in integers
     Fast,
     /// Everything but the stored weights is f32
     Exact,

@@ -33,6 +33,7 @@ impl Field {
 
 impl Quantised {
     /// A group's scale, with its minimum or its runs' spills above it.
+    #[inline]
     pub fn scale_field(self) -> Field {
         let bits = match self.scales {
             Scales::Float(float) => 8 * float.bytes(),
@@ -45,6 +46,7 @@ impl Quantised {
     }
 
     /// A group's zero point, or the second level of the scales with that of the minimums above it.
+    #[inline]
     pub fn extra_field(self) -> Option<Field> {
         const ANY_ROW: u32 = 1 << 30;
         let (bits, columns) = match self.scales {

@@ -14,10 +14,11 @@ use std::ops::Range;
 use fearless_simd::{Simd, dispatch};
 use laguna_compiler::plan::{Attention, BufferId};
 use laguna_compiler::step::{PAGE, Tile};
-use pages::Page;
+use pages::{Page, Pages};
 use rayon::prelude::*;
-use softmax::{Pages, Softmax};
+use softmax::Softmax;
 
+use super::simd::prefetch;
 use super::{Buffers, Inputs, grain};
 
 /// The largest score of a split that has seen no key. The shaders use the same.
@@ -119,6 +120,14 @@ fn attend<S: Simd>(
             })
         })
     };
+    // Each round asks for the next one's pages, so only the first's are left.
+    for page in starts.peek().into_iter().flat_map(|&start| pages_from(start)).flatten() {
+        let (keys, values) = page.halves();
+        for (keys, values) in keys.chunks(64).zip(values.chunks(64)) {
+            prefetch(simd, keys.as_ptr());
+            prefetch(simd, values.as_ptr());
+        }
+    }
     while let Some(start) = starts.next() {
         softmax.runs.clear();
         for (row, position) in (tile.position..tile.position + tile.rows).enumerate() {

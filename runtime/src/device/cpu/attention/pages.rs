@@ -5,6 +5,8 @@ use fearless_simd::{f32x16, u8x16, u16x8};
 use laguna_compiler::format::CacheElement;
 use laguna_compiler::plan::{CacheHalf, CacheView};
 
+use super::MOST_PAGES;
+use super::products::Lines;
 use crate::device::cpu::cache::Entry;
 use crate::device::cpu::simd::{LANES, Line, bytes_at, from_f16, from_f32, from_u8};
 
@@ -16,6 +18,9 @@ pub(super) struct Page<'a> {
     pub cache: &'a CacheView,
     pub bytes: &'a [u8],
 }
+
+/// Those of a round that any query sees.
+pub(super) type Pages<'a> = [Option<Page<'a>>; MOST_PAGES];
 
 impl<'a> Page<'a> {
     /// The bytes of its keys, and the rest.
@@ -99,6 +104,46 @@ impl<'a> Page<'a> {
             }
         }
         scales
+    }
+}
+
+/// A line of channels of a whole round's f16 values, widened as they are used.
+#[derive(Clone, Copy)]
+pub(super) struct StoredValues<'a> {
+    /// Each from that line of its first value.
+    pages: [&'a [u8]; MOST_PAGES],
+    stride: usize,
+}
+
+impl<'a> StoredValues<'a> {
+    #[inline(always)]
+    pub(super) fn new(pages: &Pages<'a>, line: usize) -> Option<Self> {
+        let cache = pages[0]?.cache;
+        let (stride, mut found) = (2 * cache.head_dim as usize, [&[][..]; MOST_PAGES]);
+        if cache.element != CacheElement::F16 || 2 * (line + 1) * LANES > stride {
+            return None;
+        }
+        for (found, &page) in found.iter_mut().zip(pages) {
+            *found = &page?.bytes[LANES * stride + 2 * line * LANES..];
+        }
+        Some(Self { pages: found, stride })
+    }
+}
+
+impl Lines for StoredValues<'_> {
+    #[inline(always)]
+    fn count(self) -> usize {
+        MOST_PAGES * LANES
+    }
+
+    #[inline(always)]
+    fn each<S: Simd>(self, simd: S, mut take: impl FnMut(usize, f32x16<S>)) {
+        for page in 0..MOST_PAGES {
+            for slot in 0..LANES {
+                let halves = self.pages[page][slot * self.stride..].first_chunk();
+                take(page * LANES + slot, from_f16(simd, halves.expect("the line is whole")));
+            }
+        }
     }
 }
 

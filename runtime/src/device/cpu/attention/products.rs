@@ -11,13 +11,34 @@ pub(super) struct Rows<'a> {
     pub stride: usize,
 }
 
+pub(super) trait Lines: Copy {
+    fn count(self) -> usize;
+
+    /// Calls `take` with each in turn, and its index.
+    fn each<S: Simd>(self, simd: S, take: impl FnMut(usize, f32x16<S>));
+}
+
+impl Lines for &[Line] {
+    #[inline(always)]
+    fn count(self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn each<S: Simd>(self, simd: S, mut take: impl FnMut(usize, f32x16<S>)) {
+        for (index, line) in self.iter().enumerate() {
+            take(index, line.load(simd));
+        }
+    }
+}
+
 /// For each of `out`, the sum of `lines`, each times a value of the next row. Meanwhile it asks for
 /// the bytes `ahead`.
 #[inline(always)]
 pub(super) fn multiply<S: Simd>(
     simd: S,
     rows: Rows,
-    lines: &[Line],
+    lines: impl Lines,
     out: &mut [Line],
     ahead: &[u8],
 ) {
@@ -43,28 +64,46 @@ pub(super) fn multiply<S: Simd>(
     }
 }
 
-#[inline(always)]
+/// Were it inlined, each call would first set up the addresses for every height.
+#[inline(never)]
 fn tile<S: Simd, const HEIGHT: usize>(
     simd: S,
     rows: Rows,
-    lines: &[Line],
+    lines: impl Lines,
+    out: &mut [Line],
+    ahead: &[u8],
+) {
+    simd.vectorize(
+        #[inline(always)]
+        || sums::<S, HEIGHT>(simd, rows, lines, out, ahead),
+    );
+}
+
+#[inline(always)]
+fn sums<S: Simd, const HEIGHT: usize>(
+    simd: S,
+    rows: Rows,
+    lines: impl Lines,
     out: &mut [Line],
     ahead: &[u8],
 ) {
     let mut scalars = [rows.values; HEIGHT];
     for (row, scalars) in scalars.iter_mut().enumerate() {
-        *scalars = &rows.values[row * rows.stride..][..lines.len()];
+        *scalars = &rows.values[row * rows.stride..][..lines.count()];
     }
-    let (mut at, stride) = (ahead.as_ptr(), (ahead.len() as u32 / lines.len() as u32) as usize);
+    let (mut at, stride) = (ahead.as_ptr(), (ahead.len() as u32 / lines.count() as u32) as usize);
     let mut sums = [f32x16::splat(simd, 0.0); HEIGHT];
-    for (index, line) in lines.iter().enumerate() {
-        prefetch(simd, at);
-        at = at.wrapping_add(stride);
-        let line = line.load(simd);
-        for (sum, scalars) in sums.iter_mut().zip(scalars) {
-            *sum = line.mul_add(scalars[index], *sum);
-        }
-    }
+    lines.each(
+        simd,
+        #[inline(always)]
+        |index, line| {
+            prefetch(simd, at);
+            at = at.wrapping_add(stride);
+            for (sum, scalars) in sums.iter_mut().zip(scalars) {
+                *sum = line.mul_add(scalars[index], *sum);
+            }
+        },
+    );
     for (out, sum) in out[..HEIGHT].iter_mut().zip(sums) {
         out.0 = sum.to_array();
     }

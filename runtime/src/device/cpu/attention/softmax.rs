@@ -6,15 +6,14 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u32x16};
 
-use super::pages::Page;
+use super::pages::{Pages, StoredValues};
 use super::products::{Rows, multiply};
 use super::{MOST_PAGES, NO_SCORE};
 use crate::device::cpu::simd::{LANES, Line, exp};
 
 const MOST_KEYS: usize = MOST_PAGES * LANES;
-
-/// Those of a round that any query sees.
-pub(super) type Pages<'a> = [Option<Page<'a>>; MOST_PAGES];
+/// Up to so many queries, values are widened again for each tile of them, and not stored.
+const FEW_QUERIES: usize = 16;
 
 /// A thread keeps it from one task to the next, for its memory.
 #[derive(Default)]
@@ -91,7 +90,7 @@ impl Softmax {
             let Some(page) = page else { continue };
             let keys = &mut self.widened[..channels];
             page.widen_keys(simd, keys);
-            multiply(simd, rows, keys, scores, next.unwrap_or(*page).halves().0);
+            multiply(simd, rows, &*keys, scores, next.unwrap_or(*page).halves().0);
         }
     }
 
@@ -130,11 +129,14 @@ impl Softmax {
     #[inline(always)]
     fn add_values<S: Simd>(&mut self, simd: S, pages: &Pages, next: &Pages) {
         let lines = self.sums.len() / self.states.len();
+        let is_few_and_whole = self.states.len() <= FEW_QUERIES
+            && self.runs.iter().all(|(_, keys)| keys.len() == MOST_KEYS);
         let weights: &[f32] = cast_slice(self.weights.as_flattened());
         for (line, sums) in self.sums.chunks_mut(self.states.len()).enumerate() {
             let widened: &mut [[Line; LANES]] = cast_slice_mut(&mut self.widened[..MOST_KEYS]);
+            let stored = StoredValues::new(pages, line).filter(|_| is_few_and_whole);
             for (page, values) in pages.iter().zip(widened) {
-                if let Some(page) = page {
+                if let Some(page) = page.filter(|_| stored.is_none()) {
                     page.widen_values(simd, line, values);
                 }
             }
@@ -146,7 +148,10 @@ impl Softmax {
                 let values = &weights[queries.start * MOST_KEYS + keys.start..];
                 let (rows, more) =
                     (Rows { values, stride: MOST_KEYS }, &mut self.products[queries.clone()]);
-                multiply(simd, rows, &self.widened[keys.clone()], more, ahead);
+                match stored {
+                    Some(values) => multiply(simd, rows, values, more, ahead),
+                    None => multiply(simd, rows, &self.widened[keys.clone()], more, ahead),
+                }
                 let earlier = sums[queries.clone()].iter_mut().zip(&self.rescales[queries.clone()]);
                 for ((sum, &rescale), more) in earlier.zip(more) {
                     sum.0 = sum.load(simd).mul_add(rescale, more.load(simd)).to_array();

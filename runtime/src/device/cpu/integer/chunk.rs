@@ -32,7 +32,7 @@ pub(super) struct Chunk<'a, D> {
 
 impl<D: Dots> Chunk<'_, D> {
     pub(super) fn multiply(
-        self,
+        mut self,
         bundle: &[Words],
         Scratch { affines, expanded, panel }: &mut Scratch,
     ) {
@@ -42,11 +42,18 @@ impl<D: Dots> Chunk<'_, D> {
         let high = &bundle[matrix.layout.high_at as usize / 4 + first_unit * high_bits as usize..];
         let side = &bundle[matrix.layout.code_bytes as usize / 4..];
         let affines = first(affines, units * matrix.groups(), [Line::ZERO; 2]);
-        let zero = matrix.zero as f32 - bias::<D>(matrix.bits) as f32;
-        simd.vectorize(
-            #[inline(always)]
-            || side::read(simd, matrix, (side, zero), first_unit, affines),
-        );
+        if matrix.has_usual_blocks {
+            simd.vectorize(
+                #[inline(always)]
+                || side::read_blocks(simd, matrix, side, first_unit, affines, &mut self.ahead),
+            );
+        } else {
+            let zero = matrix.zero as f32 - bias::<D>(matrix.bits) as f32;
+            simd.vectorize(
+                #[inline(always)]
+                || side::read(simd, matrix, (side, zero), first_unit, affines),
+            );
+        }
         if let Some(grid) = matrix.format.grid() {
             let expanded = first(expanded, 4 * units, Words::ZERO);
             grids::expand(simd, grid, [low, high, side], first_unit, expanded);

@@ -9,6 +9,19 @@
     allow(unused, reason = "no other processor has `Dots`")
 )]
 
+/// Shifts are constants only if loops of eight are unrolled, which the compiler finds too long to do.
+macro_rules! each_of_eight {
+    (|$step:ident| $body:block) => {
+        each_of_eight!($step $body 0 1 2 3 4 5 6 7)
+    };
+    ($step:ident $body:block $($value:literal)*) => {{
+        $({
+            let $step: usize = $value;
+            $body
+        })*
+    }};
+}
+
 mod chunk;
 mod codes;
 mod dots;
@@ -45,6 +58,7 @@ pub(super) struct Matrix {
     format: Quantised,
     layout: RowLayout,
     units: usize,
+    has_usual_blocks: bool,
     /// Of the bytes that its codes become, and the one of those that stands for 0.
     bits: u32,
     zero: u32,
@@ -57,9 +71,19 @@ impl Matrix {
     pub(super) fn new(format: Quantised, columns: u32) -> Self {
         let layout = Format::Quantised(format).row_layout(columns);
         let (units, bits) = ((columns as usize).div_ceil(UNIT), format.bits);
+        let has_usual_blocks = side::has_usual_blocks(format, units);
         let Some(codebook) = format.codebook() else {
             let zero = if Format::Quantised(format).has_zero_points() { 0 } else { format.zero() };
-            return Self { format, layout, units, bits, zero, levels: None, step: 1.0 };
+            return Self {
+                format,
+                layout,
+                units,
+                has_usual_blocks,
+                bits,
+                zero,
+                levels: None,
+                step: 1.0,
+            };
         };
         let (levels, step) = codebook.levels();
         let bits = match levels.iter().map(|level| level.unsigned_abs()).max() {
@@ -69,7 +93,7 @@ impl Matrix {
         };
         let zero = 1 << (bits - 1);
         let levels = Some(levels.map(|level| level.cast_unsigned().wrapping_add(zero as u8)));
-        Self { format, layout, units, bits, zero, levels, step }
+        Self { format, layout, units, has_usual_blocks, bits, zero, levels, step }
     }
 
     /// Of the bundles that so many rows take.
@@ -136,7 +160,10 @@ fn multiply_with<'a, D: Dots>(
     let blocks = (inputs.len() * size_of_val(inputs[0])).div_ceil(BLOCK_BYTES);
     let at_once = inputs.len().div_ceil(blocks).next_multiple_of(D::TALLEST);
     let chunk_units = CHUNK_UNITS / passes::<D>(matrix.bits);
-    let chunk_units = matrix.units.div_ceil(matrix.units.div_ceil(chunk_units));
+    let chunk_units = matrix
+        .units
+        .div_ceil(matrix.units.div_ceil(chunk_units))
+        .next_multiple_of(side::BLOCK_UNITS);
     // A core reads memory a sixth faster as two streams than as one. So bundles are taken from each
     // half in turn, and each pair asks for the next.
     let (half, stride) = (count.div_ceil(2), bytes.div_ceil(2 * matrix.units));

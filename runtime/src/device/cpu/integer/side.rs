@@ -2,12 +2,16 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u32x16};
-use laguna_compiler::format::{Float, Scales};
+use laguna_compiler::format::{Float, Format, Quantised, Scales};
 
+use super::tile::Ahead;
 use super::{Matrix, UNIT};
 use crate::device::cpu::simd::{
     Line, Words, from_e4m3_bits, from_e8m0_bits, from_low_f16, to_float,
 };
+
+/// In a block of a K-quant.
+pub(super) const BLOCK_UNITS: usize = 8;
 
 /// `weight = byte * scale + offset`, as `[scales, offsets]`.
 pub(super) type Affine = [Line; 2];
@@ -26,6 +30,57 @@ fn bits_at<S: Simd>(simd: S, words: &[Words], at: usize, bits: u32) -> u32x16<S>
         found |= words[word + 1].load(simd) << (32 - shift);
     }
     found & u32::MAX >> (32 - bits)
+}
+
+/// Whether a matrix has whole blocks of Q4_K, Q5_K or Q6_K, which are most of most files.
+pub(super) fn has_usual_blocks(format: Quantised, units: usize) -> bool {
+    let usual = [Format::Q4_K, Format::Q5_K, Format::Q6_K].map(Format::interleaved);
+    usual.contains(&Format::Quantised(format)) && units.is_multiple_of(BLOCK_UNITS)
+}
+
+/// As [`read`], for such a matrix, in half the time. It also asks for a line of each stream of
+/// weights for every other unit, so that memory is not idle meanwhile.
+#[inline(always)]
+pub(super) fn read_blocks<S: Simd>(
+    simd: S,
+    matrix: &Matrix,
+    side: &[Words],
+    first_unit: usize,
+    out: &mut [Affine],
+    ahead: &mut Ahead,
+) {
+    let (extras, first) = (&side[matrix.layout.extras_at as usize / 4..], first_unit / BLOCK_UNITS);
+    let mut own = Ahead { stride: 64, ..*ahead };
+    if matrix.groups() == 1 {
+        for (block, out) in (first..).zip(out.as_chunks_mut::<BLOCK_UNITS>().0) {
+            let (words, factors) = (&side[3 * block..][..3], extras[block].load(simd));
+            let (scale, offset) = (from_low_f16(factors), -from_low_f16(factors >> 16));
+            each_of_eight!(|unit| {
+                if unit % 2 == 0 {
+                    own.touch(simd, 2);
+                }
+                out[unit][0].0 = (scale * to_float(field(simd, words, 2 * unit, 6))).to_array();
+                out[unit][1].0 =
+                    (offset * to_float(field(simd, words, 2 * unit + 1, 6))).to_array();
+            });
+        }
+    } else {
+        for (block, out) in (first..).zip(out.as_chunks_mut::<{ 2 * BLOCK_UNITS }>().0) {
+            let (words, factor) =
+                (&side[4 * block..][..4], from_low_f16(field(simd, extras, block, 16)));
+            each_of_eight!(|unit| {
+                if unit % 2 == 0 {
+                    own.touch(simd, 2);
+                }
+                for group in [2 * unit, 2 * unit + 1] {
+                    let scale = factor * to_float(field(simd, words, group, 8) - 128);
+                    (out[group][0].0, out[group][1].0) =
+                        (scale.to_array(), (scale * -32.0).to_array());
+                }
+            });
+        }
+    }
+    (ahead.at, ahead.stride) = (own.at, ahead.stride - 32);
 }
 
 /// Fills `out` for each unit from `first_unit` on, or for each half of one if groups are halves.

@@ -73,8 +73,8 @@ fn assert_right(format: Quantised, rows: &[u8], input: &[f32], found: &[f32]) {
 fn every_format_gives_a_row_the_same_right_bits_among_any_inputs() {
     let mut rng = Rng::with_seed(0);
     for format in formats() {
-        // The last is several chunks wide, and its inputs are more than one block.
-        for (columns, count) in [(32, 3), (200, 16), (4400, 43)] {
+        // The last two are several chunks wide, and one's inputs do not all fit the cache at once.
+        for (columns, count) in [(32, 3), (200, 16), (2304, 19), (4400, 43)] {
             let row = |_| random_row(Format::Quantised(format), columns, 1.0, &mut rng);
             let rows: Vec<u8> = (0..ROWS).flat_map(row).collect();
             let mut inputs = vec![vec![0.0; columns as usize]; count];

@@ -23,26 +23,13 @@ pub(super) struct Ahead {
 
 impl Ahead {
     #[inline(always)]
-    fn touch<S: Simd>(&mut self, simd: S, lines: usize) {
+    pub(super) fn touch<S: Simd>(&mut self, simd: S, lines: usize) {
         for line in 0..lines.div_ceil(2) {
             prefetch(simd, self.at.wrapping_add(64 * line));
             prefetch(simd, self.at.wrapping_add(64 * line).wrapping_add(self.apart));
         }
         self.at = self.at.wrapping_add(self.stride);
     }
-}
-
-/// Shifts are constants only if the steps are unrolled, which the compiler finds too long to do.
-macro_rules! each_step {
-    (|$step:ident| $body:block) => {
-        each_step!($step $body 0 1 2 3 4 5 6 7)
-    };
-    ($step:ident $body:block $($value:literal)*) => {{
-        $({
-            let $step: usize = $value;
-            $body
-        })*
-    }};
 }
 
 /// Writes the operands of as many units as `panel` has room for.
@@ -58,7 +45,9 @@ pub(super) fn unpack<D: Dots, C: Codes>(
     for (unit, panel) in (0..units).zip(panel.chunks_exact_mut(passes::<D>(C::BITS))) {
         ahead.touch(dots.simd(), C::LINES);
         for (pass, lines) in panel.iter_mut().enumerate() {
-            each_step!(|step| { lines[step].0 = codes.operand(dots, unit, pass, step).to_array() });
+            each_of_eight!(|step| {
+                lines[step].0 = codes.operand(dots, unit, pass, step).to_array()
+            });
         }
     }
     ahead
@@ -89,7 +78,7 @@ pub(super) fn multiply<D: Dots, C: Codes, const GROUPS: usize, const HEIGHT: usi
         let (mut partial, mut totals) = ([zero; HEIGHT], [zero; HEIGHT]);
         macro_rules! pass {
             ($pass:expr) => {
-                each_step!(|step| {
+                each_of_eight!(|step| {
                     let weights = codes.operand(dots, unit, $pass, step);
                     for input in 0..HEIGHT {
                         partial[input] =
