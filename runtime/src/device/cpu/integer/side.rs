@@ -56,7 +56,7 @@ pub(super) fn read_blocks<S: Simd>(
             let (words, factors) = (&side[3 * block..][..3], extras[block].load(simd));
             let (scale, offset) = (from_low_f16(factors), -from_low_f16(factors >> 16));
             each_of_eight!(|unit| {
-                if unit % 2 == 0 {
+                if unit.is_multiple_of(2) {
                     own.touch(simd, 2);
                 }
                 out[unit][0].0 = (scale * to_float(field(simd, words, 2 * unit, 6))).to_array();
@@ -69,7 +69,7 @@ pub(super) fn read_blocks<S: Simd>(
             let (words, factor) =
                 (&side[4 * block..][..4], from_low_f16(field(simd, extras, block, 16)));
             each_of_eight!(|unit| {
-                if unit % 2 == 0 {
+                if unit.is_multiple_of(2) {
                     own.touch(simd, 2);
                 }
                 for group in [2 * unit, 2 * unit + 1] {
