@@ -4,8 +4,8 @@ use anyhow::{Result, bail};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use laguna_cuda::Cuda;
-use laguna_runtime::device::gpu::{self, Kind};
-use laguna_runtime::device::{Description, check};
+use laguna_device::gpu::{self, Kind};
+use laguna_device::{Description, check};
 use laguna_runtime::{Backend, DeviceError, DeviceSettings, Instructions, OpenDevice, Settings};
 use pollster::block_on;
 

@@ -4,11 +4,11 @@ use std::io::{Write, stdout};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use laguna_compiler::human_bytes;
 use laguna_cuda::Cuda;
-use laguna_runtime::device::cpu::Cpu;
-use laguna_runtime::device::gpu::{self, Adapter};
-use laguna_runtime::device::{Description, Device, Memory, check};
-use laguna_runtime::human_bytes;
+use laguna_device::cpu::Cpu;
+use laguna_device::gpu::{self, Adapter};
+use laguna_device::{Description, Device, Memory, check};
 use pollster::block_on;
 
 use crate::device::BackendName;

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use laguna_compiler::config::{Config, Gate, Layer, Mlp};
-use laguna_runtime::{Summary, TensorGroup, human_bytes};
+use laguna_compiler::human_bytes;
+use laguna_runtime::{Summary, TensorGroup};
 use laguna_server::TextSummary;
 use serde_json::{Value, json};
 use tracing::Level;

@@ -24,3 +24,12 @@ pub use layout::Layout;
 pub use models::{Model, Rounded};
 pub use program::{CompileError, Footprint, Options, Program, Upload, compile, compile_shapes};
 pub use target::{Target, Tiling};
+
+/// A byte count for people.
+pub fn human_bytes(bytes: u64) -> String {
+    match bytes {
+        0..0x10_0000 => format!("{:.1} KiB", bytes as f64 / 1024.0),
+        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+        _ => format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30)),
+    }
+}

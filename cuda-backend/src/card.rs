@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use laguna_compiler::plan::BufferId;
-use laguna_runtime::device::DeviceError;
+use laguna_device::DeviceError;
 use rayon::prelude::*;
 
 use crate::Result;

@@ -1,7 +1,7 @@
 //! Machine code for kernel sources: from the cache on disk, or else from NVRTC.
 
-use laguna_runtime::device::DeviceError;
-use laguna_runtime::device::disk_cache::{DiskCache, digest};
+use laguna_device::DeviceError;
+use laguna_device::disk_cache::{DiskCache, digest};
 
 use crate::kernels::Source;
 use crate::{Result, nvrtc};

@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Plan};
-use laguna_runtime::device::{
-    Counters, Description, Device, DeviceError, Job, Memory, Pending, PlanId,
-};
+use laguna_device::{Counters, Description, Device, DeviceError, Job, Memory, Pending, PlanId};
 
 use crate::card::OpenCard;
 use crate::machine::Machine;

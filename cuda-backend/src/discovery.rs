@@ -1,6 +1,6 @@
 //! Finds the cards, and says what is missing to use them.
 
-use laguna_runtime::device::{Description, DeviceError, Memory};
+use laguna_device::{Description, DeviceError, Memory};
 
 use crate::driver::{self, Properties};
 use crate::{Result, kernels, nvrtc};

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use laguna_runtime::device::DeviceError;
+use laguna_device::DeviceError;
 
 use crate::Result;
 use crate::kernels::Card;

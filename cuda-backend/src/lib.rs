@@ -2,7 +2,7 @@
 //!
 //! The driver, NVRTC and NCCL are loaded when first needed, so a program that links this crate also
 //! runs where they are missing. [`cards`] lists what there is, and [`Cuda::open`] gives a
-//! [`Device`](laguna_runtime::device::Device).
+//! [`Device`](laguna_device::Device).
 
 mod card;
 mod cubins;
@@ -25,4 +25,4 @@ mod waiting;
 pub use device::Cuda;
 pub use discovery::cards;
 
-type Result<T> = std::result::Result<T, laguna_runtime::device::DeviceError>;
+type Result<T> = std::result::Result<T, laguna_device::DeviceError>;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Plan};
-use laguna_runtime::device::{DeviceError, Job, PlanId};
+use laguna_device::{DeviceError, Job, PlanId};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::Result;

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::CUstream;
-use laguna_runtime::device::DeviceError;
+use laguna_device::DeviceError;
 use libloading::Library;
 
 use crate::Result;

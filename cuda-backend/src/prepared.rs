@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use laguna_compiler::plan::{Family, Kernel, Plan};
-use laguna_runtime::device::DeviceError;
+use laguna_device::DeviceError;
 use rayon::ThreadPool;
 
 use crate::Result;

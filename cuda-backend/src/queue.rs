@@ -1,7 +1,7 @@
 //! The jobs in flight: their staging memory, and waiting for them.
 
 use laguna_compiler::plan::BufferId;
-use laguna_runtime::device::{Counters, Job};
+use laguna_device::{Counters, Job};
 
 use crate::Result;
 use crate::card::OpenCard;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use laguna_compiler::plan::{BufferId, Exchange, Kernel, Launch, Piece, Plan, Rows};
-use laguna_runtime::device::{DeviceError, Job};
+use laguna_device::{DeviceError, Job};
 
 use crate::Result;
 use crate::machine::Machine;

@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use laguna_runtime::device::DeviceError;
+use laguna_device::DeviceError;
 
 use crate::Result;
 use crate::card::OpenCard;

@@ -22,27 +22,26 @@
 
 pub mod builtin;
 mod checkpoint;
-#[doc(hidden)]
-pub mod device;
-mod dummy;
 mod engine;
 #[cfg(feature = "hub")]
 mod hub;
 mod repack;
+mod select;
 #[doc(hidden)]
 pub mod trace;
 
 #[doc(hidden)]
-pub use checkpoint::{Blueprint, Summary, TensorGroup, drafter_dimensions};
+pub use checkpoint::{Blueprint, Summary, TensorGroup};
 pub use checkpoint::{Checkpoint, ModelFiles};
-pub use device::cpu::Instructions;
-pub use device::{Backend, DeviceError, DeviceSettings, OpenDevice};
 pub use engine::{
     CacheType, Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties,
     Precision, Progress, Quantize, Request, RequestError, RequestId, Sampling, Settings, Update,
 };
 #[doc(hidden)]
 pub use engine::{Candidate, DraftTiming, Fitting, StepTiming};
+pub use laguna_device::DeviceError;
+pub use laguna_device::cpu::Instructions;
+pub use select::{Backend, DeviceSettings, OpenDevice};
 
 /// Why a model could not be loaded. The message names the file, tensor or setting at fault.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,15 +57,5 @@ impl LoadError {
 impl From<DeviceError> for LoadError {
     fn from(error: DeviceError) -> Self {
         Self(error.to_string())
-    }
-}
-
-/// A byte count for people.
-#[doc(hidden)]
-pub fn human_bytes(bytes: u64) -> String {
-    match bytes {
-        0..0x10_0000 => format!("{:.1} KiB", bytes as f64 / 1024.0),
-        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
-        _ => format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30)),
     }
 }

@@ -15,7 +15,7 @@ use laguna_compiler::Target;
 use laguna_compiler::plan::{BufferId, Family, Plan, StepShape};
 use laguna_compiler::step::StepView;
 use laguna_compiler::tensors::Role;
-use laguna_runtime::device::{Counters, Description, Device, Job, Memory, Pending, PlanId};
+use laguna_device::{Counters, Description, Device, Job, Memory, Pending, PlanId};
 use laguna_runtime::{Blueprint, DeviceError, DeviceSettings, Engine, ModelFiles, Settings};
 use laguna_server::{BoxError, ModelSource, Server, ServerOptions};
 use laguna_tests::golden;

@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 
 use laguna_compiler::Tiling;
 use laguna_cuda::Cuda;
-use laguna_runtime::device::cpu::Cpu;
-use laguna_runtime::device::gpu::{self, Adapter};
-use laguna_runtime::device::{Device, Rig};
+use laguna_device::cpu::Cpu;
+use laguna_device::gpu::{self, Adapter};
+use laguna_device::{Device, Rig};
 use laguna_runtime::{
     CacheType, Checkpoint, DeviceSettings, Engine, Instructions, Precision, Settings,
 };

@@ -1,7 +1,7 @@
 //! Kernels and whole models on the CUDA emulator, on one card and across several.
 #![cfg(test)]
 
-use laguna_runtime::device::Counters;
+use laguna_device::Counters;
 use laguna_runtime::{Precision, Request};
 use laguna_tests::checks::golden::{
     CASES, Fusion, check_exact, check_f16_cache, check_int8_cache, check_long_prompts,

@@ -8,7 +8,7 @@ use laguna_compiler::plan::{
 };
 use laguna_compiler::tensors::Role;
 use laguna_cuda::Cuda;
-use laguna_runtime::device::{Device, Job, Memory, PlanId};
+use laguna_device::{Device, Job, Memory, PlanId};
 use laguna_runtime::{DeviceError, Request};
 use laguna_tests::{Setup, emulator_counts, golden, on_emulator};
 use pollster::block_on;

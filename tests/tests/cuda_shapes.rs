@@ -3,7 +3,7 @@
 use laguna_compiler::format::{CacheElement, Float, Format};
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
-use laguna_runtime::device::check::{self, Case};
+use laguna_device::check::{self, Case};
 use laguna_tests::checks::kernels::{assert_agree, check_each_format};
 use laguna_tests::{Setup, exhaustive, on_emulator};
 use serde_json::{Value, json};

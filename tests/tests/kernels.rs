@@ -4,7 +4,7 @@
 use fastrand::Rng;
 use laguna_compiler::Tiling;
 use laguna_compiler::plan::{Family, Kernel};
-use laguna_runtime::device::check::Case;
+use laguna_device::check::Case;
 use laguna_tests::checks::kernels::{
     assert_agree, check_each_format, check_random_shapes, random_case, random_config,
 };

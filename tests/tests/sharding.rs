@@ -1,6 +1,6 @@
 //! Models spread over several cards, on the CPU and on wgpu.
 
-use laguna_runtime::device::Rig;
+use laguna_device::Rig;
 use laguna_runtime::{Checkpoint, DeviceSettings, Engine, Precision, Request, Settings};
 use laguna_tests::checks::golden::{Fusion, check_exact};
 use laguna_tests::checks::speculation::{

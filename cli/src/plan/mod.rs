@@ -6,13 +6,15 @@ use std::io::{Write, stdout};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use laguna_compiler::config::dimensions;
+use laguna_compiler::human_bytes;
 use laguna_compiler::plan::{Cost, Family, Kernel, Plan};
 use laguna_compiler::predict::CardModel;
 use laguna_compiler::step::DECODE_ROWS;
 use laguna_compiler::tensors::Role;
 use laguna_compiler::{Footprint, Program, Target, compile_shapes};
-use laguna_runtime::device::names;
-use laguna_runtime::{Fitting, drafter_dimensions, human_bytes};
+use laguna_device::names;
+use laguna_runtime::Fitting;
 use laguna_shaders::Emitter;
 use serde_json::{Value, json};
 
@@ -57,7 +59,7 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> Result<()> {
     // A rig is sized with the drafter that it will want.
-    let of_rig = drafter_dimensions(args.engine.name()).filter(|_| args.rig.is_some());
+    let of_rig = dimensions::drafter_of(args.engine.name()).filter(|_| args.rig.is_some());
     let drafter = args.engine.drafter().or(of_rig.as_deref());
     let (blueprint, formats) = args.engine.blueprint(drafter)?;
     let mut settings = args.engine.settings();

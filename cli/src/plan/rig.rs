@@ -1,9 +1,10 @@
 //! `plan`'s table of layouts: what fits on some cards, and how fast it is predicted to be.
 
+use laguna_compiler::human_bytes;
 use laguna_compiler::predict::{self, CARDS, CardModel, Prediction};
 use laguna_compiler::{Footprint, Target};
-use laguna_runtime::device::{Description, Memory};
-use laguna_runtime::{Candidate, human_bytes};
+use laguna_device::{Description, Memory};
+use laguna_runtime::Candidate;
 use serde_json::{Value, json};
 
 /// Cards that need not be there.

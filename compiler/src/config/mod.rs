@@ -1,6 +1,7 @@
 //! `config.json` or a GGUF header, read into what the model files need. Options that would change
 //! the mathematics and are not implemented are refused by name.
 
+pub mod dimensions;
 mod drafter;
 pub mod gguf;
 mod keys;

@@ -1,7 +1,6 @@
 //! Checkpoints: safetensors files with a `config.json`, or a GGUF.
 
 mod blueprint;
-pub(crate) mod dimensions;
 mod files;
 mod folder;
 mod gguf;
@@ -15,9 +14,8 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 pub use blueprint::Blueprint;
-pub use dimensions::drafter_dimensions;
 use files::{Tensor, TensorFiles};
-use laguna_compiler::config::{Config, ConfigError, Mlp};
+use laguna_compiler::config::{Config, ConfigError, Mlp, dimensions};
 use laguna_compiler::tensors::{Matrix, Role, Tensors, Vector};
 pub(crate) use matrix::StoredMatrix;
 pub use model_files::ModelFiles;

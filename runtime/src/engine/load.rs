@@ -10,8 +10,8 @@ use laguna_compiler::{Program, Upload};
 use rayon::prelude::*;
 
 use crate::checkpoint::Weights;
-use crate::device::{Device, DeviceError};
-use crate::dummy::random_row;
+use laguna_device::random_row;
+use laguna_device::{Device, DeviceError};
 
 /// The host repacks about this much at a time, and a thread so much of that, within its own cache.
 const BATCH_BYTES: usize = 8 << 20;

@@ -20,6 +20,7 @@ pub use fit::{Candidate, Fitting};
 pub use inspect::Inspection;
 use laguna_compiler::Program;
 use laguna_compiler::format::Format;
+use laguna_compiler::human_bytes;
 use laguna_compiler::plan::{BufferId, Family};
 use laguna_compiler::step::{DECODE_ROWS, Edit, PAGE};
 use laguna_compiler::tensors::Role;
@@ -38,8 +39,8 @@ use tracer::Tracer;
 use width::Policy;
 
 use crate::checkpoint::Weights;
-use crate::device::{Counters, Device, names};
-use crate::{Blueprint, Checkpoint, DeviceError, LoadError, OpenDevice, human_bytes};
+use crate::{Blueprint, Checkpoint, DeviceError, LoadError, OpenDevice};
+use laguna_device::{Counters, Device, names};
 
 /// A model on a device, and the requests that it is working on.
 pub struct Engine {

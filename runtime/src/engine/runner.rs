@@ -9,7 +9,7 @@ use laguna_compiler::tensors::Role;
 use super::cache::{Cache, Pages, TableUpdate};
 use super::shaping::Shaping;
 use super::{Logprobs, PerRow, Sampling};
-use crate::device::{Device, DeviceError, Job, PlanId};
+use laguna_device::{Device, DeviceError, Job, PlanId};
 
 /// Below this a temperature is greedy: dividing by it would overflow.
 const LOWEST_TEMPERATURE: f32 = 1e-5;

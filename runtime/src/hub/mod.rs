@@ -18,7 +18,8 @@ use client::{Client, RemoteFile};
 use indicatif::{ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
 
-use crate::{LoadError, human_bytes};
+use crate::LoadError;
+use laguna_compiler::human_bytes;
 
 /// How long a cached model waits for a hub that does not answer.
 const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(10);

@@ -7,8 +7,8 @@ use fastrand::Rng;
 use laguna_compiler::format::{CacheElement, Float, Format};
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
-use laguna_runtime::device::Device;
-use laguna_runtime::device::check::{self, Case, Finding};
+use laguna_device::Device;
+use laguna_device::check::{self, Case, Finding};
 use serde_json::{Value, json};
 
 use crate::{Setup, exhaustive};

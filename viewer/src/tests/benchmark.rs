@@ -28,7 +28,7 @@ fn laguna_s_over_ten_thousand_steps() {
     while viewer.feed.lock().status == Status::Reading {
         std::thread::sleep(Duration::from_millis(10));
     }
-    let size = laguna_runtime::human_bytes(file.as_file().metadata().unwrap().len());
+    let size = laguna_compiler::human_bytes(file.as_file().metadata().unwrap().len());
     println!("read {size} in {:.1?}; {}", started.elapsed(), peak_memory());
     assert_eq!(viewer.feed.lock().recording.as_ref().unwrap().numbers(), 0..steps);
 

@@ -1,7 +1,7 @@
 //! A compiled plan, launch by launch.
 
 use eframe::egui::{Align2, Color32, ComboBox, Rect, Role, ScrollArea, Sense, TextEdit, Ui, vec2};
-use laguna_runtime::human_bytes;
+use laguna_compiler::human_bytes;
 use laguna_runtime::trace::Launch;
 
 use super::View;

@@ -5,14 +5,15 @@
 mod survey;
 
 use laguna_compiler::format::Format;
+use laguna_compiler::human_bytes;
 use laguna_compiler::step::PAGE;
 use laguna_compiler::{CompileError, Footprint, Layout, Options, Program, Target, compile};
 pub use survey::Candidate;
 
 use super::Settings;
 use super::settings::with_cache;
-use crate::device::{Description, Memory, names};
-use crate::{Blueprint, LoadError, human_bytes};
+use crate::{Blueprint, LoadError};
+use laguna_device::{Description, Memory, names};
 
 /// Where memory is shared with other programs, or unknown, a context is this long unless asked.
 const MODEST_CONTEXT: u32 = 32 << 10;

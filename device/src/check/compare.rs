@@ -1,0 +1,158 @@
+//! Whether two devices wrote the same. Each gives the worst difference as a share of its tolerance.
+
+use bytemuck::cast_slice;
+use half::f16;
+use laguna_compiler::format::CacheElement;
+use laguna_compiler::plan::{CacheHalf, CacheView, Groups};
+use laguna_compiler::step::PAGE;
+
+use crate::cpu::cache::Entry;
+
+/// Sums in another order differ by about 1e-6 of the terms' size, and a GPU's exp and log by 1e-5.
+const F32_TOLERANCE: f32 = 2e-4;
+/// One unit in the last place: WGSL lets a conversion round either way.
+const F16_TOLERANCE: f32 = 1.0 / 1000.0;
+/// An element is measured against so many neighbours, since a sum near 0 has their rounding error.
+const NEIGHBOURS: usize = 32;
+/// The rounding of `a * b` goes with `a` times the usual size of `b`, however small this `b` is.
+/// Such products are mostly near 0 and now and then huge, so it takes more of them to tell that size.
+const NEIGHBOURS_OF_A_PRODUCT: usize = 512;
+
+pub(super) fn integers(expected: &[u32], found: &[u32]) -> Result<f32, String> {
+    match expected.iter().zip(found).position(|(expected, found)| expected != found) {
+        Some(at) => Err(format!("word {at} is {:#x}, not {:#x}", found[at], expected[at])),
+        None => Ok(0.0),
+    }
+}
+
+/// f32 values, among which may be experts' ids.
+pub(super) fn floats(expected: &[u32], found: &[u32]) -> Result<f32, String> {
+    const SMALLEST_FLOAT: u32 = f32::MIN_POSITIVE.to_bits();
+    let is_other_id = |(&a, &b): (&u32, &u32)| {
+        a != b && a < SMALLEST_FLOAT && b < SMALLEST_FLOAT && a.max(b) <= 1 << 16
+    };
+    if let Some(at) = expected.iter().zip(found).position(is_other_id) {
+        return Err(format!("the id at word {at} is {}, not {}", found[at], expected[at]));
+    }
+    within(cast_slice(expected), cast_slice(found), F32_TOLERANCE, NEIGHBOURS)
+}
+
+/// The results of a paired matmul.
+pub(super) fn products(expected: &[u32], found: &[u32]) -> Result<f32, String> {
+    within(cast_slice(expected), cast_slice(found), F32_TOLERANCE, NEIGHBOURS_OF_A_PRODUCT)
+}
+
+pub(super) fn cached(expected: &[u32], found: &[u32], cache: &CacheView) -> Result<f32, String> {
+    let widen = |words| -> Vec<f32> {
+        cast_slice::<u32, u16>(words).iter().map(|&bits| f16::from_bits(bits).to_f32()).collect()
+    };
+    match cache.element {
+        CacheElement::F32 => floats(expected, found),
+        CacheElement::F16 => within(&widen(expected), &widen(found), F16_TOLERANCE, NEIGHBOURS),
+        CacheElement::Int8 => int8_pages(cast_slice(expected), cast_slice(found), cache),
+    }
+}
+
+/// A value near the middle of two codes may get either, and so may a scale; but that is rare.
+fn int8_pages(expected: &[u8], found: &[u8], cache: &CacheView) -> Result<f32, String> {
+    let size = cache.element.head_page_bytes(cache.head_dim) as usize;
+    let (mut written, mut others) = (0, 0);
+    for (index, pages) in expected.chunks(size).zip(found.chunks(size)).enumerate() {
+        let halves = |position| {
+            [CacheHalf::Keys, CacheHalf::Values].map(|half| Entry { cache, half, position })
+        };
+        for entry in (0..PAGE).flat_map(halves) {
+            let [(wanted_step, wanted), (step, got)] = [pages.0, pages.1].map(|page| {
+                let mut channels = vec![0.0; cache.head_dim as usize];
+                entry.load(page, &mut channels);
+                (entry.scale(page), channels)
+            });
+            written += usize::from(!wanted_step.is_nan());
+            if cast_slice::<f32, u32>(&wanted) == cast_slice::<f32, u32>(&got) {
+                continue;
+            }
+            let is_near =
+                |(wanted, got): (&f32, &f32)| (wanted - got).abs() <= (wanted_step + step) / 2.0;
+            if !wanted.iter().zip(&got).all(is_near) || step > 1.125 * wanted_step {
+                let slot = entry.position;
+                return Err(format!("slot {slot} of head page {index} is {got:?}, not {wanted:?}"));
+            }
+            others += 1;
+        }
+    }
+    let share = others as f32 / (2 + written / 8) as f32;
+    if share > 1.0 {
+        return Err(format!("{others} of {written} cached keys and values are rounded otherwise"));
+    }
+    Ok(share)
+}
+
+/// Neither poison nor attention's mark for no score.
+fn is_value(value: &f32) -> bool {
+    value.abs() < 1e29
+}
+
+pub(super) fn peak(words: &[u32]) -> f32 {
+    cast_slice::<u32, f32>(words).iter().copied().filter(is_value).map(f32::abs).fold(0.0, f32::max)
+}
+
+fn within(
+    expected: &[f32],
+    found: &[f32],
+    tolerance: f32,
+    neighbours: usize,
+) -> Result<f32, String> {
+    let mut worst: f32 = 0.0;
+    for (at, (&wanted, &got)) in expected.iter().zip(found).enumerate() {
+        if wanted.to_bits() == got.to_bits() {
+            continue;
+        }
+        let near =
+            &expected[at.saturating_sub(neighbours / 2)..expected.len().min(at + neighbours / 2)];
+        let (count, sum) = near
+            .iter()
+            .copied()
+            .filter(is_value)
+            .fold((0.0, 0.0), |(count, sum), x| (count + 1.0, sum + x.abs()));
+        let share = (wanted - got).abs() / (tolerance * (wanted.abs() + sum / count) + 1e-30);
+        if share.is_nan() || share > 1.0 {
+            return Err(format!("element {at} is {got}, not {wanted}"));
+        }
+        worst = worst.max(share);
+    }
+    Ok(worst)
+}
+
+/// Puts each expert's pairs in the CPU's order, which is ascending.
+pub(super) fn sort_within_experts(words: &mut [u32], groups: Groups) {
+    let tiles = words[..4 * groups.tiles as usize].to_vec();
+    for tiles in tiles.as_chunks::<4>().0.chunk_by(|a, b| a[0] == b[0]) {
+        let count: usize = tiles.iter().map(|tile| tile[2] as usize).sum();
+        if let Some(run) =
+            words.get_mut(tiles[0][1] as usize..).and_then(|rest| rest.get_mut(..count))
+        {
+            run.sort_unstable();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::check::POISON;
+
+    #[test]
+    fn rounding_passes_and_every_kind_of_fault_fails() {
+        let expected = [1.0_f32.to_bits(), 0.5_f32.to_bits(), POISON, 7];
+        let with = |at: usize, word: u32| {
+            let mut found = expected;
+            found[at] = word;
+            floats(&expected, &found)
+        };
+        assert!(with(1, 0.50001_f32.to_bits()).is_ok_and(|share| share > 0.0));
+        assert!(with(1, 0.501_f32.to_bits()).is_err(), "a wrong value");
+        assert!(with(0, POISON).is_err(), "a value not written");
+        assert!(with(2, 0).is_err(), "a write out of place");
+        assert!(with(3, 8).is_err(), "another expert");
+    }
+}

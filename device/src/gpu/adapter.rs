@@ -1,0 +1,201 @@
+//! Finding adapters, and what to ask of one.
+
+use laguna_compiler::{Target, Tiling};
+use wgpu::Features;
+
+use super::Gpu;
+use crate::{Description, DeviceError, Memory};
+
+/// In order of preference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Discrete,
+    Integrated,
+    Other,
+    Software,
+}
+
+pub struct Adapter(wgpu::Adapter);
+
+const MATRIX_FEATURES: Features =
+    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+
+/// The adapters that can run the kernels, best first. wgpu's `WGPU_BACKEND` limits the APIs tried,
+/// and `WGPU_ADAPTER_NAME` keeps the adapters whose name has that text.
+pub async fn adapters() -> Vec<Adapter> {
+    if wgpu::Instance::enabled_backend_features().is_empty() {
+        return Vec::new();
+    }
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    // The same in every build: validation layers and shader debug info only on request.
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    let instance = wgpu::Instance::new(descriptor.with_env());
+    let wanted = std::env::var("WGPU_ADAPTER_NAME").unwrap_or_default().to_lowercase();
+    let usable = |Adapter(adapter): &Adapter| {
+        adapter.get_downlevel_capabilities().flags.contains(wgpu::DownlevelFlags::COMPUTE_SHADERS)
+            && adapter.get_info().name.to_lowercase().contains(&wanted)
+    };
+    let found = instance.enumerate_adapters(wgpu::Backends::all()).await;
+    let mut adapters: Vec<Adapter> = found.into_iter().map(Adapter).filter(usable).collect();
+    adapters.sort_by_key(|adapter| {
+        (adapter.kind(), adapter.0.get_info().backend == wgpu::Backend::Dx12)
+    });
+    adapters
+}
+
+impl Adapter {
+    pub fn kind(&self) -> Kind {
+        match self.0.get_info().device_type {
+            wgpu::DeviceType::DiscreteGpu => Kind::Discrete,
+            wgpu::DeviceType::IntegratedGpu => Kind::Integrated,
+            wgpu::DeviceType::VirtualGpu | wgpu::DeviceType::Other => Kind::Other,
+            wgpu::DeviceType::Cpu => Kind::Software,
+        }
+    }
+
+    pub fn name(&self) -> String {
+        let info = self.0.get_info();
+        let driver = format!("{} {} {}", info.backend, info.driver, info.driver_info);
+        format!("{} [{}]", info.name, driver.trim())
+    }
+
+    /// What stays of its name when the driver is updated.
+    #[cfg(feature = "native")]
+    pub(super) fn model(&self) -> String {
+        let info = self.0.get_info();
+        format!("{} {} {} {}", info.name, info.backend, info.vendor, info.device)
+    }
+
+    /// The size of its largest cooperative matrices that the kernels can use: f16, with f32 sums.
+    pub fn matrix_size(&self) -> Option<u32> {
+        use wgpu::CooperativeScalarType::{F16, F32};
+        let usable = self.0.features().contains(MATRIX_FEATURES)
+            && self.0.limits().max_compute_workgroup_storage_size >= 32 << 10
+            && self.0.get_info().subgroup_max_size <= 128;
+        let shapes = self.0.cooperative_matrix_properties();
+        [16, 8].into_iter().filter(|_| usable).find(|&size| {
+            shapes.iter().any(|shape| {
+                [shape.m_size, shape.n_size, shape.k_size] == [size; 3]
+                    && (shape.ab_type, shape.cr_type) == (F16, F32)
+            })
+        })
+    }
+
+    /// The fewest threads that a subgroup may have, if there are subgroups.
+    pub fn subgroup_size(&self) -> Option<u32> {
+        self.0.features().contains(Features::SUBGROUP).then(|| self.0.get_info().subgroup_min_size)
+    }
+
+    /// The tile sizes that suit the adapter's kind.
+    pub fn tiling(&self, portable: bool) -> Tiling {
+        let gpu = Tiling {
+            largest_subgroup: self.0.get_info().subgroup_max_size.min(128),
+            ..Tiling::GPU
+        };
+        match self.subgroup_size() {
+            _ if self.kind() == Kind::Software => Tiling::SOFTWARE,
+            // Below 16 lanes, too few threads would share a row to fill the card.
+            Some(size) if size >= 16 && !portable => {
+                Tiling { subgroups: true, lanes: size.min(gpu.lanes), ..gpu }
+            }
+            _ => gpu,
+        }
+    }
+
+    /// With no files to keep what it finds, tuning would be repeated at every start.
+    #[cfg(not(feature = "native"))]
+    pub async fn open_tuned(&self, portable: bool) -> Result<Gpu, DeviceError> {
+        self.open(portable, None).await
+    }
+
+    /// `portable` keeps to WebGPU's default limits and features. `tiling` replaces the adapter's.
+    pub async fn open(&self, portable: bool, tiling: Option<Tiling>) -> Result<Gpu, DeviceError> {
+        let name = self.name();
+        let tiling = tiling.unwrap_or_else(|| self.tiling(portable));
+        let limits = if portable { wgpu::Limits::default() } else { self.0.limits() };
+        let max_binding_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+        let max_binding_bytes = max_binding_bytes.min(Target::LARGEST_BINDING) / 16 * 16;
+        let target = Target {
+            max_binding_bytes,
+            split_bytes: max_binding_bytes,
+            max_bindings: limits
+                .max_storage_buffers_per_shader_stage
+                .min(Target::DESKTOP.max_bindings),
+            workgroup_bytes: limits.max_compute_workgroup_storage_size,
+            all_reduce: false,
+            integer_products: false,
+            tiling,
+        };
+        if target.max_bindings < Target::WEBGPU.max_bindings
+            || target.workgroup_bytes < Target::WEBGPU.workgroup_bytes
+            || limits.max_compute_invocations_per_workgroup < 256
+        {
+            return Err(DeviceError::new(format!(
+                "{name} is below WebGPU's default limits for compute"
+            )));
+        }
+        let mut required_features = Features::empty();
+        required_features.set(Features::SUBGROUP, tiling.subgroups);
+        if !portable {
+            required_features |= self.0.features() & Features::PIPELINE_CACHE;
+        }
+        let mut experimental_features = wgpu::ExperimentalFeatures::disabled();
+        #[expect(unsafe_code)]
+        if tiling.matrix_size != 0 {
+            required_features |= MATRIX_FEATURES;
+            // SAFETY: the one kernel that has cooperative matrices loads and stores them within its
+            // workgroup memory, in uniform control flow, in a shape that the adapter lists.
+            experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+        }
+        let descriptor = wgpu::DeviceDescriptor {
+            required_features,
+            experimental_features,
+            required_limits: limits,
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            ..Default::default()
+        };
+        let opened = self.0.request_device(&descriptor).await;
+        let (device, queue) =
+            opened.map_err(|error| DeviceError::new(format!("cannot open {name}: {error}")))?;
+        let memory = match self.kind() {
+            Kind::Integrated | Kind::Software => Memory::of_host(),
+            Kind::Discrete | Kind::Other => self.largest_heap().unwrap_or(Memory::Unknown),
+        };
+        Ok(Gpu::new(device, queue, Description { name, target, memory }))
+    }
+
+    /// wgpu does not report memory, but Vulkan does.
+    #[cfg(all(feature = "native", any(target_os = "linux", target_os = "windows")))]
+    #[expect(unsafe_code)]
+    fn largest_heap(&self) -> Option<Memory> {
+        use ash::{ext, vk};
+        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+        // SAFETY: the handles are only queried, while the guard keeps the adapter alive, and the
+        // extension's structure is asked for only where the device has it and the instance is 1.1.
+        let properties = unsafe {
+            let adapter = self.0.as_hal::<wgpu::hal::api::Vulkan>()?;
+            let (instance, device) = (adapter.shared_instance(), adapter.raw_physical_device());
+            if adapter.physical_device_capabilities().supports_extension(ext::memory_budget::NAME)
+                && instance.instance_api_version() >= vk::API_VERSION_1_1
+            {
+                let mut query =
+                    vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+                instance.raw_instance().get_physical_device_memory_properties2(device, &mut query);
+            }
+            instance.raw_instance().get_physical_device_memory_properties(device)
+        };
+        let heaps = properties.memory_heaps_as_slice().iter().zip(budget.heap_budget);
+        let local =
+            heaps.filter(|(heap, _)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        let (heap, budget) = local.max_by_key(|(heap, _)| heap.size)?;
+        Some(Memory::Dedicated {
+            total: heap.size,
+            free: if budget == 0 { heap.size } else { budget },
+        })
+    }
+
+    #[cfg(not(all(feature = "native", any(target_os = "linux", target_os = "windows"))))]
+    fn largest_heap(&self) -> Option<Memory> {
+        None
+    }
+}

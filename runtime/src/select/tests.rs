@@ -1,0 +1,118 @@
+use std::collections::BTreeMap;
+
+use laguna_compiler::plan::{BufferId, Kernel, Plan};
+
+use super::*;
+use laguna_device::{Counters, Job, Pending, PlanId};
+
+/// The CPU under another name, with a fault if the name is one.
+struct Pretend {
+    cpu: Cpu,
+    description: Description,
+    fault: String,
+}
+
+impl Device for Pretend {
+    fn cards(&self) -> &[Description] {
+        std::slice::from_ref(&self.description)
+    }
+
+    fn allocate<'a>(&'a mut self, buffers: &'a [BTreeMap<BufferId, u64>]) -> Pending<'a, ()> {
+        self.cpu.allocate(buffers)
+    }
+
+    fn write(
+        &mut self,
+        card: usize,
+        buffer: BufferId,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<(), DeviceError> {
+        self.cpu.write(card, buffer, offset, bytes)
+    }
+
+    fn copy(
+        &mut self,
+        card: usize,
+        buffer: BufferId,
+        from: u64,
+        to: u64,
+        bytes: u64,
+    ) -> Result<(), DeviceError> {
+        self.cpu.copy(card, buffer, from, to, bytes)
+    }
+
+    fn time<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<std::time::Duration>> {
+        self.cpu.time(job)
+    }
+
+    fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {
+        let mut plan = plan.clone();
+        for launch in plan.launches.iter_mut().filter(|_| self.fault == "forgets norms") {
+            if let Kernel::Matmul(matmul) = &mut launch.kernel {
+                matmul.norm = None;
+            }
+        }
+        Box::pin(async move { self.cpu.prepare(&plan).await })
+    }
+
+    fn run<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Vec<u32>>> {
+        self.cpu.run(if self.fault == "drops writes" { Job { writes: &[], ..job } } else { job })
+    }
+
+    fn counters(&self) -> Counters {
+        self.cpu.counters()
+    }
+}
+
+fn pretend(name: &str) -> Box<dyn Device> {
+    let description = Description { name: name.into(), ..Cpu::new().cards()[0].clone() };
+    Box::new(Pretend { cpu: Cpu::new(), description, fault: name.into() })
+}
+
+fn choose(names: &[&'static str]) -> (Option<String>, &'static str) {
+    let gpu = |&name: &&'static str| {
+        let lost = DeviceError::new("the device was lost".into());
+        (name.to_owned(), async move || if name == "lost" { Err(lost) } else { Ok(pretend(name)) })
+    };
+    let (device, reason) =
+        pollster::block_on(first_that_passes(names.iter().map(gpu).collect(), true));
+    (device.map(|device| device.cards()[0].name.clone()), reason)
+}
+
+#[test]
+fn auto_passes_over_gpus_that_fail_or_compute_wrongly() {
+    assert_eq!(choose(&["lost", "forgets norms", "sound", "spare"]).0.unwrap(), "sound");
+    assert!(
+        matches!(choose(&["forgets norms"]), (None, reason) if reason.contains("start-up check"))
+    );
+    assert!(choose(&[]).1.contains("software"));
+}
+
+#[test]
+fn the_start_up_check_covers_every_card_and_every_transfer() {
+    let check = |names: [&str; 3]| {
+        let mut rig = Rig::join(names.map(pretend).into());
+        pollster::block_on(check::start_up(rig.as_mut())).map_err(|error| error.to_string())
+    };
+    assert_eq!(check(["sound"; 3]), Ok(()));
+    assert!(check(["sound", "sound", "forgets norms"]).unwrap_err().starts_with("on card 2"));
+    assert!(
+        check(["sound", "drops writes", "sound"])
+            .unwrap_err()
+            .contains("to card 1 arrived damaged")
+    );
+}
+
+#[test]
+fn memory_that_cards_share_counts_once() {
+    let memory = |device: OpenDevice| {
+        device.cards.iter().map(|card| card.memory.usable(1.0).unwrap_or(0)).sum::<u64>()
+    };
+    let of = |count| {
+        memory(
+            DeviceSettings::default().adopt(Rig::join((0..count).map(|_| pretend("")).collect())),
+        )
+    };
+    assert!(of(8) < 2 * of(1));
+}
