@@ -93,22 +93,22 @@ fn prefill_rate(engine: &mut Engine, tokens: usize) -> Result<f64> {
     Ok(tokens as f64 / seconds)
 }
 
-/// For each width, what a step of one sequence takes, and so how many tokens it must give to be as
+/// For each count of drafts, what a step of one sequence takes, and so how many tokens it must give to be as
 /// fast as steps that do not draft. Null without a drafter.
 fn drafting_report(engine: &mut Engine, context: usize) -> Result<Value> {
-    let widest = engine.limits().draft_width;
-    let plain = if widest > 0 { block_on(engine.time_step(1, context))? } else { None };
+    let most = engine.limits().draft_width;
+    let plain = if most > 0 { block_on(engine.time_step(1, context))? } else { None };
     let Some(plain) = plain.map(|timing| timing.time.as_secs_f64()) else { return Ok(Value::Null) };
-    let mut widths = Vec::new();
-    for width in 1..=widest {
-        let Some(timing) = block_on(engine.time_drafting(width, context))? else { break };
+    let mut counts = Vec::new();
+    for drafts in 1..=most {
+        let Some(timing) = block_on(engine.time_drafting(drafts, context))? else { break };
         let [drafter, target] = [timing.drafter, timing.target].map(|time| time.as_secs_f64());
-        widths.push(json!({
-            "width": width, "drafter_milliseconds": 1e3 * drafter, "verify_milliseconds": 1e3 * target,
+        counts.push(json!({
+            "width": drafts, "drafter_milliseconds": 1e3 * drafter, "verify_milliseconds": 1e3 * target,
             "break_even_acceptance_length": (drafter + target) / plain,
         }));
     }
-    Ok(json!({ "context": context, "plain_milliseconds": 1e3 * plain, "widths": widths }))
+    Ok(json!({ "context": context, "plain_milliseconds": 1e3 * plain, "widths": counts }))
 }
 
 fn step_report(rows: usize, context: usize, timing: &StepTiming, bandwidth: f64) -> Value {
@@ -168,22 +168,23 @@ fn as_text(report: &Value) -> String {
     lines.extend(steps.iter().map(|step| {
         format!("{:5} {:8} {}", number(&step["rows"]), number(&step["context"]), rates(step))
     }));
-    if let Some(widths) = report["drafting"]["widths"].as_array() {
+    if let Some(counts) = report["drafting"]["widths"].as_array() {
         lines.push(format!(
             "\nDrafting pays above these acceptance lengths. A step without it takes {:.3} ms.",
             number(&report["drafting"]["plain_milliseconds"])
         ));
-        lines.push("width  drafter ms   verify ms  acceptance length".into());
-        lines.extend(widths.iter().map(|row| {
-            let [width, drafter, verify, length] = [
+        lines.push("drafts  drafter ms   verify ms  acceptance length".into());
+        lines.extend(counts.iter().map(|row| {
+            let [drafts, drafter, verify, length] = [
                 "width",
                 "drafter_milliseconds",
                 "verify_milliseconds",
                 "break_even_acceptance_length",
             ]
             .map(|key| number(&row[key]));
-            let remark = if length > width + 1.0 { ", which this width cannot reach" } else { "" };
-            format!("{width:5} {drafter:11.3} {verify:11.3}  {length:.2}{remark}")
+            let remark =
+                if length > drafts + 1.0 { ", which so few drafts cannot reach" } else { "" };
+            format!("{drafts:6} {drafter:11.3} {verify:11.3}  {length:.2}{remark}")
         }));
     }
     if let Some(step) = steps.first() {

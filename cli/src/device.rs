@@ -1,12 +1,10 @@
-//! The flags that name a device, and the choice of a backend.
+//! The flags that name a device.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use laguna_cuda::Cuda;
-use laguna_device::gpu::{self, Kind};
-use laguna_device::{Description, check};
-use laguna_runtime::{Backend, DeviceError, DeviceSettings, Instructions, OpenDevice, Settings};
+use laguna_device::Description;
+use laguna_runtime::{Backend, DeviceSettings, Instructions, OpenDevice, Settings};
 use pollster::block_on;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -60,7 +58,8 @@ impl DeviceArgs {
         let mut settings = DeviceSettings::new(match self.backend {
             Some(BackendName::Wgpu) => Backend::Wgpu,
             Some(BackendName::Cpu) => Backend::Cpu,
-            None | Some(BackendName::Auto | BackendName::Cuda) => Backend::Auto,
+            Some(BackendName::Cuda) => Backend::Cuda,
+            None | Some(BackendName::Auto) => Backend::Auto,
         });
         (settings.portable, settings.max_binding_size) = (self.portable, self.max_binding_size);
         (settings.memory, settings.device_ids) = (self.device_memory, self.device_ids.clone());
@@ -73,60 +72,11 @@ impl DeviceArgs {
     }
 
     pub(crate) fn open(&self, engine: &Settings) -> Result<OpenDevice> {
-        let settings = self.settings(engine);
-        let adopt = |cuda, reason: &str| {
-            let device = settings.adopt(Box::new(cuda));
-            tracing::info!("running on {}: {reason}", device.name());
-            Ok(device)
-        };
-        match (self.backend.unwrap_or(BackendName::Auto), &settings.device_ids[..]) {
-            (BackendName::Cuda, ids) => {
-                return adopt(open_cuda(ids, laguna_cuda::cards()?.len())?, "CUDA, as asked");
-            }
-            (BackendName::Auto, ids) if !self.portable => match laguna_cuda::cards() {
-                Ok(cards) if ids.iter().any(|&id| id >= cards.len()) => {
-                    bail!(
-                        "this needs the CUDA cards {ids:?}, but there are {}; an id of --device-ids may repeat, as in 0,0",
-                        cards.len()
-                    );
-                }
-                Ok(cards) => match open_checked_cuda(ids, cards.len()) {
-                    Ok(cuda) => return adopt(cuda, "CUDA passed its start-up check"),
-                    Err(error) => tracing::warn!("not using CUDA: {error}"),
-                },
-                Err(error) => tracing::info!("not using CUDA: {error}"),
-            },
-            _ => {}
-        }
-        Ok(block_on(settings.open())?)
+        Ok(block_on(self.settings(engine).open())?)
     }
 
-    /// The cards of the backend that was named; or else those that `open` would most likely take,
-    /// without its check of their kernels.
+    /// The cards that `open` would most likely take.
     pub(crate) fn describe(&self, engine: &Settings) -> Result<Vec<Description>> {
-        let mut settings = self.settings(engine);
-        if self.backend.is_some() {
-            return Ok(self.open(engine)?.cards().to_vec());
-        }
-        if let Ok(cards) = laguna_cuda::cards()
-            && let Ok(cuda) = open_cuda(&settings.device_ids, cards.len())
-        {
-            return Ok(settings.adopt(Box::new(cuda)).cards().to_vec());
-        }
-        let adapters = block_on(gpu::adapters());
-        let has_gpu = adapters.first().is_some_and(|adapter| adapter.kind() != Kind::Software);
-        settings.backend = if has_gpu { Backend::Wgpu } else { Backend::Cpu };
-        Ok(block_on(settings.open())?.cards().to_vec())
+        Ok(block_on(self.settings(engine).describe())?)
     }
-}
-
-/// The cards with these ids, or all `count` of them.
-fn open_cuda(ids: &[usize], count: usize) -> Result<Cuda, DeviceError> {
-    let all: Vec<usize> = (0..count).collect();
-    Cuda::open(if ids.is_empty() { &all } else { ids })
-}
-
-fn open_checked_cuda(ids: &[usize], count: usize) -> Result<Cuda, DeviceError> {
-    let mut cuda = open_cuda(ids, count)?;
-    block_on(check::start_up(&mut cuda)).map(|()| cuda)
 }

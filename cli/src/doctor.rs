@@ -59,7 +59,7 @@ pub(crate) fn main(args: Args) -> Result<()> {
 fn describe(
     out: &mut impl Write,
     label: &str,
-    Description { name, target, memory }: &Description,
+    Description { name, capabilities, memory, .. }: &Description,
 ) -> Result<()> {
     let memory = match *memory {
         Memory::Dedicated { total, free } => {
@@ -71,7 +71,7 @@ fn describe(
     Ok(writeln!(
         out,
         "{label}{name}\n  memory: {memory}; largest binding: {}",
-        human_bytes(target.max_binding_bytes)
+        human_bytes(capabilities.max_binding_bytes)
     )?)
 }
 
@@ -90,22 +90,21 @@ fn examine_cuda(out: &mut impl Write, cards: &[Description], quick: bool) -> Res
 fn examine_adapter(out: &mut impl Write, id: usize, adapter: &Adapter, args: &Args) -> Result<()> {
     let mut device = block_on(adapter.open_tuned(args.portable))?;
     describe(out, &format!("\nwgpu {id}: "), &device.cards()[0])?;
-    let target = device.cards()[0].target;
+    let Description { capabilities, tiling, .. } = device.cards()[0];
+    let tiling = tiling.expect("a wgpu card runs WGSL");
     writeln!(
         out,
         "  kind: {:?}; storage buffers: {}; workgroup memory: {}; subgroups: {}",
         adapter.kind(),
-        target.max_bindings,
-        human_bytes(target.workgroup_bytes.into()),
+        capabilities.max_bindings,
+        human_bytes(capabilities.workgroup_bytes.into()),
         match adapter.subgroup_size() {
-            Some(size) => format!(
-                "{size} or more, {}",
-                if target.tiling.subgroups { "used" } else { "not used" }
-            ),
+            Some(size) =>
+                format!("{size} or more, {}", if tiling.subgroups { "used" } else { "not used" }),
             None => "none".into(),
         },
     )?;
-    writeln!(out, "  {:?}", target.tiling)?;
+    writeln!(out, "  {tiling:?}")?;
 
     // After a failure at start-up, the full check tells which kernels are at fault.
     let start_up = check_start_up(out, &mut device);

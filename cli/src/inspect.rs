@@ -188,7 +188,7 @@ impl Report {
         field("attention", list(kinds(&body.layers, attention)));
         field("MLPs", list(kinds(&body.layers, mlp)));
         if let Config::Drafter(drafter) = config {
-            let (width, captures) = (drafter.max_width(), &drafter.captures);
+            let (width, captures) = (drafter.max_drafts(), &drafter.captures);
             field("drafts", format!("up to {width}, from the target's layers {captures:?}"));
         }
         if let Some(TextSummary { template, stop_tokens, sampling }) = &self.text {

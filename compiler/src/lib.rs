@@ -6,24 +6,32 @@
 //!
 //! This crate is internal to laguna-rt: its items are public for the sibling crates only.
 
+mod balance;
+mod capabilities;
+mod compile;
 pub mod config;
+mod error;
 pub mod format;
 mod ir;
 mod layout;
 mod models;
+mod options;
 mod passes;
 pub mod plan;
 pub mod predict;
 mod program;
 pub mod rope;
 pub mod step;
-mod target;
 pub mod tensors;
 
+pub use balance::deal_layers;
+pub use capabilities::{Blocking, Capabilities};
+pub use compile::{compile, compile_shapes};
+pub use error::CompileError;
 pub use layout::Layout;
 pub use models::{Model, Rounded};
-pub use program::{CompileError, Footprint, Options, Program, Upload, compile, compile_shapes};
-pub use target::{Target, Tiling};
+pub use options::Options;
+pub use program::{Footprint, Program, Upload};
 
 /// A byte count for people.
 pub fn human_bytes(bytes: u64) -> String {

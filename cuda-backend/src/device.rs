@@ -1,10 +1,12 @@
 //! The [`Device`] that the engine sees.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use laguna_compiler::plan::{BufferId, Plan};
-use laguna_device::{Counters, Description, Device, DeviceError, Job, Memory, Pending, PlanId};
+use laguna_device::{
+    Counters, Description, Device, DeviceError, Job, Memory, Pending, PlanId, Reads, Ticket,
+};
 
 use crate::card::OpenCard;
 use crate::machine::Machine;
@@ -41,7 +43,7 @@ impl Cuda {
             if let Memory::Dedicated { free, .. } = &mut description.memory {
                 *free = card.stream.context.free_bytes()?;
             }
-            description.target.all_reduce = machine.nccl.is_some();
+            description.capabilities.all_reduce = machine.nccl.is_some();
         }
         Ok(cuda)
     }
@@ -100,12 +102,20 @@ impl Device for Cuda {
         Box::pin(async move { self.idle_machine()?.prepare(plan) })
     }
 
-    fn run<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Vec<u32>>> {
-        Box::pin(async move { self.attempt(|machine| machine.run(job)) })
+    fn submit(&mut self, job: Job) -> Result<Ticket> {
+        self.attempt(|machine| machine.submit(job))
     }
 
-    fn time<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Duration>> {
-        Box::pin(async move { self.attempt(|machine| machine.time(job)) })
+    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+        Box::pin(async move { self.attempt(|machine| machine.wait(ticket, deadline)) })
+    }
+
+    fn jobs_at_once(&self) -> usize {
+        self.descriptions.len()
+    }
+
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>> {
+        Box::pin(async move { self.attempt(|machine| machine.time(job, deadline)) })
     }
 
     fn counters(&self) -> Counters {

@@ -1,6 +1,6 @@
 //! Finds the cards, and says what is missing to use them.
 
-use laguna_device::{Description, DeviceError, Memory};
+use laguna_device::{Description, DeviceError};
 
 use crate::driver::{self, Properties};
 use crate::{Result, kernels, nvrtc};
@@ -42,12 +42,8 @@ pub(crate) fn find() -> Result<Vec<Found>> {
     let describe = |id| {
         let Properties { name, bytes, card } = Properties::of(id)?;
         let (major, minor) = card.compute_capability;
-        let description = Description {
-            name: format!("{name} (CUDA {driver_major}.{driver_minor}, sm_{major}{minor})"),
-            target: kernels::target(&card),
-            memory: Memory::Dedicated { total: bytes, free: bytes },
-        };
-        Ok(Found { description, card })
+        let name = format!("{name} (CUDA {driver_major}.{driver_minor}, sm_{major}{minor})");
+        Ok(Found { description: card.describe(name, bytes), card })
     };
     (0..count).map(describe).collect()
 }

@@ -13,7 +13,7 @@ use crate::driver::{Call, Event, Graph};
 use crate::nccl::Nccl;
 use crate::relay::Relay;
 use crate::transfer::Transfer;
-use crate::waiting::{Rig, Throttle};
+use crate::waiting::{Cards, Throttle};
 
 /// One of the plan's launches.
 enum Action {
@@ -30,16 +30,12 @@ impl Action {
         }
     }
 
-    /// Tells the throttle that this has been submitted.
-    fn count(&self, rig: Rig, throttle: &mut Throttle) -> Result<()> {
-        match self {
-            Self::Compute { card, .. } => throttle.count(rig, *card, 1),
-            Self::Relay(transfer) | Self::Nccl(transfer) => {
-                let cards = transfer.route.cards();
-                // At most two copies, two records, and a wait for each peer.
-                cards.iter().try_for_each(|&card| throttle.count(rig, card, cards.len() + 3))
-            }
-        }
+    /// The cards that it gives commands, and how many it gives each.
+    fn commands(&self) -> (BTreeSet<usize>, usize) {
+        let cards = self.cards();
+        // An exchange is at most two copies, two records, and a wait for each peer.
+        let each = if matches!(self, Self::Compute { .. }) { 1 } else { cards.len() + 3 };
+        (cards, each)
     }
 }
 
@@ -103,7 +99,7 @@ impl Prepared {
             actions,
         };
         if decode && !prepared.actions.is_empty() {
-            match prepared.capture(Rig { cards, nccl: nccl.as_deref() }) {
+            match prepared.capture(Cards { open: cards, nccl: nccl.as_deref() }) {
                 Ok(replay) => prepared.replay = replay,
                 Err(error) => tracing::warn!("decoding without a CUDA graph, slowly: {error}"),
             }
@@ -112,22 +108,22 @@ impl Prepared {
         Ok(prepared)
     }
 
-    fn capture(&mut self, rig: Rig) -> Result<Replay> {
+    fn capture(&mut self, cards: Cards) -> Result<Replay> {
         if self.actions.iter().any(|action| matches!(action, Action::Nccl(_))) {
-            let mut streams = rig.cards.iter().map(|card| &card.stream);
+            let mut streams = cards.open.iter().map(|card| &card.stream);
             let begun = streams.try_for_each(|stream| stream.begin_capture());
-            let recorded = begun.and_then(|()| self.record(rig));
+            let recorded = begun.and_then(|()| self.record(cards));
             // Whatever has failed, no stream may be left capturing.
-            let ended: Vec<_> = rig.cards.iter().map(|card| card.stream.end_capture()).collect();
+            let ended: Vec<_> = cards.open.iter().map(|card| card.stream.end_capture()).collect();
             recorded?;
             let graphs = ended.into_iter().map(|captured| captured?.instantiate());
             return graphs.collect::<Result<_>>().map(Replay::PerCard);
         }
-        let origin = &rig.cards[self.origin()].stream;
+        let origin = &cards.open[self.origin()].stream;
         origin.begin_capture()?;
-        let recorded = card::fork(rig.cards, &self.used)
-            .and_then(|()| self.record(rig))
-            .and_then(|()| card::join(rig.cards, &self.used));
+        let recorded = card::fork(cards.open, &self.used)
+            .and_then(|()| self.record(cards))
+            .and_then(|()| card::join(cards.open, &self.used));
         let ended = origin.end_capture();
         recorded.and(ended)?.instantiate().map(Replay::Joint)
     }
@@ -136,43 +132,60 @@ impl Prepared {
         self.used.first().copied().unwrap_or(0)
     }
 
-    /// `launchers` has a thread for each card.
+    /// Goes on after the launches that were `sent`, and counts them there. It stops early at a card
+    /// that has no room for more, and gives that card. `launchers` has a thread for each card.
     pub(crate) fn submit(
         &mut self,
-        rig: Rig,
+        sent: &mut usize,
+        cards: Cards,
         context: u32,
         throttle: &mut Throttle,
         launchers: &ThreadPool,
-    ) -> Result<()> {
+    ) -> Result<Option<usize>> {
         match &self.replay {
-            Replay::Direct => self.actions.iter().try_for_each(|action| {
-                submit(action, &mut self.relay, rig, context)?;
-                action.count(rig, throttle)
-            }),
+            Replay::Direct => {
+                for action in &self.actions[*sent..] {
+                    let (among, commands) = action.commands();
+                    for &card in &among {
+                        if !throttle.has_room(card, commands)? {
+                            return Ok(Some(card));
+                        }
+                    }
+                    submit(action, &mut self.relay, cards, context)?;
+                    among
+                        .iter()
+                        .try_for_each(|&card| throttle.count(cards.open, card, commands))?;
+                    *sent += 1;
+                }
+            }
             Replay::Joint(graph) => {
-                card::join(rig.cards, &self.used)?;
-                rig.cards[self.origin()].stream.replay(graph)?;
-                card::fork(rig.cards, &self.used)
+                card::join(cards.open, &self.used)?;
+                cards.open[self.origin()].stream.replay(graph)?;
+                card::fork(cards.open, &self.used)?;
             }
             // NCCL can deadlock when one thread launches several ranks' graphs. The cards also
             // start together this way.
             Replay::PerCard(graphs) => {
-                let streams: Vec<_> = rig.cards.iter().map(|card| &card.stream).collect();
+                let streams: Vec<_> = cards.open.iter().map(|card| &card.stream).collect();
                 let launch = |card: usize| streams[card].replay(&graphs[card]);
-                launchers.broadcast(|thread| launch(thread.index())).into_iter().collect()
+                launchers
+                    .broadcast(|thread| launch(thread.index()))
+                    .into_iter()
+                    .collect::<Result<()>>()?;
             }
         }
+        Ok(None)
     }
 
-    fn record(&mut self, rig: Rig) -> Result<()> {
-        self.actions.iter().try_for_each(|action| submit(action, &mut self.relay, rig, u32::MAX))
+    fn record(&mut self, cards: Cards) -> Result<()> {
+        self.actions.iter().try_for_each(|action| submit(action, &mut self.relay, cards, u32::MAX))
     }
 
     /// Submits the launches one by one, each between events. The cards must be idle.
-    pub(crate) fn submit_timed(&mut self, rig: Rig, context: u32) -> Result<Vec<Stopwatch>> {
+    pub(crate) fn submit_timed(&mut self, cards: Cards, context: u32) -> Result<Vec<Stopwatch>> {
         // Made beforehand, so that the host keeps ahead of the cards.
         let events = |card: usize| {
-            let stream = &rig.cards[card].stream;
+            let stream = &cards.open[card].stream;
             Ok((Event::timed(stream)?, Event::timed(stream)?))
         };
         let stopwatch = |action: &Action| action.cards().into_iter().map(events).collect();
@@ -181,11 +194,11 @@ impl Prepared {
         for (action, stopwatch) in self.actions.iter().zip(&stopwatches) {
             // An exchange is not charged for the wait until its cards are ready.
             let among = action.cards();
-            card::join(rig.cards, &among)?;
-            card::fork(rig.cards, &among)?;
-            let timed = || among.iter().map(|&card| &rig.cards[card].stream).zip(stopwatch);
+            card::join(cards.open, &among)?;
+            card::fork(cards.open, &among)?;
+            let timed = || among.iter().map(|&card| &cards.open[card].stream).zip(stopwatch);
             timed().try_for_each(|(stream, (start, _))| stream.record(start))?;
-            submit(action, &mut self.relay, rig, context)?;
+            submit(action, &mut self.relay, cards, context)?;
             timed().try_for_each(|(stream, (_, end))| stream.record(end))?;
         }
         Ok(stopwatches)
@@ -206,16 +219,16 @@ fn carry(transfer: Transfer, nccl: Option<&mut Nccl>, decode: bool) -> Result<Ac
     }
 }
 
-fn submit(action: &Action, relay: &mut Relay, rig: Rig, context: u32) -> Result<()> {
+fn submit(action: &Action, relay: &mut Relay, cards: Cards, context: u32) -> Result<()> {
     match action {
         Action::Compute { kernel, .. } if !kernel.runs_at(context) => Ok(()),
         Action::Compute { card, function, call, .. } => {
-            let card = &rig.cards[*card];
+            let card = &cards.open[*card];
             card.stream.launch(&card.functions[*function], call)
         }
-        Action::Relay(transfer) => relay.submit(transfer, rig.cards),
+        Action::Relay(transfer) => relay.submit(transfer, cards.open),
         Action::Nccl(transfer) => {
-            rig.nccl.expect("the transport outlives its plans").submit(transfer, rig.cards)
+            cards.nccl.expect("the transport outlives its plans").submit(transfer, cards.open)
         }
     }
 }

@@ -1,119 +1,145 @@
-//! The jobs in flight: their staging memory, and waiting for them.
+//! The jobs in flight, and their staging memory.
+
+use std::collections::BTreeMap;
 
 use laguna_compiler::plan::BufferId;
-use laguna_device::{Counters, Job};
+use laguna_device::{Counters, Job, PlanId, Reads, Ticket};
 
 use crate::Result;
 use crate::card::OpenCard;
-use crate::driver::{Event, Pinned};
-use crate::waiting::{Rig, event_for_each};
+use crate::driver::Pinned;
+use crate::waiting::Milestone;
 
 /// What one job needs while it is in flight.
-struct Slot {
+struct Staging {
     upload: Pinned,
-    /// For each card.
-    done: Vec<Event>,
+    download: Pinned,
+    done: Milestone,
 }
 
+/// How much of a job the cards have been given.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sent {
+    Nothing,
+    /// Its writes, and so many of its plan's launches.
+    Launches(usize),
+    All,
+}
+
+pub(crate) struct Flight {
+    pub plan: PlanId,
+    pub context: u32,
+    pub sent: Sent,
+    /// As the job's, but with the number of words that lie in the staging memory.
+    writes: Vec<(BufferId, usize, usize)>,
+    reads: Vec<(usize, BufferId, usize)>,
+    staging: Staging,
+}
+
+#[derive(Default)]
 pub(crate) struct Queue {
-    /// Jobs take turns at these. The one whose turn is next is always free.
-    slots: Vec<Slot>,
-    turn: usize,
-    in_flight: usize,
-    download: Pinned,
+    /// By ticket, until they are waited for.
+    pub flights: BTreeMap<u64, Flight>,
+    submitted: u64,
+    spare: Vec<Staging>,
+    /// Memory that proved too small. Freeing it would wait for the cards.
+    outgrown: Vec<Pinned>,
     pub counters: Counters,
 }
 
 impl Queue {
-    pub(crate) fn new(cards: &[OpenCard]) -> Result<Self> {
-        let slot = |_| {
-            Ok(Slot { upload: Pinned::new(&cards[0].stream, 0)?, done: event_for_each(cards)? })
-        };
-        Ok(Self {
-            // A job for each stage of the longest pipeline, one that is queued, and the free one.
-            slots: (0..cards.len() + 2).map(slot).collect::<Result<_>>()?,
-            turn: 0,
-            in_flight: 0,
-            download: Pinned::new(&cards[0].stream, 0)?,
-            counters: Counters::default(),
-        })
+    /// Makes staging for so many `jobs` that each write and read these words. The cards must be idle.
+    pub(crate) fn reserve(
+        &mut self,
+        cards: &[OpenCard],
+        jobs: usize,
+        words: [usize; 2],
+    ) -> Result<()> {
+        self.spare = (0..jobs).map(|_| self.take_staging(cards, words)).collect::<Result<_>>()?;
+        self.outgrown.clear();
+        Ok(())
     }
 
-    /// Makes room for jobs that write and read this many words.
-    pub(crate) fn reserve(&mut self, rig: Rig, written: usize, read: usize) -> Result<()> {
-        if self.slots[0].upload.words() >= written && self.download.words() >= read {
-            return Ok(());
-        }
-        self.drain(rig)?;
-        let uploads = self.slots.iter_mut().map(|slot| (&mut slot.upload, written));
-        for (memory, words) in uploads.chain([(&mut self.download, read)]) {
+    fn take_staging(&mut self, cards: &[OpenCard], [written, read]: [usize; 2]) -> Result<Staging> {
+        let pin = |words| Pinned::new(&cards[0].stream, words);
+        let Some(mut staging) = self.spare.pop() else {
+            self.counters.objects += 2;
+            return Ok(Staging {
+                upload: pin(written)?,
+                download: pin(read)?,
+                done: Milestone::new(cards)?,
+            });
+        };
+        for (memory, words) in [(&mut staging.upload, written), (&mut staging.download, read)] {
             if memory.words() < words {
-                *memory = Pinned::new(&rig.cards[0].stream, words)?;
+                // Doubling bounds what is outgrown by what is in use.
+                let larger = pin(words.max(2 * memory.words()))?;
+                self.outgrown.push(std::mem::replace(memory, larger));
                 self.counters.objects += 1;
             }
         }
-        Ok(())
+        Ok(staging)
     }
 
-    /// Submits the job's writes.
-    pub(crate) fn begin(&mut self, rig: Rig, job: Job) -> Result<()> {
+    /// Takes a copy of the job. The cards are given nothing yet.
+    pub(crate) fn add(&mut self, cards: &[OpenCard], job: Job) -> Result<Ticket> {
         let written = job.writes.iter().map(|(_, _, words)| words.len()).sum();
-        self.reserve(rig, written, job.reads.iter().map(|&(_, _, words)| words).sum())?;
-        let (upload, mut at) = (&mut self.slots[self.turn].upload, 0);
+        let read = job.reads.iter().map(|&(.., words)| words).sum();
+        let mut staging = self.take_staging(cards, [written, read])?;
+        let (mut writes, mut at) = (Vec::new(), 0);
         for &(buffer, offset, words) in job.writes {
-            upload.write(at, words);
-            for card in rig.cards.iter().filter(|card| card.has(buffer)) {
-                let to = card.address(buffer, 4 * offset as u64, 4 * words.len());
-                card.stream.upload(to, upload, at, words.len())?;
-            }
+            staging.upload.write(at, words);
+            writes.push((buffer, offset, words.len()));
             at += words.len();
         }
-        Ok(())
+        let Job { plan, context, reads, .. } = job;
+        let flight =
+            Flight { plan, context, sent: Sent::Nothing, writes, reads: reads.to_vec(), staging };
+        self.submitted += 1;
+        self.flights.insert(self.submitted, flight);
+        Ok(Ticket(self.submitted))
     }
 
-    /// Ends the job. Without reads it waits only if too many are in flight.
-    pub(crate) fn end(
-        &mut self,
-        rig: Rig,
-        reads: &[(usize, BufferId, usize)],
-    ) -> Result<Vec<Vec<u32>>> {
-        if reads.is_empty() {
-            self.mark(rig)?;
-            (self.turn, self.in_flight) = ((self.turn + 1) % self.slots.len(), self.in_flight + 1);
-            if self.in_flight == self.slots.len() {
-                self.wait(rig)?;
-                self.in_flight -= 1;
-            }
-            return Ok(Vec::new());
-        }
-        let mut ranges = Vec::new();
-        let mut at = 0;
-        for &(card, buffer, words) in reads {
-            let card = &rig.cards[card];
-            card.stream.download(card.address(buffer, 0, 4 * words), &self.download, at, words)?;
-            ranges.push((at, words));
+    /// The job must have ended.
+    pub(crate) fn claim(&mut self, ticket: Ticket) -> Reads {
+        let flight = self.flights.remove(&ticket.0).expect("the ticket is this device's");
+        let (mut reads, mut at) = (Vec::new(), 0);
+        for (.., words) in flight.reads {
+            reads.push(flight.staging.download.read(at, words));
             at += words;
         }
-        self.drain(rig)?;
-        Ok(ranges.into_iter().map(|(at, words)| self.download.read(at, words)).collect())
+        self.spare.push(flight.staging);
+        reads
     }
+}
 
-    /// Waits until every card is idle.
-    pub(crate) fn drain(&mut self, rig: Rig) -> Result<()> {
-        self.mark(rig)?;
-        self.wait(rig)?;
-        self.in_flight = 0;
+impl Flight {
+    pub(crate) fn send_writes(&mut self, cards: &[OpenCard]) -> Result<()> {
+        let mut at = 0;
+        for &(buffer, offset, words) in &self.writes {
+            for card in cards.iter().filter(|card| card.has(buffer)) {
+                let to = card.address(buffer, 4 * offset as u64, 4 * words);
+                card.stream.upload(to, &self.staging.upload, at, words)?;
+            }
+            at += words;
+        }
+        self.sent = Sent::Launches(0);
         Ok(())
     }
 
-    fn mark(&self, rig: Rig) -> Result<()> {
-        let mut events = rig.cards.iter().zip(&self.slots[self.turn].done);
-        events.try_for_each(|(card, done)| card.stream.record(done))
+    pub(crate) fn send_reads(&mut self, cards: &[OpenCard]) -> Result<()> {
+        let mut at = 0;
+        for &(card, buffer, words) in &self.reads {
+            let (card, download) = (&cards[card], &self.staging.download);
+            card.stream.download(card.address(buffer, 0, 4 * words), download, at, words)?;
+            at += words;
+        }
+        self.sent = Sent::All;
+        self.staging.done.set(cards)
     }
 
-    /// Waits for the slot whose turn it is.
-    fn wait(&mut self, rig: Rig) -> Result<()> {
-        self.counters.waits += 1;
-        rig.wait(&self.slots[self.turn].done, |_| true)
+    /// The first card that has not finished what was sent. Before all is, this only finds failures.
+    pub(crate) fn straggler(&self) -> Result<Option<usize>> {
+        self.staging.done.straggler()
     }
 }

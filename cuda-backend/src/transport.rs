@@ -93,11 +93,12 @@ fn time_all_gather(machine: &mut Machine) -> Result<Option<Duration>> {
         Job { writes: &[], plan: machine.prepare(&all_gathers(cards))?, context: 1, reads: &[] };
 
     let reads: Vec<_> = (0..cards).map(|card| (card, GATHERED, expected.len())).collect();
-    let sound = machine.run(Job { reads: &reads, ..job })?.iter().all(|found| *found == expected);
+    let sound =
+        machine.complete(Job { reads: &reads, ..job })?.iter().all(|found| *found == expected);
     let mut best = Duration::MAX;
     for _ in 0..ROUNDS {
         let started = Instant::now();
-        machine.run(Job { reads: &[(0, GATHERED, 1)], ..job })?;
+        machine.complete(Job { reads: &[(0, GATHERED, 1)], ..job })?;
         best = best.min(started.elapsed() / EXCHANGES);
     }
     machine.allocate(&[])?;

@@ -14,52 +14,70 @@ use crate::nccl::Nccl;
 /// A decode step ends within this, and a sleep would add a noticeable share to it.
 const SPIN: Duration = Duration::from_millis(50);
 const NAP: Duration = Duration::from_micros(200);
-/// No step takes nearly this long. A link that drops NCCL's traffic reports no error.
-const PATIENCE: Duration = Duration::from_secs(300);
 
 /// The cards, and NCCL if it is their transport.
 #[derive(Clone, Copy)]
-pub(crate) struct Rig<'a> {
-    pub cards: &'a [OpenCard],
+pub(crate) struct Cards<'a> {
+    pub open: &'a [OpenCard],
     pub nccl: Option<&'a Nccl>,
 }
 
-impl Rig<'_> {
-    /// `events` has one for each card. All are polled, as that is how a failure shows.
-    pub(crate) fn wait(self, events: &[Event], awaited: impl Fn(usize) -> bool) -> Result<()> {
+impl Cards<'_> {
+    /// Polls until `busy` names no card. A link that drops NCCL's traffic reports no error, so only
+    /// the deadline ends that wait.
+    pub(crate) fn wait(
+        self,
+        deadline: Instant,
+        mut busy: impl FnMut() -> Result<Option<usize>>,
+    ) -> Result<()> {
         let started = Instant::now();
-        loop {
-            let mut unfinished = None;
-            for (card, event) in events.iter().enumerate() {
-                if !event.is_done()? && awaited(card) {
-                    unfinished = unfinished.or(Some(self.cards[card].stream.context.id));
-                }
-            }
-            let Some(id) = unfinished else { return Ok(()) };
-            let waited = started.elapsed();
-            if waited < SPIN {
+        while let Some(card) = busy()? {
+            let now = Instant::now();
+            if now >= deadline {
+                let id = self.open[card].stream.context.id;
+                let overdue = DeviceError::overdue(&format!("CUDA card {id}"));
+                let advice = self.nccl.map_or("", |_| "; LAGUNA_CUDA_TRANSPORT=host avoids NCCL");
+                return Err(DeviceError::new(format!("{overdue}{advice}")));
+            } else if now < started + SPIN {
                 std::thread::yield_now();
-            } else if waited < PATIENCE {
+            } else {
                 self.nccl.map_or(Ok(()), Nccl::healthy)?;
                 std::thread::sleep(NAP);
-            } else {
-                let advice = self.nccl.map_or("", |_| "; LAGUNA_CUDA_TRANSPORT=host avoids NCCL");
-                return Err(DeviceError::new(format!(
-                    "CUDA card {id} has not finished a step in {PATIENCE:?}{advice}"
-                )));
             }
         }
+        Ok(())
     }
 }
 
-pub(crate) fn event_for_each(cards: &[OpenCard]) -> Result<Vec<Event>> {
-    cards.iter().map(|card| Event::new(&card.stream)).collect()
+/// An event on each card.
+pub(crate) struct Milestone(Vec<Event>);
+
+impl Milestone {
+    pub(crate) fn new(cards: &[OpenCard]) -> Result<Self> {
+        cards.iter().map(|card| Event::new(&card.stream)).collect::<Result<_>>().map(Self)
+    }
+
+    /// Puts it after all that the cards have been given so far.
+    pub(crate) fn set(&self, cards: &[OpenCard]) -> Result<()> {
+        cards.iter().zip(&self.0).try_for_each(|(card, event)| card.stream.record(event))
+    }
+
+    /// The first card that has not reached it. All are polled, as that is how a failure shows.
+    pub(crate) fn straggler(&self) -> Result<Option<usize>> {
+        let mut first = None;
+        for (card, event) in self.0.iter().enumerate() {
+            if !event.is_done()? {
+                first = first.or(Some(card));
+            }
+        }
+        Ok(first)
+    }
 }
 
 /// Keeps the host fewer than 1,024 commands ahead of each card, where a launch starts to block.
 pub(crate) struct Throttle {
-    /// For each batch in turn, an event for each card.
-    ends: Vec<Vec<Event>>,
+    /// The ends of the last few batches of commands, in turn.
+    ends: Vec<Milestone>,
     /// For each card.
     commands: Vec<usize>,
 }
@@ -69,19 +87,25 @@ impl Throttle {
     const BATCHES: usize = 5;
 
     pub(crate) fn new(cards: &[OpenCard]) -> Result<Self> {
-        let ends = (0..Self::BATCHES).map(|_| event_for_each(cards)).collect::<Result<_>>()?;
+        let ends = (0..Self::BATCHES).map(|_| Milestone::new(cards)).collect::<Result<_>>()?;
         Ok(Self { ends, commands: vec![0; cards.len()] })
     }
 
-    /// Notes that the card has been given more commands, and waits if it has too many.
-    pub(crate) fn count(&mut self, rig: Rig, card: usize, commands: usize) -> Result<()> {
+    /// The event that is to end the card's batch, if so many more commands complete it.
+    fn end_after(&self, card: usize, commands: usize) -> Option<&Event> {
         let batch = self.commands[card] / Self::BATCH;
+        let completes = (self.commands[card] + commands) / Self::BATCH > batch;
+        completes.then(|| &self.ends[batch % Self::BATCHES].0[card])
+    }
+
+    pub(crate) fn has_room(&self, card: usize, commands: usize) -> Result<bool> {
+        self.end_after(card, commands).map_or(Ok(true), Event::is_done)
+    }
+
+    /// Notes that the card has been given the commands that it had room for.
+    pub(crate) fn count(&mut self, cards: &[OpenCard], card: usize, commands: usize) -> Result<()> {
+        self.end_after(card, commands).map_or(Ok(()), |end| cards[card].stream.record(end))?;
         self.commands[card] += commands;
-        if self.commands[card] / Self::BATCH > batch {
-            let ends = &self.ends[batch % Self::BATCHES];
-            rig.wait(ends, |other| other == card)?;
-            rig.cards[card].stream.record(&ends[card])?;
-        }
         Ok(())
     }
 }

@@ -4,6 +4,7 @@
 
 pub mod check;
 pub mod cpu;
+mod description;
 #[cfg(feature = "native")]
 pub mod disk_cache;
 pub mod gpu;
@@ -12,12 +13,21 @@ mod rig;
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use laguna_compiler::Target;
+pub use description::{Description, Memory, names};
 use laguna_compiler::plan::{BufferId, Plan};
 pub use random::random_row;
 pub use rig::Rig;
+use web_time::Instant;
+
+/// The wait for work that is small or of no known size. A driver may compile kernels in it.
+pub const PATIENCE: Duration = Duration::from_secs(300);
+
+/// [`PATIENCE`] from now.
+pub fn usual_deadline() -> Instant {
+    Instant::now() + PATIENCE
+}
 
 /// A device could not be opened, ran out of memory or was lost. Its engine cannot go on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,85 +39,15 @@ impl DeviceError {
     pub fn new(message: String) -> Self {
         Self(message)
     }
+
+    #[doc(hidden)]
+    pub fn overdue(card: &str) -> Self {
+        Self(format!("{card} has not finished its work by the deadline"))
+    }
 }
 
 /// Work that a browser must wait for. Natively it is done when first polled.
 pub type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T, DeviceError>> + 'a>>;
-
-/// One card of a device.
-#[derive(Clone, Debug)]
-pub struct Description {
-    pub name: String,
-    pub target: Target,
-    pub memory: Memory,
-}
-
-/// The cards' names, with those that repeat counted.
-pub fn names(cards: &[Description]) -> String {
-    let runs = cards.chunk_by(|a, b| a.name == b.name);
-    let name = |run: &[Description]| match run.len() {
-        1 => run[0].name.clone(),
-        count => format!("{count} x {}", run[0].name),
-    };
-    runs.map(name).collect::<Vec<_>>().join(" + ")
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Memory {
-    /// The card's own. Where the driver does not tell what is free, all of it is taken to be.
-    Dedicated {
-        total: u64,
-        free: u64,
-    },
-    /// The host's, as far as it is free.
-    Host(u64),
-    Unknown,
-}
-
-impl Memory {
-    #[cfg(feature = "native")]
-    fn of_host() -> Self {
-        let mut system = sysinfo::System::new();
-        system.refresh_memory();
-        // A container's page cache counts as used, though it can be had; so take its whole limit.
-        let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-        match system.available_memory().min(container) {
-            0 => Self::Unknown,
-            bytes => Self::Host(bytes),
-        }
-    }
-
-    #[cfg(not(feature = "native"))]
-    fn of_host() -> Self {
-        Self::Unknown
-    }
-
-    /// What a model may take of it. `share` leaves the rest to other programs.
-    pub fn usable(self, share: f64) -> Option<u64> {
-        match self {
-            Self::Dedicated { total, free } => {
-                let for_driver = DRIVER_BYTES.min(total / 16);
-                Some(((total as f64 * share) as u64).min(free).saturating_sub(for_driver))
-            }
-            Self::Host(bytes) => Some((bytes as f64 * share) as u64),
-            Self::Unknown => None,
-        }
-    }
-
-    /// The part of one of `sharers` cards that are the same memory.
-    pub fn divided(self, sharers: u64) -> Self {
-        match self {
-            Self::Dedicated { total, free } => {
-                Self::Dedicated { total: total / sharers, free: free / sharers }
-            }
-            Self::Host(bytes) => Self::Host(bytes / sharers),
-            Self::Unknown => Self::Unknown,
-        }
-    }
-}
-
-/// What a driver needs on a card for itself: its context, compiled kernels and graphs.
-const DRIVER_BYTES: u64 = 512 << 20;
 
 /// Names a prepared plan until the device's buffers are next allocated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,11 +59,28 @@ pub struct Job<'a> {
     /// Each is a buffer, an offset in words, and the words. They go to every card.
     pub writes: &'a [(BufferId, usize, &'a [u32])],
     pub plan: PlanId,
-    /// Positions of the step's longest sequence; see [`Plan::submissions`].
+    /// Positions of the step's longest sequence; see [`Plan::launches_at`].
     pub context: u32,
     /// Each is a card, its buffer, and how many of its first words to read.
     pub reads: &'a [(usize, BufferId, usize)],
 }
+
+impl Job<'_> {
+    fn owned_writes(&self) -> Vec<(BufferId, usize, Vec<u32>)> {
+        self.writes
+            .iter()
+            .map(|&(buffer, offset, words)| (buffer, offset, words.to_vec()))
+            .collect()
+    }
+}
+
+/// The words of each of a job's reads.
+pub type Reads = Vec<Vec<u32>>;
+
+/// A job in flight, by its number on the device that took it.
+#[derive(Debug, PartialEq, Eq)]
+#[must_use = "the job keeps its staging memory until it is waited for"]
+pub struct Ticket(pub u64);
 
 /// What a device has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -135,6 +92,10 @@ pub struct Counters {
 }
 
 /// One card, or several that run a plan together.
+///
+/// Jobs take effect in the order in which they were submitted. [`Self::allocate`], [`Self::write`],
+/// [`Self::copy`] and the timing methods are for a device whose tickets have all been waited for.
+/// After an error, a device may refuse all further work.
 pub trait Device {
     fn cards(&self) -> &[Description];
 
@@ -164,12 +125,26 @@ pub trait Device {
     /// Does once all that running `plan` needs.
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId>;
 
-    /// Starts the job, and gives the words of each of its reads. One with no reads may return
-    /// before it is done, which lets prefill chunks overlap across the stages of a pipeline.
-    fn run<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Vec<u32>>>;
+    /// Takes a copy of the job, and returns without waiting for it or for any job before it.
+    fn submit(&mut self, job: Job) -> Result<Ticket, DeviceError>;
+
+    /// Gives the job's reads, or an error if it has not ended by `deadline`. A browser offers no
+    /// wait with a deadline; there, its own watchdog ends a job that hangs.
+    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads>;
+
+    /// Submits a small job and waits for it.
+    fn complete(&mut self, job: Job) -> Pending<'_, Reads> {
+        let ticket = self.submit(job);
+        Box::pin(async move { self.wait(ticket?, usual_deadline()).await })
+    }
+
+    /// How many jobs its cards can work on at the same time, as the stages of a pipeline.
+    fn jobs_at_once(&self) -> usize {
+        1
+    }
 
     /// Runs the job for a benchmark, and gives the time of each launch of its plan.
-    fn time<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Duration>>;
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>>;
 
     /// Copies between two buffers of `bytes` on the first card, `times` times, and waits. It
     /// replaces the device's buffers, and gives the time of the copies alone.
@@ -184,10 +159,10 @@ pub trait Device {
             // Memory that was never written may not be there yet.
             self.copy(0, buffer, bytes, 0, bytes)?;
             self.copy(0, buffer, 0, bytes, bytes)?;
-            self.run(wait).await?;
+            self.complete(wait).await?;
             let started = Instant::now();
             (0..times).try_for_each(|_| self.copy(0, buffer, 0, bytes, bytes))?;
-            self.run(wait).await.map(|_| started.elapsed())
+            self.complete(wait).await.map(|_| started.elapsed())
         })
     }
 

@@ -1,6 +1,5 @@
 //! For each kernel, its template, parameters and grid.
 
-use laguna_compiler::Tiling;
 use laguna_compiler::plan::Access::{Read, Write};
 use laguna_compiler::plan::{
     Access, Attention, BufferId, CacheHalf, Group, Kernel, Map, MapSource, Route, Sample, Score,
@@ -8,6 +7,7 @@ use laguna_compiler::plan::{
 };
 use serde_json::{Value, json};
 
+use crate::Tiling;
 use crate::matmul;
 use crate::parameters::{Binder, F32, F32X4, Specialised, U32, U32X4, float};
 

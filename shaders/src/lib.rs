@@ -9,11 +9,12 @@ mod kernels;
 mod matmul;
 mod parameters;
 pub mod templates;
+mod tiling;
 
-use laguna_compiler::Tiling;
 use laguna_compiler::plan::{Access, BufferId, Kernel};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use templates::Templates;
+pub use tiling::Tiling;
 
 macro_rules! templates {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("wgsl/", $name, ".wgsl")))),*] };

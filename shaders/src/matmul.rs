@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use laguna_compiler::Tiling;
 use laguna_compiler::format::{COLUMN_ALIGNMENT, Format, Quantised};
 use laguna_compiler::plan::Access::{Read, Write};
 use laguna_compiler::plan::{BufferId, Embed, Family, Matmul, TileSource, Weights};
 use serde_json::{Value, json};
 
+use crate::Tiling;
 use crate::kernels::{combine, routing};
 use crate::parameters::{Binder, F32, F32X4, Specialised, U32, U32X4};
 use crate::templates;

@@ -11,16 +11,22 @@ use std::sync::mpsc::{Sender, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use laguna_compiler::Target;
 use laguna_compiler::plan::{BufferId, Family, Plan, StepShape};
 use laguna_compiler::step::StepView;
 use laguna_compiler::tensors::Role;
-use laguna_device::{Counters, Description, Device, Job, Memory, Pending, PlanId};
+use laguna_cuda::kernels::Card;
+use laguna_device::{Counters, Description, Device, Job, Pending, PlanId, Reads, Ticket};
 use laguna_runtime::{Blueprint, DeviceError, DeviceSettings, Engine, ModelFiles, Settings};
 use laguna_server::{BoxError, ModelSource, Server, ServerOptions};
 use laguna_tests::golden;
 use serde_json::json;
 
+const H200: Card = Card {
+    compute_capability: (9, 0),
+    multiprocessors: 132,
+    shared_bytes: 227 << 10,
+    has_watchdog: false,
+};
 const STREAMS: usize = 16;
 const STEPS: usize = 300;
 /// Between the lengths of prompts. Streams at the same positions would share their rotary rows.
@@ -38,6 +44,8 @@ struct Sample {
 struct StandIn {
     card: [Description; 1],
     shapes: Vec<StepShape>,
+    /// Of the one job in flight.
+    reads: Reads,
     idle_since: Instant,
     /// Since the target's last pass.
     waited: Duration,
@@ -47,7 +55,7 @@ struct StandIn {
 
 impl StandIn {
     /// The words of each read: tokens, and then perhaps scores.
-    fn pretend(&mut self, job: Job) -> Result<Vec<Vec<u32>>, DeviceError> {
+    fn pretend(&mut self, job: Job) -> Result<Reads, DeviceError> {
         self.waited += self.idle_since.elapsed();
         let StepShape { role, family, .. } = self.shapes[job.plan.0];
         let step = job.writes.iter().find(|(buffer, ..)| *buffer == BufferId::Step);
@@ -75,7 +83,7 @@ impl StandIn {
                 read[index * stride] = word;
             }
         }
-        // About an H200's times, so that adaptive width has something to choose.
+        // About an H200's times, so that the drafting policy has something to choose.
         let microseconds = match (role, family) {
             (Role::Target, Family::Decode) => 10_000 + 60 * step.rows.len(),
             (Role::Drafter, _) => 1_000 + 5 * step.rows.len(),
@@ -113,11 +121,16 @@ impl Device for StandIn {
         Box::pin(async { Ok(PlanId(self.shapes.len() - 1)) })
     }
 
-    fn run<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Vec<u32>>> {
-        Box::pin(async move { self.pretend(job) })
+    fn submit(&mut self, job: Job) -> Result<Ticket, DeviceError> {
+        self.reads = self.pretend(job)?;
+        Ok(Ticket(0))
     }
 
-    fn time<'a>(&'a mut self, _: Job<'a>) -> Pending<'a, Vec<Duration>> {
+    fn wait(&mut self, _: Ticket, _: Instant) -> Pending<'_, Reads> {
+        Box::pin(async { Ok(std::mem::take(&mut self.reads)) })
+    }
+
+    fn time<'a>(&'a mut self, _: Job<'a>, _: Instant) -> Pending<'a, Vec<Duration>> {
         unreachable!("nobody reads the trace")
     }
 
@@ -128,7 +141,7 @@ impl Device for StandIn {
 
 struct Source {
     drafter: Option<&'static str>,
-    width: Option<usize>,
+    drafts: Option<usize>,
     samples: Sender<Sample>,
 }
 
@@ -143,9 +156,9 @@ impl ModelSource for Source {
 
     fn load(&self) -> Result<Engine, BoxError> {
         let (blueprint, formats) = Blueprint::from_names(self.name(), self.drafter, None, None)?;
-        let memory = Memory::Dedicated { total: 300 << 30, free: 300 << 30 };
         let stand_in = StandIn {
-            card: [Description { name: "a stand-in".into(), target: Target::DESKTOP, memory }],
+            card: [H200.describe("a stand-in".into(), 300 << 30)],
+            reads: Vec::new(),
             shapes: Vec::new(),
             idle_since: Instant::now(),
             waited: Duration::ZERO,
@@ -154,7 +167,7 @@ impl ModelSource for Source {
         };
         let device = DeviceSettings::default().adopt(Box::new(stand_in));
         let mut settings = Settings::default();
-        (settings.max_model_len, settings.num_speculative_tokens) = (Some(64 << 10), self.width);
+        (settings.max_model_len, settings.num_speculative_tokens) = (Some(64 << 10), self.drafts);
         let engine = Engine::with_dummy_weights(device, &blueprint, &formats, &settings, |_| {});
         Ok(pollster::block_on(engine)?)
     }
@@ -179,7 +192,7 @@ fn stream(address: SocketAddr, letters: usize) -> io::Result<()> {
     }
 }
 
-fn measure(drafter: Option<&'static str>, width: Option<usize>, letters: usize) -> Vec<Sample> {
+fn measure(drafter: Option<&'static str>, drafts: Option<usize>, letters: usize) -> Vec<Sample> {
     let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
     let address = free.expect("a port is free");
     let server = Server::bind("127.0.0.1", address.port()).expect("the port is still free");
@@ -187,7 +200,7 @@ fn measure(drafter: Option<&'static str>, width: Option<usize>, letters: usize) 
         thread::spawn(move || stream(address, letters + index * SPACING));
     }
     let (samples, taken) = channel();
-    let ending = server.run(Source { drafter, width, samples }, ServerOptions::default());
+    let ending = server.run(Source { drafter, drafts, samples }, ServerOptions::default());
     let samples: Vec<Sample> = taken.try_iter().collect();
     assert!(samples.len() > STEPS, "the server ended early: {ending:?}");
     samples
@@ -203,8 +216,8 @@ fn main() -> ExitCode {
         ("adaptive", drafter, None, 4 << 10),
     ];
     let mut worst = Duration::ZERO;
-    for (name, drafter, width, letters) in cases {
-        let mut samples = measure(drafter, width, letters);
+    for (name, drafter, drafts, letters) in cases {
+        let mut samples = measure(drafter, drafts, letters);
         samples.sort_by_key(|sample| sample.waited);
         let [tenth, median, ninth] = [1, 5, 9].map(|tenths| samples[STEPS * tenths / 10].waited);
         let rows = samples.iter().map(|sample| sample.rows).sum::<usize>() / samples.len();

@@ -3,7 +3,6 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use laguna_compiler::Tiling;
 use laguna_cuda::Cuda;
 use laguna_device::cpu::Cpu;
 use laguna_device::gpu::{self, Adapter};
@@ -11,6 +10,7 @@ use laguna_device::{Device, Rig};
 use laguna_runtime::{
     CacheType, Checkpoint, DeviceSettings, Engine, Instructions, Precision, Settings,
 };
+use laguna_shaders::Tiling;
 use pollster::block_on;
 
 /// The adapter that `--backend wgpu` would take, or a skip.

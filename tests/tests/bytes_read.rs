@@ -8,13 +8,15 @@ use laguna_compiler::format::{Float, Format};
 use laguna_compiler::plan::{Attention, Family, Kernel, Matmul, Plan};
 use laguna_compiler::step::PAGE;
 use laguna_compiler::tensors::Role;
-use laguna_compiler::{Target, Tiling, compile_shapes};
-use laguna_cuda::kernels::{Card, target};
+use laguna_compiler::{Blocking, Capabilities, compile_shapes};
+use laguna_cuda::kernels::Card;
+use laguna_device::gpu::desktop;
 use laguna_runtime::{Blueprint, Settings};
+use laguna_shaders::Tiling;
 
 /// Sequences of as many rows each, which end at position `context`.
 #[derive(Clone, Copy, Debug)]
-struct Step {
+struct Batch {
     sequences: u32,
     rows_each: u32,
     context: u32,
@@ -22,7 +24,7 @@ struct Step {
     common: f64,
 }
 
-impl Step {
+impl Batch {
     fn rows(self) -> u32 {
         self.sequences * self.rows_each
     }
@@ -35,7 +37,7 @@ impl Step {
 }
 
 /// From the config alone, for W8A16 with an f16 cache: each weight, key and value in use, once.
-fn needed(config: &ModelConfig, step: Step) -> f64 {
+fn needed(config: &ModelConfig, step: Batch) -> f64 {
     let [hidden, head_dim, kv_heads] =
         [config.hidden, config.head_dim, config.kv_heads].map(f64::from);
     let mlp = |width: u32| 3.0 * hidden * f64::from(width);
@@ -57,7 +59,7 @@ fn needed(config: &ModelConfig, step: Step) -> f64 {
     2.0 * bf16 + 34.0 / 32.0 * int8 + 2.0 * cached
 }
 
-fn weights_read(matmul: &Matmul, step: Step) -> f64 {
+fn weights_read(matmul: &Matmul, step: Batch) -> f64 {
     let tiles = |rows: u32| f64::from(rows.div_ceil(matmul.tile_rows));
     let mut bytes = 0.0;
     for part in &matmul.weights.parts {
@@ -76,7 +78,7 @@ fn weights_read(matmul: &Matmul, step: Step) -> f64 {
 }
 
 /// Each part of a tile reads the whole pages that any of its rows sees.
-fn cache_read(attention: &Attention, step: Step) -> f64 {
+fn cache_read(attention: &Attention, step: Batch) -> f64 {
     let Attention { cache, keys, window, workgroup_rows, .. } = attention;
     let pages_of_part = |first: u32| {
         let start = window.map_or(0, |window| (first + 1).saturating_sub(window)).max(keys.start);
@@ -88,7 +90,7 @@ fn cache_read(attention: &Attention, step: Step) -> f64 {
     f64::from(pages) * f64::from(2 * 2 * PAGE * cache.heads.len() as u32 * cache.head_dim)
 }
 
-fn read(plan: &Plan, step: Step) -> f64 {
+fn read(plan: &Plan, step: Batch) -> f64 {
     let kernels = plan.launches.iter().map(|launch| &launch.kernel);
     let bytes = kernels.filter(|kernel| kernel.runs_at(step.context)).map(|kernel| {
         let cost = kernel.cost(step.context);
@@ -106,7 +108,7 @@ fn read(plan: &Plan, step: Step) -> f64 {
 
 /// What is read for each byte needed: by one row, a verify of eight and eight sequences, whose rows
 /// have none, half and all of their experts in common.
-fn ratios(model: &str, target: &Target, context: u32) -> [[f64; 3]; 3] {
+fn ratios(model: &str, card: Capabilities, context: u32) -> [[f64; 3]; 3] {
     let names =
         Blueprint::from_names(model, None, Some(Format::int(8, 32, Float::Bf16, false)), None);
     let (blueprint, formats) = names.expect("a built-in model");
@@ -114,11 +116,11 @@ fn ratios(model: &str, target: &Target, context: u32) -> [[f64; 3]; 3] {
     settings.max_model_len = Some(context as usize);
     let options = settings.options(&blueprint).expect("valid settings");
     let shapes = [1, 8].map(|rows| options.step_shape(Role::Target, Family::Decode, rows));
-    let program = compile_shapes(&blueprint.model, &formats, target, &options, &shapes);
+    let program = compile_shapes(&blueprint.model, &formats, &[card], &options, &shapes);
     let plans = program.expect("it compiles").plans;
     let ratios = [(1, 1), (1, 8), (8, 1)].map(|(sequences, rows_each)| {
         [0.0, 0.5, 1.0].map(|common| {
-            let step = Step { sequences, rows_each, context, common };
+            let step = Batch { sequences, rows_each, context, common };
             let ratio =
                 read(&plans[usize::from(step.rows() > 1)], step) / needed(&blueprint.config, step);
             assert!(ratio >= 1.0, "{model}, {step:?}: the count has missed something");
@@ -131,8 +133,8 @@ fn ratios(model: &str, target: &Target, context: u32) -> [[f64; 3]; 3] {
 
 /// Eight consecutive rows of XS 2.1 are reported to touch 39 experts a layer, and with half in
 /// common they touch 36. With all in common, XS misses the goal at 4K.
-fn check(target: &Target) {
-    let of_model = |model| [4 << 10, 128 << 10].map(|context| ratios(model, target, context));
+fn check(card: Capabilities) {
+    let of_model = |model| [4 << 10, 128 << 10].map(|context| ratios(model, card, context));
     let all = ["s-2.1", "xs-2.1"].map(of_model);
     for &[none, half, _] in all.as_flattened().as_flattened() {
         assert!(none <= 1.05 && half <= 1.05);
@@ -141,20 +143,26 @@ fn check(target: &Target) {
 
 #[test]
 fn the_wgsl_kernels_read_little_more_than_a_step_needs() {
-    check(&Target::DESKTOP);
+    check(desktop(Tiling::GPU));
 }
 
 #[test]
 fn so_do_the_cuda_kernels() {
-    let h100 = Card { compute_capability: (9, 0), multiprocessors: 132, shared_bytes: 227 << 10 };
-    check(&target(&h100));
+    let h100 = Card {
+        compute_capability: (9, 0),
+        multiprocessors: 132,
+        shared_bytes: 227 << 10,
+        has_watchdog: false,
+    };
+    check(h100.capabilities());
 }
 
 #[test]
 fn tiles_that_read_weights_or_keys_again_are_counted() {
-    for tiling in [Tiling { decode_rows: 4, ..Tiling::GPU }, Tiling { queries: 1, ..Tiling::GPU }] {
+    let usual = Tiling::GPU.blocking;
+    for blocking in [Blocking { decode_rows: 4, ..usual }, Blocking { queries: 1, ..usual }] {
         let [_, [.., verify], _] =
-            ratios("xs-2.1", &Target { tiling, ..Target::DESKTOP }, 32 << 10);
+            ratios("xs-2.1", desktop(Tiling { blocking, ..Tiling::GPU }), 32 << 10);
         assert!(verify > 1.5);
     }
 }

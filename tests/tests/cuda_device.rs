@@ -2,13 +2,14 @@
 #![cfg(test)]
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use laguna_compiler::plan::{
     BufferId, Exchange, Family, Kernel, Launch, Piece, Plan, Rows, StepShape,
 };
 use laguna_compiler::tensors::Role;
 use laguna_cuda::Cuda;
-use laguna_device::{Device, Job, Memory, PlanId};
+use laguna_device::{Device, Job, Memory, PlanId, usual_deadline};
 use laguna_runtime::{DeviceError, Request};
 use laguna_tests::{Setup, emulator_counts, golden, on_emulator};
 use pollster::block_on;
@@ -96,13 +97,17 @@ fn check_exchanges(ids: &[usize]) {
             (0..rng.usize(1..10)).map(|_| kinds[rng.usize(..3)].clone()).collect();
         let plan = prepare(&mut cuda, [Family::Decode, Family::Prefill][round % 2], &exchanges);
         let empty = prepare(&mut cuda, Family::Decode, &[]);
+        let mut tickets = Vec::new();
         for step in 0..rng.usize(1..16) {
             let (buffer, offset, words) = (scratch(rng.u32(..3)), rng.usize(..8), [rng.u32(..); 2]);
             let job = Job { writes: &[(buffer, offset, &words)], ..job(plan) };
             if step == 12 {
-                assert_eq!(block_on(cuda.time(job)).unwrap().len(), exchanges.len());
+                assert_eq!(
+                    block_on(cuda.time(job, usual_deadline())).unwrap().len(),
+                    exchanges.len()
+                );
             } else {
-                block_on(cuda.run(job)).unwrap();
+                tickets.push(cuda.submit(job).unwrap());
             }
             for card in 0..4 {
                 model.get_mut(&(card, buffer)).unwrap()[offset..offset + 2].copy_from_slice(&words);
@@ -118,8 +123,11 @@ fn check_exchanges(ids: &[usize]) {
         }
         let reads: Vec<_> =
             model.keys().map(|&(card, buffer)| (card, buffer, BUFFER_WORDS)).collect();
-        let found = block_on(cuda.run(Job { reads: &reads, ..job(empty) })).unwrap();
+        let found = block_on(cuda.complete(Job { reads: &reads, ..job(empty) })).unwrap();
         assert!(found.iter().eq(model.values()), "round {round}: {exchanges:?}");
+        for ticket in tickets {
+            block_on(cuda.wait(ticket, usual_deadline())).unwrap();
+        }
     }
 }
 
@@ -158,7 +166,7 @@ fn an_id_may_repeat() {
 fn nccl_sums_in_prefill() {
     on_emulator(&[NCCL], || {
         let mut cuda = open(&[0, 1, 2], 3);
-        assert!(cuda.cards().iter().all(|card| card.target.all_reduce));
+        assert!(cuda.cards().iter().all(|card| card.capabilities.all_reduce));
         for card in 0..3 {
             cuda.write(card, scratch(0), 0, &(card as f32 + 0.5).to_le_bytes()).unwrap();
         }
@@ -169,7 +177,7 @@ fn nccl_sums_in_prefill() {
         let sums = [sum(&[(1, 1), (2, 1)], 1, &[1, 2]), sum(&[(2, 1), (0, 1), (1, 1)], 2, &[0, 2])];
         let plan = prepare(&mut cuda, Family::Prefill, &sums);
         let reads = [0, 1, 2].map(|index| [0, 1, 2].map(|card| (card, scratch(index), 1))).concat();
-        let found = block_on(cuda.run(Job { reads: &reads, ..job(plan) })).unwrap();
+        let found = block_on(cuda.complete(Job { reads: &reads, ..job(plan) })).unwrap();
         assert_eq!(found.concat(), [0.5, 1.5, 2.5, 0.0, 4.0, 4.0, 4.5, 0.0, 4.5].map(f32::to_bits));
     });
 }
@@ -183,27 +191,28 @@ fn start_up_times_both_transports_and_does_without_nccl() {
     });
     for stage in ["init", "call"] {
         on_emulator(&[("LAGUNA_EMULATOR_FAIL_NCCL", stage)], || {
-            assert!(!Cuda::open(&[0, 1]).unwrap().cards()[0].target.all_reduce);
+            assert!(!Cuda::open(&[0, 1]).unwrap().cards()[0].capabilities.all_reduce);
             check_exchanges(&[0, 1, 2, 3]);
         });
     }
 }
 
 #[test]
-fn jobs_without_reads_do_not_wait_and_one_with_reads_waits_once() {
+fn a_job_for_each_stage_takes_no_new_memory_and_one_wait() {
     on_emulator(&[NCCL], || {
         let mut cuda = open(&[0, 1, 2], 2);
         let stages = [exchange(0, &[(0, 1)], 0, &[1]), exchange(0, &[(1, 1)], 1, &[2])];
         let plan = prepare(&mut cuda, Family::Prefill, &stages);
         let last =
             Job { writes: &[(scratch(0), 0, &[7])], reads: &[(2, scratch(1), 1)], ..job(plan) };
-        block_on(cuda.run(last)).unwrap();
+        block_on(cuda.complete(last)).unwrap();
         let before = cuda.counters();
-        for _stage in 0..3 {
-            block_on(cuda.run(Job { reads: &[], ..last })).unwrap();
-        }
+        let earlier = [(); 2].map(|()| cuda.submit(Job { reads: &[], ..last }).unwrap());
         assert_eq!(cuda.counters(), before);
-        assert_eq!(block_on(cuda.run(last)).unwrap(), [[7]]);
+        assert_eq!(block_on(cuda.complete(last)).unwrap(), [[7]]);
+        for ticket in earlier {
+            block_on(cuda.wait(ticket, usual_deadline())).unwrap();
+        }
         assert_eq!(
             (cuda.counters().waits, cuda.counters().objects),
             (before.waits + 1, before.objects)
@@ -220,7 +229,7 @@ fn a_copy_stays_within_its_buffer() {
         cuda.write(0, scratch(0), 0, bytemuck::cast_slice(&[1_u32, 2])).unwrap();
         cuda.copy(0, scratch(0), 0, 12, 8).unwrap();
         let plan = prepare(&mut cuda, Family::Decode, &[]);
-        let found = block_on(cuda.run(Job { reads: &[(0, scratch(0), 6)], ..job(plan) }));
+        let found = block_on(cuda.complete(Job { reads: &[(0, scratch(0), 6)], ..job(plan) }));
         assert_eq!(found.unwrap(), [[1, 2, 0, 1, 2, 0]]);
     });
 }
@@ -267,5 +276,42 @@ fn a_card_that_fails_gives_an_error_and_nothing_hangs() {
         for transport in [HOST, NCCL] {
             on_emulator(&[transport, ("LAGUNA_EMULATOR_FAIL", failure)], fail_while_generating);
         }
+    }
+}
+
+/// A card's queue takes about a thousand commands, and then a launch blocks.
+#[test]
+fn a_plan_longer_than_a_cards_queue_is_sent_as_the_card_makes_room() {
+    on_emulator(&[HOST], || {
+        let mut cuda = open(&[0, 1], 2);
+        let there_and_back = [exchange(0, &[(0, 1)], 0, &[1]), exchange(0, &[(1, 1)], 0, &[0])];
+        let mut exchanges: Vec<_> = there_and_back.into_iter().cycle().take(1000).collect();
+        exchanges.push(exchange(0, &[(0, 1)], 1, &[1]));
+        let plan = prepare(&mut cuda, Family::Prefill, &exchanges);
+        let tickets = [7, 8].map(|word| {
+            let (writes, reads) = ([(scratch(0), 0, &[word][..])], [(1, scratch(1), 1)]);
+            cuda.submit(Job { writes: &writes, reads: &reads, ..job(plan) }).unwrap()
+        });
+        let found = tickets.map(|ticket| block_on(cuda.wait(ticket, usual_deadline())).unwrap());
+        assert_eq!(found, [[[7]], [[8]]]);
+    });
+}
+
+#[test]
+fn a_card_that_never_answers_fails_the_step_at_its_deadline() {
+    const PATIENCE: Duration = Duration::from_millis(300);
+    for transport in [HOST, NCCL] {
+        on_emulator(&[transport, ("LAGUNA_EMULATOR_STALL", "1")], || {
+            let folder = golden("w4a16-asym")?;
+            let mut engine = Setup::CUDA
+                .across(2, 1)
+                .engine(&folder, None, |s| s.step_deadline = Some(PATIENCE))?;
+            engine.submit(Request::new(vec![5; 4], 8)).unwrap();
+            let started = Instant::now();
+            let failure = block_on(engine.step()).unwrap_err().to_string();
+            assert!(started.elapsed() >= PATIENCE);
+            assert!(failure.contains("has not finished its work by the deadline"), "{failure}");
+            Some(())
+        });
     }
 }

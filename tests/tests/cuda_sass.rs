@@ -7,15 +7,23 @@ use laguna_compiler::format::{CacheElement, Float, Format};
 use laguna_compiler::plan::{Family, Kernel, Plan};
 use laguna_compiler::tensors::Role;
 use laguna_compiler::{Layout, Options, compile_shapes};
-use laguna_cuda::kernels::{Card, Emitter, Source, target};
+use laguna_cuda::kernels::{Card, Emitter, Source};
 use laguna_cuda::nvrtc;
 use laguna_runtime::{Blueprint, Settings};
 use laguna_tests::{config, exhaustive, skip};
 
-const RTX_3090: Card =
-    Card { compute_capability: (8, 6), multiprocessors: 82, shared_bytes: 99 << 10 };
-const H100: Card =
-    Card { compute_capability: (9, 0), multiprocessors: 132, shared_bytes: 227 << 10 };
+const RTX_3090: Card = Card {
+    compute_capability: (8, 6),
+    multiprocessors: 82,
+    shared_bytes: 99 << 10,
+    has_watchdog: false,
+};
+const H100: Card = Card {
+    compute_capability: (9, 0),
+    multiprocessors: 132,
+    shared_bytes: 227 << 10,
+    has_watchdog: false,
+};
 /// The templates that are kernels.
 const KINDS: usize = 12;
 
@@ -39,7 +47,8 @@ fn plans(
     let shapes: Vec<_> = (draft.into_iter().chain(decode).chain(prefill))
         .map(|(role, family, rows)| options.step_shape(role, family, rows))
         .collect();
-    compile_shapes(&blueprint.model, &formats, &target(card), &options, &shapes)
+    let cards = vec![card.capabilities(); options.layout.cards()];
+    compile_shapes(&blueprint.model, &formats, &cards, &options, &shapes)
         .expect("it compiles")
         .plans
 }

@@ -1,7 +1,7 @@
 //! The forms of the CUDA kernels that only larger shapes select, on the emulator against the CPU.
 
 use laguna_compiler::format::{CacheElement, Float, Format};
-use laguna_compiler::plan::{Family, Kernel};
+use laguna_compiler::plan::{Family, Kernel, Part};
 use laguna_compiler::tensors::Matrix;
 use laguna_device::check::{self, Case};
 use laguna_tests::checks::kernels::{assert_agree, check_each_format};
@@ -87,7 +87,10 @@ fn attention_over_a_long_context_goes_in_several_passes() {
     let config = one_layer(json!({ "head_dim": 128, "num_attention_heads": 9 }));
     let case = Case::new("a long context", config, Family::Prefill, [7420..7440, 5..25]);
     on_emulator(&[], || {
-        let passes = assert_agree(Setup::CUDA, &Case { rows: 4096, checks: is_attention, ..case });
+        let passes = assert_agree(
+            Setup::CUDA,
+            &Case { rows: 4096, checks: is_attention, submission_flops: 1 << 37, ..case },
+        );
         assert!(passes.is_some_and(|passes| passes.len() >= 2));
     });
 }
@@ -99,6 +102,29 @@ fn attention_with_the_widest_heads_and_a_group_of_several_blocks() {
     let case = Case::new("wide heads", config, Family::Decode, Some(70..72));
     let case = Case { cache_element: CacheElement::F32, checks, ..case };
     on_emulator(&[], || assert_agree(Setup::CUDA, &case));
+}
+
+/// The router is made to pick the last expert of the buffer, whose offset needs all 32 bits.
+#[test]
+fn experts_past_2_gib_of_a_buffer() {
+    let config = one_layer(json!({
+        "hidden_size": 1024, "num_experts": 512, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 768, "shared_expert_intermediate_size": 768,
+    }));
+    let checks = |kernel: &Kernel| {
+        let Kernel::Matmul(matmul) = kernel else { return false };
+        let last = |part: &Part| part.offset + (part.experts.len() as u64 - 1) * part.expert_stride;
+        matmul.weights.parts.iter().any(|part| last(part) > 2 << 30)
+    };
+    on_emulator(&[], || {
+        for (family, rows) in [(Family::Decode, 1), (Family::Prefill, 17)] {
+            let case = Case::new("a large buffer", config.clone(), family, Some(0..rows));
+            assert_agree(
+                Setup::CUDA,
+                &Case { format: Box::new(|_| Format::Float(Float::F32)), checks, ..case },
+            );
+        }
+    });
 }
 
 #[test]

@@ -4,8 +4,10 @@
 use std::path::Path;
 
 use half::f16;
-use laguna_compiler::{Target, compile};
+use laguna_compiler::compile;
+use laguna_device::gpu::desktop;
 use laguna_runtime::{Blueprint, Request, Settings};
+use laguna_shaders::Tiling;
 use laguna_tests::checks::golden::{Fusion, check_exact, check_logits, check_long_prompts};
 use laguna_tests::checks::speculation::{EVERY_WIDTH, Pair, check_acceptance, check_draft_logits};
 use laguna_tests::{
@@ -90,7 +92,8 @@ fn weights_take_within_a_tenth_of_their_files_on_a_device() {
         let (blueprint, formats) =
             Blueprint::from_names(folder.to_str().unwrap(), None, None, None).unwrap();
         let options = Settings::default().options(&blueprint).unwrap();
-        let program = compile(&blueprint.model, &formats, &Target::DESKTOP, &options).unwrap();
+        let program =
+            compile(&blueprint.model, &formats, &[desktop(Tiling::GPU)], &options).unwrap();
         let on_device = program.footprint().weights;
         println!("{}: {on_device} bytes on a device, {in_files} in files", folder.display());
         assert!(10 * on_device.abs_diff(in_files) <= in_files);

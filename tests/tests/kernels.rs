@@ -2,9 +2,9 @@
 //! name are also run on SwiftShader.
 
 use fastrand::Rng;
-use laguna_compiler::Tiling;
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_device::check::Case;
+use laguna_shaders::Tiling;
 use laguna_tests::checks::kernels::{
     assert_agree, check_each_format, check_random_shapes, random_case, random_config,
 };

@@ -2,17 +2,19 @@
 
 use std::path::Path;
 
-use laguna_compiler::plan::{BufferId, Family, Kernel, Plan, SUBMISSION};
+use laguna_compiler::plan::{BufferId, Family, Kernel, Plan};
 use laguna_compiler::tensors::Role;
-use laguna_compiler::{Program, Target, Tiling, compile, compile_shapes};
+use laguna_compiler::{Capabilities, Layout, Program, compile, compile_shapes};
+use laguna_cuda::kernels::Card;
+use laguna_device::gpu::{desktop, webgpu};
 use laguna_runtime::{Blueprint, Precision, Settings};
-use laguna_shaders::{Emitter, Shader};
+use laguna_shaders::{Emitter, Shader, Tiling};
 use laguna_tests::{Tensors, config, golden, max_difference, published};
 
 fn program(
     target: &Path,
     drafter: Option<&Path>,
-    device: &Target,
+    card: Capabilities,
     rows: &[u32],
     adjust: impl FnOnce(&mut Settings),
 ) -> Program {
@@ -29,18 +31,18 @@ fn program(
     let shapes = draft
         .into_iter()
         .chain(rows.iter().map(|&rows| options.step_shape(Role::Target, family(rows), rows)));
-    compile_shapes(&blueprint.model, &formats, device, &options, &shapes.collect::<Vec<_>>())
+    compile_shapes(&blueprint.model, &formats, &[card], &options, &shapes.collect::<Vec<_>>())
         .expect("it compiles")
 }
 
 fn weight_bytes_read(plan: &Plan) -> f64 {
-    plan.cost(&plan.submissions(1).concat(), 1).weight_bytes as f64
+    plan.cost(&plan.launches_at(1), 1).weight_bytes as f64
 }
 
 #[test]
 fn a_one_row_step_of_s_takes_eight_launches_a_layer() {
     let plan =
-        program(&config("s-2.1-w8a16"), None, &Target::DESKTOP, &[1], |_| {}).plans.remove(0);
+        program(&config("s-2.1-w8a16"), None, desktop(Tiling::GPU), &[1], |_| {}).plans.remove(0);
     // The embedding, a dense layer, 47 sparse ones, the head, the sampler and scores; at full context.
     assert_eq!(plan.launches.len(), 1 + 7 + 47 * 8 + 4);
     assert!(plan.launches.len() <= 8 * 48 + 8);
@@ -76,7 +78,7 @@ fn the_real_dimensions_give_the_published_parameter_counts() {
         );
     }
     // Layers 1 to 30 are INT4 and 31 to 39 INT8: its files take 23.9 GB.
-    let int4 = program(&real.join("Laguna-XS-2.1-INT4"), None, &Target::DESKTOP, &[1], |_| {});
+    let int4 = program(&real.join("Laguna-XS-2.1-INT4"), None, desktop(Tiling::GPU), &[1], |_| {});
     let stored = int4.footprint().weights as f64;
     assert!((stored / 23.9e9 - 1.0).abs() < 0.015, "{stored}");
 }
@@ -85,7 +87,7 @@ fn the_real_dimensions_give_the_published_parameter_counts() {
 fn a_drafter_and_its_target_hold_each_weight_once() {
     let (s, drafter) = (config("s-2.1-w8a16"), config("s-2.1-dflash"));
     let weights = |drafter| {
-        program(&s, drafter, &Target::DESKTOP, &[1, 8, 512], |_| {}).footprint().weights as f64
+        program(&s, drafter, desktop(Tiling::GPU), &[1, 8, 512], |_| {}).footprint().weights as f64
     };
     assert_eq!((weights(None) / 1e8).round(), 1287.0);
     // 1.115 billion weights of 8.5 bits.
@@ -97,20 +99,24 @@ fn submissions_and_bindings_stay_bounded_at_256k_of_context() {
     const CONTEXT: u32 = 256 << 10;
     let (blueprint, formats) =
         Blueprint::from_configs(&config("s-2.1-w8a16"), Some(&config("s-2.1-dflash"))).unwrap();
-    for (device, chunk) in [(Target::DESKTOP, 2048), (Target::WEBGPU, 512)] {
+    for (device, chunk) in [(desktop(Tiling::GPU), 2048), (webgpu(Tiling::GPU), 512)] {
         let mut settings = Settings::default();
         (settings.max_model_len, settings.max_num_batched_tokens) = (Some(CONTEXT as usize), chunk);
         let program =
-            compile(&blueprint.model, &formats, &device, &settings.options(&blueprint).unwrap())
+            compile(&blueprint.model, &formats, &[device], &settings.options(&blueprint).unwrap())
                 .unwrap();
         assert!(program.buffers[0].values().all(|&bytes| bytes <= device.max_binding_bytes));
         assert!(program.plans.iter().any(|plan| plan.shape.rows as usize == chunk));
-        let mut emitter = Emitter::new(device.tiling);
+        let mut emitter = Emitter::new(Tiling::GPU);
         for plan in &program.plans {
-            let submissions = plan.submissions(CONTEXT);
+            let submissions = plan.submissions(CONTEXT, device.longest_submission);
             assert_eq!(submissions.concat().len(), plan.launches.len());
             for batch in &submissions {
-                assert!(plan.cost(batch, CONTEXT).within(SUBMISSION), "{}: {batch:?}", plan.shape);
+                assert!(
+                    plan.cost(batch, CONTEXT).within(device.longest_submission),
+                    "{}: {batch:?}",
+                    plan.shape
+                );
             }
             for launch in
                 plan.launches.iter().filter(|launch| !launch.scope.starts_with("layers.4"))
@@ -122,14 +128,61 @@ fn submissions_and_bindings_stay_bounded_at_256k_of_context() {
         }
         // A short sequence does not pay for the passes of a long one.
         let prefill = program.plans.iter().find(|plan| plan.shape.rows as usize == chunk).unwrap();
-        assert!(prefill.submissions(4096).concat().len() < prefill.launches.len());
+        assert!(prefill.launches_at(4096).len() < prefill.launches.len());
+    }
+}
+
+const RTX_3090: Card = Card {
+    compute_capability: (8, 6),
+    multiprocessors: 82,
+    shared_bytes: 99 << 10,
+    has_watchdog: false,
+};
+
+/// S in BF16, whose experts' gate and up take 3 GiB a layer; two sparse layers on each card.
+fn on_two_cards(cards: [Capabilities; 2], rows: u32) -> Program {
+    let (blueprint, formats) =
+        Blueprint::from_names("s-2.1", None, None, 5.try_into().ok()).expect("the real dimensions");
+    let mut options = Settings::default().options(&blueprint).expect("valid settings");
+    options.layout = Layout { stage_layers: vec![3, 2], ..Layout::one_card() };
+    let family = if rows > 16 { Family::Prefill } else { Family::Decode };
+    let shape = options.step_shape(Role::Target, family, rows);
+    compile_shapes(&blueprint.model, &formats, &cards, &options, &[shape]).expect("it compiles")
+}
+
+#[test]
+fn a_cuda_card_holds_3_gib_of_experts_whole_beside_a_card_that_cannot() {
+    let (cuda, portable) = (RTX_3090.capabilities(), webgpu(Tiling::GPU));
+    // 256 routed experts and the shared one, of two matrices each.
+    const GATE_AND_UP: u64 = 257 * 2 * 1024 * 3072 * 2;
+    for (cards, expected) in [([cuda, portable], [true, false]), ([portable, cuda], [false, true])]
+    {
+        let program = on_two_cards(cards, 1);
+        for ((buffers, card), is_whole) in program.buffers.iter().zip(cards).zip(expected) {
+            let largest = *buffers.values().max().unwrap();
+            assert_eq!(largest == GATE_AND_UP, is_whole, "{largest}");
+            assert!(largest <= card.max_binding_bytes);
+        }
     }
 }
 
 #[test]
+fn only_a_card_with_a_watchdog_has_its_attention_cut_into_passes() {
+    let cards = [RTX_3090, Card { has_watchdog: true, ..RTX_3090 }].map(|card| card.capabilities());
+    let plan = on_two_cards(cards, 512).plans.remove(0);
+    let passes = |layer: &str| {
+        let own = plan.launches.iter().filter(|launch| launch.scope.starts_with(layer));
+        own.filter(|launch| matches!(launch.kernel, Kernel::Attention(_))).count()
+    };
+    // Both have full attention.
+    assert_eq!(passes("layers.0"), 1);
+    assert!(passes("layers.4") > 1);
+}
+
+#[test]
 fn a_low_binding_limit_cuts_the_experts_the_head_and_the_cache() {
-    let device = Target { split_bytes: 16 << 10, ..Target::WEBGPU };
-    let program = program(&golden("w4a16-asym").unwrap(), None, &device, &[1], |s| {
+    let device = webgpu(Tiling::GPU).split_at(16 << 10);
+    let program = program(&golden("w4a16-asym").unwrap(), None, device, &[1], |s| {
         (s.max_model_len, s.max_num_seqs, s.precision) = (Some(128), 1, Precision::Exact);
     });
     let is_cut = |(id, _): &(&BufferId, _)| matches!(id, BufferId::Weights(_) | BufferId::Cache(_));
@@ -142,7 +195,7 @@ fn printed_graphs_and_plans() {
     let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
     let (blueprint, _) = Blueprint::from_configs(&golden("w4a16-asym").unwrap(), None).unwrap();
     insta::assert_snapshot!("graph", blueprint.model.print());
-    let plans = program(&target, Some(&drafter), &Target::DESKTOP, &[8, 64], |s| {
+    let plans = program(&target, Some(&drafter), desktop(Tiling::GPU), &[8, 64], |s| {
         s.max_model_len = Some(4096)
     })
     .plans;
@@ -163,15 +216,9 @@ fn shaders(program: &Program, tiling: Tiling, wanted: impl Fn(&Kernel) -> bool) 
 #[test]
 fn generated_wgsl() {
     let tiling = Tiling { subgroups: true, ..Tiling::GPU };
-    let program = program(
-        &config("s-2.1-w8a16"),
-        None,
-        &Target { tiling, ..Target::DESKTOP },
-        &[64, 1],
-        |s| {
-            s.max_model_len = Some(4096);
-        },
-    );
+    let program = program(&config("s-2.1-w8a16"), None, desktop(tiling), &[64, 1], |s| {
+        s.max_model_len = Some(4096);
+    });
     let is_head =
         |kernel: &Kernel| matches!(kernel, Kernel::Matmul(matmul) if matmul.select_outputs);
     let by_template: std::collections::BTreeMap<_, _> =
@@ -222,11 +269,11 @@ fn translate(shader: &Shader, workgroup_bytes: u32) {
 
 #[test]
 fn naga_translates_every_kernel_to_spir_v_msl_and_hlsl() {
-    let with_subgroups =
-        Target { tiling: Tiling { subgroups: true, ..Tiling::GPU }, ..Target::DESKTOP };
-    let software = Target { tiling: Tiling::SOFTWARE, split_bytes: 16 << 10, ..Target::WEBGPU };
-    let with_matrices =
-        Target { tiling: Tiling { matrix_size: 16, ..with_subgroups.tiling }, ..Target::DESKTOP };
+    let subgroups = Tiling { subgroups: true, ..Tiling::GPU };
+    let [with_subgroups, with_matrices] = [subgroups, Tiling { matrix_size: 16, ..subgroups }]
+        .map(|tiling| (desktop(tiling), tiling));
+    let portable = (webgpu(Tiling::GPU), Tiling::GPU);
+    let software = (webgpu(Tiling::SOFTWARE).split_at(16 << 10), Tiling::SOFTWARE);
     let variants = [
         (
             config("s-2.1-w8a16"),
@@ -236,23 +283,17 @@ fn naga_translates_every_kernel_to_spir_v_msl_and_hlsl() {
             Precision::Fast,
         ),
         (golden("w4a16-asym").unwrap(), None, with_matrices, true, Precision::Fast),
-        (golden("resaved").unwrap(), None, Target::WEBGPU, true, Precision::Exact),
-        (
-            golden("odd-shapes").unwrap(),
-            golden("odd-dflash"),
-            Target::WEBGPU,
-            false,
-            Precision::Fast,
-        ),
+        (golden("resaved").unwrap(), None, portable, true, Precision::Exact),
+        (golden("odd-shapes").unwrap(), golden("odd-dflash"), portable, false, Precision::Fast),
         (golden("w4a16-asym").unwrap(), None, software, true, Precision::Exact),
-        (golden("granite").unwrap(), None, Target::WEBGPU, true, Precision::Fast),
-        (golden("gguf/more-types").unwrap(), None, Target::WEBGPU, true, Precision::Fast),
+        (golden("granite").unwrap(), None, portable, true, Precision::Fast),
+        (golden("gguf/more-types").unwrap(), None, portable, true, Precision::Fast),
     ];
-    for (target, drafter, device, fuse, precision) in variants {
-        let program = program(&target, drafter.as_deref(), &device, &[1, 16, 512], |s| {
+    for (target, drafter, (device, tiling), fuse, precision) in variants {
+        let program = program(&target, drafter.as_deref(), device, &[1, 16, 512], |s| {
             (s.fuse, s.precision) = (fuse, precision)
         });
-        shaders(&program, device.tiling, |_| true)
+        shaders(&program, tiling, |_| true)
             .iter()
             .for_each(|shader| translate(shader, device.workgroup_bytes));
     }

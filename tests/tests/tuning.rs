@@ -1,8 +1,8 @@
 //! Tuning on wgpu: what it may choose, and what it keeps.
 
-use laguna_compiler::Tiling;
 use laguna_device::disk_cache::DiskCache;
 use laguna_device::gpu::tuning::knobs;
+use laguna_shaders::Tiling;
 use laguna_tests::{Setup, Tensors, best_adapter, exhaustive, golden, max_difference};
 use pollster::block_on;
 

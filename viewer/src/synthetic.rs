@@ -127,7 +127,7 @@ impl Synthetic {
             position: self.length.saturating_sub(1) as u32,
             rows: rows as u32,
             history: is_prefill.then_some(history),
-            width: (!is_prefill).then(|| Width {
+            width: (!is_prefill).then(|| DraftCount {
                 drafts: width as u32,
                 reason: Reason::Probe,
                 candidates: (0..=width as u32).map(candidate).collect(),

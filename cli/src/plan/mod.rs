@@ -12,13 +12,13 @@ use laguna_compiler::plan::{Cost, Family, Kernel, Plan};
 use laguna_compiler::predict::CardModel;
 use laguna_compiler::step::DECODE_ROWS;
 use laguna_compiler::tensors::Role;
-use laguna_compiler::{Footprint, Program, Target, compile_shapes};
-use laguna_device::names;
+use laguna_compiler::{Capabilities, Footprint, Program, compile_shapes};
+use laguna_device::{gpu, names};
 use laguna_runtime::Fitting;
-use laguna_shaders::Emitter;
+use laguna_shaders::{Emitter, Tiling};
 use serde_json::{Value, json};
 
-use self::rig::{Rig, Survey};
+use self::rig::{PlannedCards, Survey};
 use crate::device::DeviceArgs;
 use crate::model::EngineArgs;
 
@@ -43,7 +43,7 @@ pub(crate) struct Args {
     context: Option<u32>,
     /// Cards to plan for, such as 8x3090 (also 4090, 5090, A100, H100, H200) [default: this machine's]
     #[arg(long, conflicts_with = "backend")]
-    rig: Option<Rig>,
+    rig: Option<PlannedCards>,
     /// Print the figures, and each launch, as JSON
     #[arg(long, conflicts_with = "emit")]
     json: bool,
@@ -74,8 +74,7 @@ pub(crate) fn main(args: Args) -> Result<()> {
 
     let has_layout = settings.tensor_parallel_size.or(settings.pipeline_parallel_size).is_some();
     let is_named = args.rig.is_some() || args.engine.device.backend.is_some();
-    let (mut device, mut target) = unnamed_device(&args.engine.device);
-    let mut survey = None;
+    let (mut survey, mut named) = (None, None);
     // A stage of compilation, for no cards in particular, needs no layout.
     if args.emit.is_none() || is_named || has_layout {
         let cards = match &args.rig {
@@ -88,47 +87,57 @@ pub(crate) fn main(args: Args) -> Result<()> {
         if is_named || has_layout {
             options.layout = chosen.layout.clone();
         }
-        if is_named {
-            (device, target) = (names(&cards), cards[0].target);
-        }
         let model = CardModel::find(&cards[0].name);
         survey = Some(Survey { cards: names(&cards), model, candidates, chosen });
+        named = is_named.then_some(cards);
     }
+    let count = options.layout.cards();
+    let (device, cards, tiling) = match named {
+        Some(all) => {
+            let cards = all[..count].iter().map(|card| card.capabilities).collect();
+            (names(&all), cards, all[0].tiling.unwrap_or(Tiling::GPU))
+        }
+        None => {
+            let (name, card) = unnamed_device(&args.engine.device);
+            (name, vec![card; count], Tiling::GPU)
+        }
+    };
+    let submission = cards[0].longest_submission;
 
     let family = if args.rows <= DECODE_ROWS { Family::Decode } else { Family::Prefill };
-    let draft =
-        drafter.map(|_| options.step_shape(Role::Drafter, Family::Decode, options.draft_width + 1));
+    let draft = drafter
+        .map(|_| options.step_shape(Role::Drafter, Family::Decode, options.usual_drafts + 1));
     let shapes: Vec<_> =
         draft.into_iter().chain([options.step_shape(Role::Target, family, args.rows)]).collect();
-    let program = compile_shapes(&blueprint.model, &formats, &target, &options, &shapes)?;
+    let program = compile_shapes(&blueprint.model, &formats, &cards, &options, &shapes)?;
 
     let text = match args.emit {
         Some(Emit::Graph) => blueprint.model.print(),
         Some(Emit::Plan) => {
             program.plans.iter().rev().map(Plan::to_string).collect::<Vec<_>>().join("\n")
         }
-        Some(Emit::Wgsl) => shaders(&program, &target)?,
+        Some(Emit::Wgsl) => shaders(&program, tiling)?,
         None if args.json => {
-            let mut report = as_json(&program, &device, context);
+            let mut report = as_json(&program, &device, context, submission);
             survey.inspect(|survey| survey.add_json(&mut report));
             format!("{report:#}\n")
         }
         None => {
-            as_text(&program, &device, context)
+            as_text(&program, &device, context, submission)
                 + &survey.iter().map(Survey::as_text).collect::<String>()
         }
     };
     Ok(stdout().write_all(text.as_bytes())?)
 }
 
-fn unnamed_device(args: &DeviceArgs) -> (String, Target) {
-    let mut target = if args.portable { Target::WEBGPU } else { Target::DESKTOP };
-    target.split_bytes = target.split_bytes.min(args.max_binding_size.unwrap_or(u64::MAX));
-    (format!("a GPU with bindings of {}", human_bytes(target.split_bytes)), target)
+fn unnamed_device(args: &DeviceArgs) -> (String, Capabilities) {
+    let card = if args.portable { gpu::webgpu(Tiling::GPU) } else { gpu::desktop(Tiling::GPU) };
+    let card = card.split_at(args.max_binding_size.unwrap_or(u64::MAX));
+    (format!("a GPU with bindings of {}", human_bytes(card.split_bytes)), card)
 }
 
-fn shaders(program: &Program, target: &Target) -> Result<String> {
-    let mut emitter = Emitter::new(target.tiling);
+fn shaders(program: &Program, tiling: Tiling) -> Result<String> {
+    let mut emitter = Emitter::new(tiling);
     let mut text = String::new();
     let launches = program.plans.iter().rev().flat_map(|plan| &plan.launches);
     for launch in launches.filter(|launch| !matches!(launch.kernel, Kernel::Exchange(_))) {
@@ -152,8 +161,8 @@ struct Figures {
 }
 
 impl Figures {
-    fn of(plan: &Plan, context: u32) -> Self {
-        let submissions = plan.submissions(context);
+    fn of(plan: &Plan, context: u32, submission: Cost) -> Self {
+        let submissions = plan.submissions(context, submission);
         let launches = submissions.concat();
         Self {
             cost: plan.cost(&launches, context),
@@ -168,9 +177,9 @@ impl Figures {
     }
 }
 
-fn as_json(program: &Program, device: &str, context: u32) -> Value {
+fn as_json(program: &Program, device: &str, context: u32, submission: Cost) -> Value {
     let step = |plan: &Plan| {
-        let figures = Figures::of(plan, context);
+        let figures = Figures::of(plan, context, submission);
         let launch = |&index: &usize| {
             let launch = &plan.launches[index];
             let cost = launch.kernel.cost(context);
@@ -206,7 +215,7 @@ fn as_json(program: &Program, device: &str, context: u32) -> Value {
     report
 }
 
-fn as_text(program: &Program, device: &str, context: u32) -> String {
+fn as_text(program: &Program, device: &str, context: u32, submission: Cost) -> String {
     let Footprint { weights, cache, workspace } = program.footprint();
     let [weights, cache, workspace] = [weights, cache, workspace].map(human_bytes);
     let mut text = format!(
@@ -215,7 +224,7 @@ fn as_text(program: &Program, device: &str, context: u32) -> String {
     );
     for plan in program.plans.iter().rev() {
         let Figures { launches, cost, submissions, max_submission_flops } =
-            Figures::of(plan, context);
+            Figures::of(plan, context, submission);
         text += &format!(
             "\n{}\n  launches:     {}\n  weights read: {}\n  cache read:   {}\n  work:         {:.1} GFLOP\n  \
              submissions:  {submissions}, of at most {:.1} GFLOP\n",

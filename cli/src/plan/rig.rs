@@ -1,20 +1,20 @@
 //! `plan`'s table of layouts: what fits on some cards, and how fast it is predicted to be.
 
+use laguna_compiler::Footprint;
 use laguna_compiler::human_bytes;
 use laguna_compiler::predict::{self, CARDS, CardModel, Prediction};
-use laguna_compiler::{Footprint, Target};
-use laguna_device::{Description, Memory};
+use laguna_device::Description;
 use laguna_runtime::Candidate;
 use serde_json::{Value, json};
 
 /// Cards that need not be there.
 #[derive(Clone)]
-pub(super) struct Rig {
+pub(super) struct PlannedCards {
     count: usize,
     card: CardModel,
 }
 
-impl std::str::FromStr for Rig {
+impl std::str::FromStr for PlannedCards {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -29,18 +29,18 @@ impl std::str::FromStr for Rig {
     }
 }
 
-impl Rig {
+impl PlannedCards {
     /// As the CUDA backend would describe them, with NCCL.
     pub(super) fn cards(&self) -> Vec<Description> {
         let card = laguna_cuda::kernels::Card {
             compute_capability: (8, 6),
             multiprocessors: 82,
             shared_bytes: 99 << 10,
+            has_watchdog: false,
         };
-        let target = Target { all_reduce: true, ..laguna_cuda::kernels::target(&card) };
-        let memory =
-            Memory::Dedicated { total: self.card.memory_bytes, free: self.card.memory_bytes };
-        vec![Description { name: self.card.name.into(), target, memory }; self.count]
+        let mut description = card.describe(self.card.name.into(), self.card.memory_bytes);
+        description.capabilities.all_reduce = true;
+        vec![description; self.count]
     }
 }
 

@@ -20,15 +20,16 @@ impl DrafterConfig {
         let dflash = keys.child("dflash_config")?;
         let dflash = dflash.ok_or_else(|| keys.error("dflash_config", "is missing"))?;
         dflash.only("causal", true)?;
-        if !rotary::has_theta(&keys, true)? {
-            tracing::warn!("the drafter's config has no rope_theta; using {DEFAULT_THETA}");
-        }
 
         let mut body = target::dimensions(&keys, Architecture::Laguna)?;
+        if !rotary::has_theta(&keys, true)? {
+            body.warnings
+                .push(format!("the drafter's config has no rope_theta; using {DEFAULT_THETA}"));
+        }
         body.vocab = keys.size("draft_vocab_size", 1..=MAX_VOCAB, Some(body.vocab))?;
         let mlps = vec![target::dense_mlp(&keys)?; target::layer_count(&keys)? as usize];
         let sliding = keys.has("sliding_window");
-        body.layers = target::laguna_layers(&keys, &body, mlps, sliding, Some(DEFAULT_THETA))?;
+        body.layers = target::laguna_layers(&keys, &mut body, mlps, sliding, Some(DEFAULT_THETA))?;
         Ok(Self {
             block_size: dflash.size("block_size", 2..=MAX_BLOCK_SIZE, keys.get("block_size")?)?,
             mask_token: dflash.size("mask_token_id", 0..=body.vocab - 1, None)?,
@@ -40,7 +41,7 @@ impl DrafterConfig {
     }
 
     /// The most drafts of one step: a verify pass must fit one tile of the decode kernels.
-    pub fn max_width(&self) -> u32 {
+    pub fn max_drafts(&self) -> u32 {
         self.block_size.min(DECODE_ROWS) - 1
     }
 

@@ -83,6 +83,8 @@ pub struct ModelConfig {
     pub tied_embeddings: bool,
     pub multipliers: Multipliers,
     pub layers: Vec<Layer>,
+    /// Where a value was missing or stale, and what was taken instead.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug)]

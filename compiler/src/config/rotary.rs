@@ -2,17 +2,17 @@
 
 use serde_json::Value;
 
-use super::{ConfigError, Keys};
+use super::{ConfigError, Keys, ModelConfig};
 use crate::rope::{Rope, Scaling, yarn_magnitude};
 
 /// The table of one kind of layer. `default_theta` serves if the config names none.
 pub(super) fn parse(
     root: &Keys,
     sliding: bool,
-    head_dim: u32,
+    config: &mut ModelConfig,
     default_theta: Option<f64>,
 ) -> Result<Rope, ConfigError> {
-    let own = section(root, sliding)?;
+    let (own, head_dim) = (section(root, sliding)?, config.head_dim);
     let inherited = |key| match own.as_ref().filter(|own| own.has(key)) {
         Some(own) => own.positive(key),
         None => root.positive(key),
@@ -27,7 +27,7 @@ pub(super) fn parse(
             format!("is {share}, which rotates {rotated} of a head's {head_dim} channels");
         return Err(root.error("partial_rotary_factor", problem));
     }
-    let scaling = own.map_or(Ok(Scaling::None), |own| scaling(&own, root))?;
+    let scaling = own.map_or(Ok(Scaling::None), |own| scaling(&own, root, &mut config.warnings))?;
     Ok(Rope::new(rotated, theta, scaling))
 }
 
@@ -56,7 +56,7 @@ fn section<'a>(root: &Keys<'a>, sliding: bool) -> Result<Option<Keys<'a>>, Confi
     }
 }
 
-fn scaling(own: &Keys, root: &Keys) -> Result<Scaling, ConfigError> {
+fn scaling(own: &Keys, root: &Keys, warnings: &mut Vec<String>) -> Result<Scaling, ConfigError> {
     let required = |key| own.positive(key)?.ok_or_else(|| own.error(key, "is missing"));
     let trained = || {
         const KEY: &str = "original_max_position_embeddings";
@@ -84,7 +84,7 @@ fn scaling(own: &Keys, root: &Keys) -> Result<Scaling, ConfigError> {
                 trained: trained()?,
                 beta_fast: own.positive("beta_fast")?.unwrap_or(32.0),
                 beta_slow: own.positive("beta_slow")?.unwrap_or(1.0),
-                magnitude: attention_factor(own.positive("attention_factor")?, factor),
+                magnitude: attention_factor(own.positive("attention_factor")?, factor, warnings),
             })
         }
         other => {
@@ -95,13 +95,13 @@ fn scaling(own: &Keys, root: &Keys) -> Result<Scaling, ConfigError> {
 }
 
 /// Early uploads say 1.0 where later uploads of the same weights hold the derived value.
-fn attention_factor(stated: Option<f64>, factor: f64) -> f64 {
+fn attention_factor(stated: Option<f64>, factor: f64, warnings: &mut Vec<String>) -> f64 {
     let derived = yarn_magnitude(factor);
     if stated == Some(1.0) && factor > 1.0 {
-        tracing::warn!(
+        warnings.push(format!(
             "the config's YaRN attention_factor of 1.0 is most likely stale; using {derived:.4}, \
              which follows from its factor of {factor}"
-        );
+        ));
         return derived;
     }
     stated.unwrap_or(derived)

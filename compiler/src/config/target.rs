@@ -38,7 +38,7 @@ pub(super) fn parse(keys: &Keys) -> Result<ModelConfig, ConfigError> {
             keys.only("tie_word_embeddings", false)?;
             let mut config = dimensions(keys, Architecture::Laguna)?;
             let mlps = mlps(keys, layer_count(keys)?)?;
-            config.layers = laguna_layers(keys, &config, mlps, false, None)?;
+            config.layers = laguna_layers(keys, &mut config, mlps, false, None)?;
             Ok(config)
         }
         "llama" => llama(keys, Architecture::Llama, dense_mlp(keys)?),
@@ -94,6 +94,7 @@ pub(super) fn dimensions(
         tied_embeddings: keys.get("tie_word_embeddings")?.unwrap_or(false),
         multipliers: Multipliers::NONE,
         layers: Vec::new(),
+        warnings: Vec::new(),
     })
 }
 
@@ -103,7 +104,7 @@ fn llama(keys: &Keys, architecture: Architecture, mlp: Mlp) -> Result<ModelConfi
     let layer = Layer {
         heads: whole_groups(keys, "num_attention_heads", heads(keys)?, config.kv_heads)?,
         window: None,
-        rope: rotary::parse(keys, false, config.head_dim, Some(10_000.0))?,
+        rope: rotary::parse(keys, false, &mut config, Some(10_000.0))?,
         gate: Gate::None,
         mlp,
     };
@@ -133,7 +134,7 @@ fn granite(keys: &Keys) -> Result<ModelConfig, ConfigError> {
 /// One layer for each of `mlps`. Without `layer_types`, all are sliding or all are full.
 pub(super) fn laguna_layers(
     keys: &Keys,
-    config: &ModelConfig,
+    config: &mut ModelConfig,
     mlps: Vec<Mlp>,
     sliding_by_default: bool,
     default_theta: Option<f64>,
@@ -163,7 +164,7 @@ pub(super) fn laguna_layers(
         };
         let rope = match &mut ropes[usize::from(sliding)] {
             Some(rope) => rope,
-            unread => unread.insert(rotary::parse(keys, sliding, config.head_dim, default_theta)?),
+            unread => unread.insert(rotary::parse(keys, sliding, config, default_theta)?),
         };
         let heads = whole_groups(keys, heads_key, head_counts[index], config.kv_heads)?;
         layers.push(Layer { heads, window, rope: rope.clone(), gate: gates[index], mlp });

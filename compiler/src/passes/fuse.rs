@@ -62,7 +62,7 @@ fn apply(schedule: &mut Schedule, context: Context, rule: Rule, allowed: Readers
     tasks.retain(|_| dropped.next() == Some(false));
 }
 
-/// Of WebGPU's eight bindings, two are left for weights and their grids.
+/// Of the eight bindings that every card has, two are left for weights and their grids.
 const MAX_FUSED_BINDINGS: usize = 6;
 
 fn only_result(task: &Task) -> Option<BufferId> {

@@ -4,10 +4,10 @@
 //! would idle. The arithmetic stays the same, and so do a row's bits. This pass follows splitting,
 //! since it must know which weights a launch has, and how many bindings it has left.
 
-use crate::Target;
+use crate::Capabilities;
 use crate::plan::*;
 
-pub(super) fn join(launches: &mut Vec<Launch>, target: &Target) {
+pub(super) fn join(launches: &mut Vec<Launch>, cards: &[Capabilities]) {
     launches.dedup_by(|next, launch| {
         let joined = match (&launch.kernel, &next.kernel) {
             _ if launch.card != next.card => None,
@@ -15,7 +15,8 @@ pub(super) fn join(launches: &mut Vec<Launch>, target: &Target) {
             (Kernel::Matmul(matmul), Kernel::Map(map)) => with_combine(matmul, map),
             _ => None,
         };
-        let fits = |kernel: &Kernel| kernel.bindings().len() as u32 <= target.max_bindings;
+        let most = cards[launch.card].max_bindings;
+        let fits = |kernel: &Kernel| kernel.bindings().len() as u32 <= most;
         let Some(kernel) = joined.map(Kernel::Matmul).filter(fits) else { return false };
         launch.kernel = kernel;
         launch.ops.append(&mut next.ops);

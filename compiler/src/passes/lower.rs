@@ -1,17 +1,15 @@
 //! Lowering: each op of the graph becomes its plainest kernels, for one step shape.
 
 use std::collections::HashMap;
+use std::iter::successors;
 
 use super::{Context, Schedule, Task};
-use crate::CompileError;
 use crate::ir::{CacheId, Graph, Node, NodeId, Op, RowKind};
 use crate::plan::*;
 use crate::rope::Rope;
-
 use crate::tensors::MatrixId;
+use crate::{Capabilities, CompileError};
 
-/// WebGPU's limit on each axis of a dispatch. Kernels put rows or tiles on one axis.
-const MAX_GRID: u32 = 65_535;
 /// A token and seven drafts.
 const USUAL_VERIFY_ROWS: u32 = 8;
 /// The sampler keeps a list of slices in workgroup memory.
@@ -30,14 +28,10 @@ pub(super) fn lower(
     let widest_group = layers.clone().map(group).max().unwrap_or(1);
     let full_layers = layers.filter(|(_, layer)| layer.window.is_none());
     let widest_full_group = full_layers.map(group).max().unwrap_or(widest_group);
-    let tiling = &context.target.tiling;
-    // Attention's workgroup memory: a score for each key of a block, and four words, per query.
-    let queries_that_fit = |block: u32| context.target.workgroup_bytes / (4 * (block + 4));
-    let blocks =
-        std::iter::successors(Some(tiling.key_block), |&block| (block > 32).then_some(block / 2));
-    let key_block = blocks.into_iter().find(|&block| queries_that_fit(block) >= widest_group);
-    let key_block = key_block.ok_or(CompileError::GroupTooWide(widest_group))?;
-    let queries = tiling.queries.min(queries_that_fit(key_block));
+    let blocks = context.cards.iter().map(|card| AttentionBlock::on(card, widest_group));
+    let blocks = blocks.collect::<Result<Vec<_>, _>>()?;
+    // All cards read the same tiles from the step's buffer.
+    let queries = blocks.iter().map(|block| block.queries).min().expect("there is a card");
     // Full layers have the most keys, so a verify should read theirs once, even if the other layers
     // must then take a tile in parts.
     let verify_rows = (queries / widest_full_group).min(USUAL_VERIFY_ROWS);
@@ -46,20 +40,10 @@ pub(super) fn lower(
     let schedule =
         Schedule { tasks: Vec::new(), sizes: Vec::new(), outputs: Vec::new(), attention_rows };
     let (views, tiles, exchanges) = (Vec::new(), HashMap::new(), HashMap::new());
-    let mut lowering = Lowering {
-        graph,
-        shape,
-        context,
-        key_block,
-        queries,
-        schedule,
-        views,
-        tiles,
-        exchanges,
-        card: 0,
-    };
+    let mut lowering =
+        Lowering { graph, shape, context, blocks, schedule, views, tiles, exchanges, card: 0 };
     for (id, node) in graph.iter() {
-        if lowering.rows(node.shape.rows).total() > MAX_GRID {
+        if lowering.rows(node.shape.rows).total() > context.cards[node.card].max_grid {
             return Err(CompileError::StepTooLarge(shape.rows));
         }
         let view = lowering.node(id, node);
@@ -67,7 +51,7 @@ pub(super) fn lower(
     }
 
     let Lowering { mut schedule, views, .. } = lowering;
-    if schedule.sizes.iter().any(|&(_, bytes)| bytes > context.target.max_binding_bytes) {
+    if schedule.sizes.iter().any(|&(card, bytes)| bytes > context.cards[card].max_binding_bytes) {
         return Err(CompileError::StepTooLarge(shape.rows));
     }
     let kept = graph.outputs.iter().filter(|(output, _)| context.options.keeps(*output));
@@ -86,13 +70,32 @@ fn group_size(attention: &Node, cache: &CacheLayer) -> u32 {
     attention.shape.width / (cache.kv_heads * cache.head_dim)
 }
 
+/// The keys and the queries that a workgroup of attention can hold.
+#[derive(Clone, Copy)]
+struct AttentionBlock {
+    keys: u32,
+    queries: u32,
+}
+
+impl AttentionBlock {
+    /// With room for at least `group` queries.
+    fn on(card: &Capabilities, group: u32) -> Result<Self, CompileError> {
+        // Workgroup memory holds a score for each key of a block, and four words, per query.
+        let queries_that_fit = |keys: u32| card.workgroup_bytes / (4 * (keys + 4));
+        let mut sizes =
+            successors(Some(card.blocking.key_block), |&keys| (keys > 32).then_some(keys / 2));
+        let keys = sizes.find(|&keys| queries_that_fit(keys) >= group);
+        let keys = keys.ok_or(CompileError::GroupTooWide(group))?;
+        Ok(Self { keys, queries: card.blocking.queries.min(queries_that_fit(keys)) })
+    }
+}
+
 struct Lowering<'a> {
     graph: &'a Graph,
     shape: StepShape,
     context: Context<'a>,
-    /// The keys and the queries that a workgroup of attention can hold.
-    key_block: u32,
-    queries: u32,
+    /// For each card.
+    blocks: Vec<AttentionBlock>,
     schedule: Schedule,
     /// Where the value of each node so far lies.
     views: Vec<View>,
@@ -233,7 +236,7 @@ impl Lowering<'_> {
         let rows = self.rows(self.graph[node.inputs[0]].shape.rows);
         let sum = node.op == Op::Sum
             && self.shape.family == Family::Prefill
-            && self.context.target.all_reduce;
+            && self.context.cards.iter().all(|card| card.all_reduce);
         let mut parts = if sum { inputs[..1].to_vec() } else { inputs.to_vec() };
         let buffer = self.value(rows.total(), parts.iter().map(|part| part.stride).sum()).buffer;
         let mut offset = 0;
@@ -296,17 +299,17 @@ impl Lowering<'_> {
         let input_is_pairs = matches!(self.graph[node.inputs[0]].shape.rows, RowKind::Pairs(_));
         let experts =
             node.inputs.get(1).map(|route| ExpertTiles { input_is_pairs, ..self.tiles[route] });
-        let tiling = &self.context.target.tiling;
+        let blocking = &self.context.cards[self.card].blocking;
         // The head sees a few rows even in prefill.
         let family = if rows.outputs { Family::Decode } else { self.shape.family };
         let tile_rows = match (experts.map(|experts| experts.source), family) {
             (Some(TileSource::Routing(_)), _) => 1,
             (Some(TileSource::Groups(groups)), _) => groups.tile_rows,
-            (None, Family::Decode) => rows.capacity.min(tiling.decode_rows),
-            (None, Family::Prefill) => tiling.prefill_rows,
+            (None, Family::Decode) => rows.capacity.min(blocking.decode_rows),
+            (None, Family::Prefill) => blocking.prefill_rows,
         };
         Kernel::Matmul(Matmul {
-            family: if tiling.staged_prefill { family } else { Family::Decode },
+            family: if blocking.staged_prefill { family } else { Family::Decode },
             rows,
             tile_rows,
             input,
@@ -329,13 +332,13 @@ impl Lowering<'_> {
             self.tiles.insert(id, tiles(TileSource::Routing(routing)));
             return vec![Kernel::Route(route)];
         }
-        let tiling = &self.context.target.tiling;
+        let blocking = &self.context.cards[self.card].blocking;
         let tile_rows = match self.shape.family {
-            Family::Decode => rows.capacity.min(tiling.expert_rows),
+            Family::Decode => rows.capacity.min(blocking.expert_rows),
             Family::Prefill => {
                 let per_expert = (rows.capacity * top_k).div_ceil(routed);
-                let fewest = if tiling.staged_prefill { 16 } else { 2 };
-                per_expert.next_power_of_two().clamp(fewest, tiling.prefill_rows)
+                let fewest = if blocking.staged_prefill { 16 } else { 2 };
+                per_expert.next_power_of_two().clamp(fewest, blocking.prefill_rows)
             }
         };
         let experts = routed + u32::from(route.shared);
@@ -351,23 +354,24 @@ impl Lowering<'_> {
     fn attention(&mut self, node: &Node, cache: CacheId, rows: Rows, queries: View) -> Attention {
         assert_eq!(queries.offset % 4, 0, "attention reads its queries as vec4");
         let layer = &self.context.resources.caches[cache.0];
-        let (tile_rows, key_block) = (self.schedule.attention_rows, self.key_block);
+        let (tile_rows, block) = (self.schedule.attention_rows, self.blocks[self.card]);
+        let key_block = block.keys;
         // At worst, every segment leaves a tile with one row.
         let tiles =
             rows.capacity.min((rows.capacity + self.shape.segments * (tile_rows - 1)) / tile_rows);
         // In decode this must not depend on the step's shape: it sets the order of a row's sums.
-        let tiling = &self.context.target.tiling;
+        let blocking = &self.context.cards[self.card].blocking;
         let blocks = self.context.options.max_model_len.div_ceil(key_block);
         let mut splits =
-            tiling.splits.max(blocks.min(tiling.attention_workgroups / layer.kv_heads));
+            blocking.splits.max(blocks.min(blocking.attention_workgroups / layer.kv_heads));
         if let Some(window) = layer.window {
             splits = splits.min(window.div_ceil(key_block));
         }
         if self.shape.family == Family::Prefill {
-            splits = splits.min(tiling.prefill_workgroups.div_ceil(tiles * layer.kv_heads));
+            splits = splits.min(blocking.prefill_workgroups.div_ceil(tiles * layer.kv_heads));
         }
         let (heads, group) = (queries.width / layer.head_dim, group_size(node, layer));
-        let parts = tile_rows.div_ceil((self.queries / group).max(1));
+        let parts = tile_rows.div_ceil((block.queries / group).max(1));
         Attention {
             rows,
             queries,

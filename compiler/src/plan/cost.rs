@@ -6,11 +6,6 @@ use std::ops::Add;
 
 use super::{Attention, Kernel, MapSource, Matmul, Plan, Rows, View};
 
-/// The most work in one submission to a GPU's queue. Drivers reset a card that is busy for about
-/// two seconds; an integrated GPU at 200 GFLOP/s and 20 GB/s does this much in under one.
-pub const SUBMISSION: Cost =
-    Cost { flops: 1 << 37, weight_bytes: 8 << 30, cache_bytes: 8 << 30, value_bytes: 8 << 30 };
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
     pub flops: u64,
@@ -24,6 +19,13 @@ pub struct Cost {
 }
 
 impl Cost {
+    pub const UNLIMITED: Self = Self::at_most(u64::MAX, u64::MAX);
+
+    /// A limit of so many FLOPs, and of so many bytes of each kind.
+    pub const fn at_most(flops: u64, bytes: u64) -> Self {
+        Self { flops, weight_bytes: bytes, cache_bytes: bytes, value_bytes: bytes }
+    }
+
     pub fn within(self, limit: Self) -> bool {
         self.flops <= limit.flops
             && self.weight_bytes <= limit.weight_bytes
@@ -162,18 +164,21 @@ impl Attention {
 }
 
 impl Plan {
-    /// The indices of the launches that run at `context`, in batches within [`SUBMISSION`].
-    pub fn submissions(&self, context: u32) -> Vec<Vec<usize>> {
+    /// The indices of the launches that run when the longest sequence has `context` positions.
+    pub fn launches_at(&self, context: u32) -> Vec<usize> {
+        let all = 0..self.launches.len();
+        all.filter(|&index| self.launches[index].kernel.runs_at(context)).collect()
+    }
+
+    /// The same, in batches that each cost at most `limit`.
+    pub fn submissions(&self, context: u32, limit: Cost) -> Vec<Vec<usize>> {
         let mut batches: Vec<Vec<usize>> = Vec::new();
         let mut load = Cost::default();
-        for (index, launch) in self.launches.iter().enumerate() {
-            if !launch.kernel.runs_at(context) {
-                continue;
-            }
-            let cost = launch.kernel.cost(context);
+        for index in self.launches_at(context) {
+            let cost = self.launches[index].kernel.cost(context);
             load = load + cost;
             match batches.last_mut() {
-                Some(batch) if load.within(SUBMISSION) => batch.push(index),
+                Some(batch) if load.within(limit) => batch.push(index),
                 _ => {
                     batches.push(vec![index]);
                     load = cost;

@@ -7,7 +7,7 @@ mod kernel;
 mod print;
 
 pub use buffer::{Access, BufferId, CacheHalf, CacheLayer, CacheView, Pool, View};
-pub use cost::{Cost, SUBMISSION};
+pub use cost::Cost;
 pub use expr::{Binary, Epilogue, Expr, Unary};
 pub use kernel::*;
 

@@ -3,7 +3,7 @@
 use bytemuck::cast_slice;
 use rustc_hash::FxHashMap;
 
-use super::{DECODE_ROWS, Edit, Header, Output, Row, Step, Tile, words};
+use super::{DECODE_ROWS, Edit, Header, Output, Row, StepInput, Tile, words};
 use crate::rope::Rope;
 
 /// Makes the writes that put each step into one step buffer.
@@ -49,7 +49,7 @@ impl Encoder {
     /// buffer must have had the writes of all earlier steps.
     pub fn encode<'a>(
         &'a mut self,
-        step: &Step,
+        step: &StepInput,
     ) -> impl Iterator<Item = (usize, &'a [u32])> + use<'a> {
         let (rows, tiles) = (step.rows.len() as u32, step.tiles.len() as u32);
         let outputs = step.outputs.len() as u32;
@@ -116,7 +116,7 @@ mod tests {
             (0, [90..92, 10..11], 2),
         ];
         for (mask_words, segments, rows_to_send) in steps {
-            let mut step = Step::default();
+            let mut step = StepInput::default();
             step.push_mask(&vec![1; mask_words]);
             for positions in segments {
                 let rows = positions.map(|position| Row { token: 0, position, pages: [0; 2] });

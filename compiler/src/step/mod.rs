@@ -129,9 +129,9 @@ impl Edit {
     }
 }
 
-/// A step, before it is laid out as words.
+/// What a device is told of a step, before it is laid out as words.
 #[derive(Clone, Debug, Default)]
-pub struct Step {
+pub struct StepInput {
     pub rows: Vec<Row>,
     pub tiles: Vec<Tile>,
     pub outputs: Vec<Output>,
@@ -143,7 +143,7 @@ const fn words<T>() -> u32 {
     size_of::<T>() as u32 / 4
 }
 
-impl Step {
+impl StepInput {
     /// Adds a mask of the whole vocabulary, and gives its place.
     pub fn push_mask(&mut self, mask: &[u32]) -> u32 {
         self.shaping.extend_from_slice(mask);

@@ -262,7 +262,7 @@ fn weights(
         }
         let (range, _) = intern(&mut row_ranges, &part.rows);
         let mut described = json!({ "format": format, "buffer": buffer });
-        // Byte offsets fit 32 bits, as no buffer is larger than 2 GiB.
+        // Byte offsets fit 32 bits, as every buffer is smaller than 4 GiB.
         for (field, value) in [
             ("offset", part.offset as u32),
             ("expert_stride", part.expert_stride as u32),

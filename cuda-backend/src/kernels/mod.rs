@@ -9,8 +9,10 @@ mod parameters;
 mod rowwise;
 mod selection;
 
-use laguna_compiler::plan::{BufferId, Kernel};
-use laguna_compiler::{Target, Tiling};
+use laguna_compiler::plan::{BufferId, Cost, Kernel};
+use laguna_compiler::step::DECODE_ROWS;
+use laguna_compiler::{Blocking, Capabilities};
+use laguna_device::{Description, Memory};
 use laguna_shaders::templates::Templates;
 use parameters::{Geometry, Specialised};
 
@@ -29,18 +31,53 @@ pub struct Card {
     pub multiprocessors: u32,
     /// The most shared memory that a block can opt in to.
     pub shared_bytes: u32,
+    /// The driver ends a kernel that runs for seconds, as it does on a card that drives a display.
+    pub has_watchdog: bool,
 }
 
-/// The limits and tile sizes that the kernels want.
-pub fn target(card: &Card) -> Target {
-    let tiling = Tiling {
-        queries: attention::BLOCK_QUERIES,
-        // One wave of two blocks for each SM, however few KV heads a card holds.
-        splits: 1,
-        attention_workgroups: 2 * card.multiprocessors,
-        ..Tiling::GPU
-    };
-    Target { workgroup_bytes: card.shared_bytes, tiling, ..Target::DESKTOP }
+/// The kernels count a buffer's bytes in 32 bits.
+const LARGEST_BUFFER: u64 = (1 << 32) - 16;
+/// The smallest card that can run the kernels does this much in under a second, at a quarter of its
+/// 10 TFLOP/s and half of its 170 GB/s.
+const WITHIN_WATCHDOG: Cost = Cost::at_most(1 << 41, 64 << 30);
+
+impl Card {
+    /// Its limits, and the blocking that the kernels want. Only an open device can add `all_reduce`.
+    pub fn capabilities(&self) -> Capabilities {
+        let blocking = Blocking {
+            decode_rows: DECODE_ROWS,
+            expert_rows: DECODE_ROWS,
+            staged_prefill: true,
+            prefill_rows: 64,
+            key_block: 64,
+            queries: attention::BLOCK_QUERIES,
+            // One wave of two blocks for each SM, however few KV heads a card holds.
+            splits: 1,
+            attention_workgroups: 2 * self.multiprocessors,
+            prefill_workgroups: 1024,
+        };
+        Capabilities {
+            max_binding_bytes: LARGEST_BUFFER,
+            split_bytes: LARGEST_BUFFER,
+            // With their offsets and strides, these stay well within 4 KiB of parameters.
+            max_bindings: 16,
+            workgroup_bytes: self.shared_bytes,
+            // A grid's second and third axes, where the kernels put rows.
+            max_grid: 65_535,
+            longest_submission: if self.has_watchdog { WITHIN_WATCHDOG } else { Cost::UNLIMITED },
+            ..Capabilities::unlimited(blocking)
+        }
+    }
+
+    pub fn describe(&self, name: String, memory_bytes: u64) -> Description {
+        Description {
+            name,
+            capabilities: self.capabilities(),
+            tiling: None,
+            memory: Memory::Dedicated { total: memory_bytes, free: memory_bytes },
+            least_flops_per_second: 1e12,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -19,6 +19,8 @@ pub struct Case {
     pub fuse: bool,
     /// Cuts weights and the cache at this size, if the device's limit is higher.
     pub split_bytes: u64,
+    /// Cuts launches at this much work, if the device's limit is higher.
+    pub submission_flops: u64,
     /// The plan's family and rows.
     pub family: Family,
     pub rows: u32,
@@ -45,6 +47,7 @@ impl Case {
             cache_element: CacheElement::F16,
             fuse: true,
             split_bytes: u64::MAX,
+            submission_flops: u64::MAX,
             family,
             rows: segments
                 .iter()

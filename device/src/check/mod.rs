@@ -62,7 +62,7 @@ async fn run_on(
     card: usize,
     case: &Case,
 ) -> Result<Vec<Finding>, DeviceError> {
-    let mut state = State::new(case, &device.cards()[card]).await?;
+    let mut state = State::new(case, &device.cards()[card])?;
     let plan = state.plan.clone();
     let mut findings = Vec::new();
     let mut last_written = Vec::new();
@@ -127,7 +127,7 @@ async fn run_alone(
     let plan = device.prepare(&state.plan.with_launches(vec![launch])).await?;
     let reads: Vec<_> =
         written.iter().map(|&buffer| (card, buffer, sizes[&buffer] as usize / 4)).collect();
-    device.run(Job { writes: &[], plan, context: u32::MAX, reads: &reads }).await
+    device.complete(Job { writes: &[], plan, context: u32::MAX, reads: &reads }).await
 }
 
 fn written_cache(spans: &Spans, buffer: BufferId) -> Option<&CacheView> {

@@ -8,15 +8,17 @@ use fastrand::Rng;
 use laguna_compiler::config::ModelConfig;
 use laguna_compiler::format::{Format, Grid, Order};
 use laguna_compiler::plan::{Attention, BufferId, CacheHalf, Kernel, Plan, Pool};
-use laguna_compiler::step::{DRAWN, Edit, Edits, Encoder, MOST_RANKED, Output, PAGE, Row, Step};
+use laguna_compiler::step::{
+    DRAWN, Edit, Edits, Encoder, MOST_RANKED, Output, PAGE, Row, StepInput,
+};
 use laguna_compiler::tensors::{Matrix, Role, VectorId};
-use laguna_compiler::{Layout, Model, Options, Program, Rounded, Target, compile_shapes};
+use laguna_compiler::{Layout, Model, Options, Program, Rounded, compile_shapes};
 
 use super::Case;
-use crate::cpu::Cpu;
+use crate::cpu::Processor;
 use crate::cpu::cache::Entry;
 use crate::random_row;
-use crate::{Description, Device, DeviceError};
+use crate::{Description, DeviceError};
 
 /// NaN as one f32, and as two f16.
 pub(super) const POISON: u32 = 0x7fc1_7fc1;
@@ -26,7 +28,7 @@ const OUTLIER_GAIN: f32 = 1000.0;
 const DISTINCT_ROWS: usize = 61;
 
 pub(super) struct State {
-    pub cpu: Cpu,
+    pub cpu: Processor,
     pub plan: Plan,
     pub sizes: BTreeMap<BufferId, u64>,
     /// The byte ranges of weight buffers that are not zero.
@@ -34,7 +36,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) async fn new(case: &Case, device: &Description) -> Result<Self, DeviceError> {
+    pub(super) fn new(case: &Case, device: &Description) -> Result<Self, DeviceError> {
         let failed =
             |error: &dyn std::fmt::Display| DeviceError::new(format!("{}: {error}", case.name));
         let config = ModelConfig::parse(&case.config).map_err(|error| failed(&error))?;
@@ -52,21 +54,18 @@ impl State {
             max_sequences: sequences,
             decode_rows: case.rows,
             prefill_rows: case.rows,
-            draft_width: 0,
+            usual_drafts: 0,
             inspect: false,
         };
         // A launch binds up to three buffers of weights.
         let affordable = device.memory.usable(0.25).unwrap_or(u64::MAX);
-        let target = Target {
-            split_bytes: device.target.split_bytes.min(affordable).min(case.split_bytes),
-            ..device.target
-        };
+        let mut card = device.capabilities.split_at(affordable.min(case.split_bytes));
+        card.longest_submission.flops = card.longest_submission.flops.min(case.submission_flops);
         let shape = options.step_shape(Role::Target, case.family, case.rows);
-        let mut program = compile_shapes(&model, &formats, &target, &options, &[shape])
+        let mut program = compile_shapes(&model, &formats, &[card], &options, &[shape])
             .map_err(|error| failed(&error))?;
 
-        let mut cpu = Cpu::new();
-        cpu.allocate(&program.buffers).await?;
+        let mut cpu = Processor::new(&program.buffers[0])?;
         for &buffer in program.buffers[0]
             .keys()
             .filter(|id| matches!(id, BufferId::Cache(_) | BufferId::Scratch(_)))
@@ -170,7 +169,7 @@ impl State {
             pages
         });
 
-        let mut step = Step::default();
+        let mut step = StepInput::default();
         for (table_at, positions) in (0..).step_by(options.table_len() as usize).zip(&case.segments)
         {
             let pages = |position: u32| {
@@ -203,8 +202,8 @@ impl State {
 }
 
 /// Outputs with every mixture of filters, masks, edits and scores.
-fn random_outputs(step: &mut Step, rows: &[u32], vocab: u32, rng: &mut Rng) {
-    let edits = |step: &mut Step, count: usize, rng: &mut Rng| {
+fn random_outputs(step: &mut StepInput, rows: &[u32], vocab: u32, rng: &mut Rng) {
+    let edits = |step: &mut StepInput, count: usize, rng: &mut Rng| {
         let mut tokens = rng.choose_multiple(0..vocab, count);
         tokens.sort_unstable();
         let edit = |token| Edit::new(token, rng.bool(), 8.0 * rng.f32() - 4.0);
@@ -234,7 +233,7 @@ fn random_outputs(step: &mut Step, rows: &[u32], vocab: u32, rng: &mut Rng) {
 
 /// Random keys and values at the positions before `end` that the row there can see.
 fn fill_history(
-    cpu: &mut Cpu,
+    cpu: &mut Processor,
     attention: &Attention,
     end: u32,
     pages: impl Fn(u32) -> [u32; 2],

@@ -34,8 +34,11 @@ pub(super) async fn between_all_cards(device: &mut dyn Device) -> Result<(), Dev
     let plan = Plan::of(vec![Launch { card: 0, scope: "check".into(), ops: Vec::new(), kernel }]);
     let plan = device.prepare(&plan).await?;
     let reads: Vec<_> = (0..cards).map(|card| (card, RECEIVED, cards * WORDS as usize)).collect();
-    for (to, received) in
-        device.run(Job { writes: &[], plan, context: 1, reads: &reads }).await?.iter().enumerate()
+    for (to, received) in device
+        .complete(Job { writes: &[], plan, context: 1, reads: &reads })
+        .await?
+        .iter()
+        .enumerate()
     {
         if let Some(from) =
             received.chunks(WORDS as usize).zip(&sent).position(|(got, sent)| got != sent)

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use laguna_compiler::human_bytes;
 use laguna_compiler::plan::{BufferId, View};
 use rustc_hash::FxHashMap;
 
 use super::simd::Words;
+use crate::DeviceError;
 
 /// Zeroed bytes that start on a cache line.
 enum Buffer {
@@ -53,10 +55,12 @@ impl Buffer {
 pub(super) struct Buffers(FxHashMap<BufferId, Buffer>);
 
 impl Buffers {
-    /// `None` if there is not enough memory.
-    pub(super) fn new(sizes: &BTreeMap<BufferId, u64>) -> Option<Self> {
+    pub(super) fn new(sizes: &BTreeMap<BufferId, u64>) -> Result<Self, DeviceError> {
         let allocate = |(&id, &bytes)| Some((id, Buffer::new(usize::try_from(bytes).ok()?)?));
-        sizes.iter().map(allocate).collect::<Option<_>>().map(Self)
+        sizes.iter().map(allocate).collect::<Option<_>>().map(Self).ok_or_else(|| {
+            let needed = human_bytes(sizes.values().sum());
+            DeviceError::new(format!("out of memory: the model needs {needed}"))
+        })
     }
 
     /// Calls `act` with these buffers apart from the rest, so that it can write them.

@@ -17,6 +17,10 @@ pub enum Instructions {
 }
 
 impl Instructions {
+    pub(super) fn best() -> Self {
+        Self::available().last().expect("every processor has the baseline")
+    }
+
     /// The slowest first.
     pub const ALL: [Self; 4] = [Self::Baseline, Self::Dotprod, Self::Avx2, Self::Avx512];
 

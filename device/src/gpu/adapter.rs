@@ -1,19 +1,11 @@
 //! Finding adapters, and what to ask of one.
 
-use laguna_compiler::{Target, Tiling};
+use laguna_shaders::Tiling;
 use wgpu::Features;
 
 use super::Gpu;
+use super::capabilities::{Kind, capabilities, webgpu};
 use crate::{Description, DeviceError, Memory};
-
-/// In order of preference.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    Discrete,
-    Integrated,
-    Other,
-    Software,
-}
 
 pub struct Adapter(wgpu::Adapter);
 
@@ -113,21 +105,9 @@ impl Adapter {
         let name = self.name();
         let tiling = tiling.unwrap_or_else(|| self.tiling(portable));
         let limits = if portable { wgpu::Limits::default() } else { self.0.limits() };
-        let max_binding_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
-        let max_binding_bytes = max_binding_bytes.min(Target::LARGEST_BINDING) / 16 * 16;
-        let target = Target {
-            max_binding_bytes,
-            split_bytes: max_binding_bytes,
-            max_bindings: limits
-                .max_storage_buffers_per_shader_stage
-                .min(Target::DESKTOP.max_bindings),
-            workgroup_bytes: limits.max_compute_workgroup_storage_size,
-            all_reduce: false,
-            integer_products: false,
-            tiling,
-        };
-        if target.max_bindings < Target::WEBGPU.max_bindings
-            || target.workgroup_bytes < Target::WEBGPU.workgroup_bytes
+        let (capabilities, least) = (capabilities(self.kind(), &limits, tiling), webgpu(tiling));
+        if capabilities.max_bindings < least.max_bindings
+            || capabilities.workgroup_bytes < least.workgroup_bytes
             || limits.max_compute_invocations_per_workgroup < 256
         {
             return Err(DeviceError::new(format!(
@@ -161,7 +141,15 @@ impl Adapter {
             Kind::Integrated | Kind::Software => Memory::of_host(),
             Kind::Discrete | Kind::Other => self.largest_heap().unwrap_or(Memory::Unknown),
         };
-        Ok(Gpu::new(device, queue, Description { name, target, memory }))
+        let least_flops_per_second = self.kind().least_flops_per_second();
+        let description = Description {
+            name,
+            capabilities,
+            tiling: Some(tiling),
+            memory,
+            least_flops_per_second,
+        };
+        Ok(Gpu::new(device, queue, description, tiling))
     }
 
     /// wgpu does not report memory, but Vulkan does.

@@ -1,23 +1,29 @@
 //! The wgpu device.
 
 mod adapter;
+mod capabilities;
 mod pipelines;
+mod staging;
 #[cfg(feature = "native")]
 pub mod tuning;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-pub use adapter::{Adapter, Kind, adapters};
-use bytemuck::cast_slice;
-use futures_channel::oneshot;
-use laguna_compiler::plan::{BufferId, Plan};
-use pipelines::{Bound, Pipelines};
-use wgpu::{BufferUsages, MapMode};
-
-use super::{Counters, Description, Device, DeviceError, Job, Pending, PlanId};
+pub use adapter::{Adapter, adapters};
+pub use capabilities::{Kind, desktop, webgpu};
 use laguna_compiler::human_bytes;
+use laguna_compiler::plan::{BufferId, Plan};
+use laguna_shaders::Tiling;
+use pipelines::{Bound, Pipelines};
+use staging::{Lent, Staging};
+use web_time::Instant;
+use wgpu::{BufferUsages, PollError, PollType, SubmissionIndex};
+
+use crate::{
+    Counters, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket, usual_deadline,
+};
 
 /// While loading, the driver may hold this much in staging buffers before it must finish with them.
 const LOAD_STAGING_BYTES: u64 = 32 << 20;
@@ -33,31 +39,24 @@ pub struct Gpu {
     pipelines: Pipelines,
     buffers: HashMap<BufferId, wgpu::Buffer>,
     plans: Vec<(Plan, Vec<Bound>)>,
-    /// A step's input and output pass through these two, as `Queue::write_buffer` would allocate.
-    /// Between steps the first is mapped and the second is not.
-    upload: wgpu::Buffer,
-    download: wgpu::Buffer,
+    /// What no job is using. There is more of it whenever more jobs are in flight.
+    staging: Vec<Staging>,
+    /// By ticket, with each job's last submission.
+    in_flight: BTreeMap<u64, (SubmissionIndex, Lent)>,
+    submitted: u64,
+    /// The last wait ended at its deadline.
+    is_overdue: bool,
     unflushed_bytes: u64,
     counters: Counters,
 }
 
-type Mapping = oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>;
-
-fn staging(device: &wgpu::Device, size: u64, mode: MapMode) -> wgpu::Buffer {
-    let usage = match mode {
-        MapMode::Write => BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
-        MapMode::Read => BufferUsages::MAP_READ | BufferUsages::COPY_DST,
-    };
-    device.create_buffer(&wgpu::BufferDescriptor {
-        label: None,
-        size,
-        usage,
-        mapped_at_creation: mode == MapMode::Write,
-    })
-}
-
 impl Gpu {
-    fn new(device: wgpu::Device, queue: wgpu::Queue, description: Description) -> Self {
+    fn new(
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        description: Description,
+        tiling: Tiling,
+    ) -> Self {
         let fault = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (Arc::clone(&fault), Arc::clone(&fault));
         device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
@@ -67,9 +66,11 @@ impl Gpu {
             on_loss.get_or_init(|| format!("the device was lost: {message}"));
         });
         Self {
-            pipelines: Pipelines::new(description.target.tiling),
-            upload: staging(&device, 16, MapMode::Write),
-            download: staging(&device, 16, MapMode::Read),
+            pipelines: Pipelines::new(tiling),
+            staging: Vec::new(),
+            in_flight: BTreeMap::new(),
+            submitted: 0,
+            is_overdue: false,
             buffers: HashMap::new(),
             plans: Vec::new(),
             unflushed_bytes: 0,
@@ -83,8 +84,9 @@ impl Gpu {
 
     /// Plans that are prepared from now on have these tiles.
     #[cfg(feature = "native")]
-    fn retile(&mut self, tiling: laguna_compiler::Tiling) {
-        (self.description.target.tiling, self.pipelines) = (tiling, Pipelines::new(tiling));
+    fn retile(&mut self, tiling: Tiling) {
+        self.description.capabilities.blocking = tiling.blocking;
+        (self.description.tiling, self.pipelines) = (Some(tiling), Pipelines::new(tiling));
     }
 
     /// An error for `problem`, or for the fault that came before it.
@@ -100,53 +102,48 @@ impl Gpu {
         self.fault.get().map_or(Ok(()), |fault| Err(self.error(fault)))
     }
 
-    /// Natively, blocks until all submitted work is done. A browser does not block.
-    fn wait(&mut self) -> Result<(), DeviceError> {
-        (self.counters.waits, self.unflushed_bytes) = (self.counters.waits + 1, 0);
-        self.device.poll(wgpu::PollType::wait_indefinitely()).map_err(|error| self.error(error))?;
-        self.healthy()
+    /// Natively, blocks until a submission is done, or all of them. A browser does not block.
+    fn poll(
+        &mut self,
+        submission_index: Option<SubmissionIndex>,
+        deadline: Instant,
+    ) -> Result<(), DeviceError> {
+        self.counters.waits += 1;
+        let timeout = Some(deadline.saturating_duration_since(Instant::now()));
+        let polled = self.device.poll(PollType::Wait { submission_index, timeout });
+        self.is_overdue = matches!(polled, Err(PollError::Timeout));
+        match polled {
+            Ok(_) => self.healthy(),
+            Err(PollError::Timeout) => Err(DeviceError::overdue(&self.description.name)),
+            Err(error) => Err(self.error(error)),
+        }
     }
 
-    fn reserve_staging(&mut self, upload_bytes: u64, download_bytes: u64) {
-        for (buffer, bytes, mode) in [
-            (&mut self.upload, upload_bytes, MapMode::Write),
-            (&mut self.download, download_bytes, MapMode::Read),
-        ] {
-            if buffer.size() < bytes {
-                *buffer = staging(&self.device, bytes, mode);
-                self.counters.objects += 1;
-            }
-        }
+    fn drain(&mut self) -> Result<(), DeviceError> {
+        self.unflushed_bytes = 0;
+        self.poll(None, usual_deadline())
+    }
+
+    /// With room to write and to read so many bytes.
+    fn take_staging(&mut self, bytes: [u64; 2]) -> Staging {
+        let mut staging = self.staging.pop().unwrap_or_else(|| Staging::new(&self.device));
+        staging.reserve(&self.device, bytes, &mut self.counters);
+        staging
     }
 
     fn encoder(&self) -> wgpu::CommandEncoder {
         self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
     }
 
-    /// Submits the job with these batches of its plan's launches, and asks for the staging buffers
-    /// back. Its reads land one after another in `self.download`.
-    fn start(&mut self, job: Job, batches: &[Vec<usize>]) -> Result<[Mapping; 2], DeviceError> {
+    /// Submits the job with these batches of its plan's launches.
+    fn start(&mut self, job: Job, batches: &[Vec<usize>]) -> Result<Ticket, DeviceError> {
         self.healthy()?;
         let written = job.writes.iter().map(|(_, _, words)| 4 * words.len() as u64).sum();
-        self.reserve_staging(written, job.reads.iter().map(|&(.., words)| 4 * words as u64).sum());
-
-        let mut encoder = self.encoder();
-        let mut staged = self.upload.get_mapped_range_mut(..).map_err(|error| self.error(error))?;
-        let mut at = 0;
-        for &(buffer, offset, words) in job.writes {
-            let bytes: &[u8] = cast_slice(words);
-            staged.slice(at..at + bytes.len()).copy_from_slice(bytes);
-            encoder.copy_buffer_to_buffer(
-                &self.upload,
-                at as u64,
-                &self.buffers[&buffer],
-                4 * offset as u64,
-                bytes.len() as u64,
-            );
-            at += bytes.len();
-        }
-        drop(staged);
-        self.upload.unmap();
+        let read = job.reads.iter().map(|&(.., words)| 4 * words as u64).sum();
+        let (staging, mut encoder) = (self.take_staging([written, read]), self.encoder());
+        staging
+            .record_writes(job, &self.buffers, &mut encoder)
+            .map_err(|error| self.error(error))?;
 
         let (_, launches) = &self.plans[job.plan.0];
         for (index, batch) in
@@ -165,44 +162,11 @@ impl Gpu {
             }
         }
 
-        let mut at = 0;
-        for &(_, buffer, words) in job.reads {
-            encoder.copy_buffer_to_buffer(
-                &self.buffers[&buffer],
-                0,
-                &self.download,
-                at,
-                4 * words as u64,
-            );
-            at += 4 * words as u64;
-        }
-        self.queue.submit([encoder.finish()]);
-        Ok([(&self.upload, MapMode::Write), (&self.download, MapMode::Read)].map(
-            |(buffer, mode)| {
-                let (sender, receiver) = oneshot::channel();
-                buffer.map_async(mode, .., |result| _ = sender.send(result));
-                receiver
-            },
-        ))
-    }
-
-    async fn finish(
-        &mut self,
-        job: Job<'_>,
-        mappings: [Mapping; 2],
-    ) -> Result<Vec<Vec<u32>>, DeviceError> {
-        self.wait()?;
-        for mapping in mappings {
-            mapping.await.map_err(|error| self.error(error))?.map_err(|error| self.error(error))?;
-        }
-        let mapped = self.download.get_mapped_range(..).map_err(|error| self.error(error))?;
-        let mut unread: &[u8] = &mapped;
-        let mut take =
-            |words: usize| unread.split_off(..4 * words).map(bytemuck::pod_collect_to_vec);
-        let reads = job.reads.iter().filter_map(|&(.., words)| take(words)).collect();
-        drop(mapped);
-        self.download.unmap();
-        Ok(reads)
+        staging.record_reads(job, &self.buffers, &mut encoder);
+        let submission = self.queue.submit([encoder.finish()]);
+        self.submitted += 1;
+        self.in_flight.insert(self.submitted, (submission, staging.lend(job)));
+        Ok(Ticket(self.submitted))
     }
 
     /// The time from submitting these launches to their end.
@@ -210,10 +174,20 @@ impl Gpu {
         &mut self,
         job: Job<'_>,
         launches: Vec<usize>,
+        deadline: Instant,
     ) -> Result<Duration, DeviceError> {
         let started = Instant::now();
-        let mappings = self.start(job, &[launches])?;
-        self.finish(job, mappings).await.map(|_| started.elapsed())
+        let ticket = self.start(job, &[launches])?;
+        self.wait(ticket, deadline).await.map(|_| started.elapsed())
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // wgpu waits for the work of a queue that is dropped, and this one's may never end.
+        if self.is_overdue {
+            std::mem::forget(self.queue.clone());
+        }
     }
 }
 
@@ -227,7 +201,7 @@ impl Device for Gpu {
         Box::pin(async move {
             self.plans.clear();
             self.buffers.drain().for_each(|(_, buffer)| buffer.destroy());
-            self.wait()?;
+            self.drain()?;
 
             let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
             let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
@@ -242,10 +216,9 @@ impl Device for Gpu {
                 buffers.iter().filter(|(id, _)| wanted(id)).map(|(_, bytes)| bytes).sum()
             };
             let step_bytes: u64 = bytes(|id| *id == BufferId::Step);
-            self.reserve_staging(
-                step_bytes + bytes(|id| matches!(id, BufferId::PageTable(_))),
-                step_bytes,
-            );
+            let table_bytes: u64 = bytes(|id| matches!(id, BufferId::PageTable(_)));
+            let staging = self.take_staging([step_bytes + table_bytes, step_bytes]);
+            self.staging.push(staging);
             if scope.pop().await.is_some() {
                 self.buffers.clear();
                 return Err(DeviceError::new(format!(
@@ -271,7 +244,7 @@ impl Device for Gpu {
         self.unflushed_bytes += bytes.len() as u64;
         if self.unflushed_bytes >= LOAD_STAGING_BYTES {
             self.queue.submit([]);
-            self.wait()?;
+            self.drain()?;
         }
         self.healthy()
     }
@@ -301,7 +274,7 @@ impl Device for Gpu {
         }
         self.queue.submit([encoder.finish()]);
         self.counters.objects += 1;
-        self.wait()
+        self.drain()
     }
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {
@@ -322,22 +295,33 @@ impl Device for Gpu {
         })
     }
 
-    fn run<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Vec<u32>>> {
-        // Submitted before the future is polled, so that the cards of a rig work at the same time.
-        let started = self.start(job, &self.plans[job.plan.0].0.submissions(job.context));
-        Box::pin(async move { self.finish(job, started?).await })
+    fn submit(&mut self, job: Job) -> Result<Ticket, DeviceError> {
+        let limit = self.description.capabilities.longest_submission;
+        self.start(job, &self.plans[job.plan.0].0.submissions(job.context, limit))
+    }
+
+    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+        let in_flight = self.in_flight.remove(&ticket.0);
+        let (submission, lent) = in_flight.expect("the ticket is this device's");
+        Box::pin(async move {
+            self.poll(Some(submission), deadline)?;
+            let (staging, reads) = lent.take_back().await.map_err(|error| self.error(error))?;
+            self.staging.push(staging);
+            Ok(reads)
+        })
     }
 
     /// By the host's clock, less the time of a submission with no launch.
-    fn time<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Duration>> {
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>> {
         Box::pin(async move {
-            self.round_trip(job, Vec::new()).await?;
+            self.round_trip(job, Vec::new(), deadline).await?;
             let job = Job { writes: &[], ..job };
-            let overhead = self.round_trip(job, Vec::new()).await?;
+            let overhead = self.round_trip(job, Vec::new(), deadline).await?;
             let (plan, _) = &self.plans[job.plan.0];
             let mut times = vec![Duration::ZERO; plan.launches.len()];
-            for launch in plan.submissions(job.context).concat() {
-                times[launch] = self.round_trip(job, vec![launch]).await?.saturating_sub(overhead);
+            for launch in plan.launches_at(job.context) {
+                let time = self.round_trip(job, vec![launch], deadline).await?;
+                times[launch] = time.saturating_sub(overhead);
             }
             Ok(times)
         })
@@ -354,7 +338,7 @@ impl Device for Gpu {
                     encoder.copy_buffer_to_buffer(&self.buffers[&a], 0, &self.buffers[&b], 0, bytes)
                 });
                 self.queue.submit([encoder.finish()]);
-                self.wait().map(|()| started.elapsed())
+                self.drain().map(|()| started.elapsed())
             };
             copies(1).and_then(|_| copies(times))
         })

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use laguna_compiler::Tiling;
 use laguna_compiler::plan::{Access, BufferId, Kernel};
+use laguna_shaders::Tiling;
 use laguna_shaders::{Dispatch, Emitter, Shader};
 use wgpu::util::DeviceExt;
 

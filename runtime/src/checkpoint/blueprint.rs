@@ -99,6 +99,14 @@ impl Blueprint {
         drafting: Option<&Checkpoint>,
         layers: Option<NonZeroU32>,
     ) -> Result<Self, LoadError> {
+        for checkpoint in [target].into_iter().chain(drafting) {
+            checkpoint
+                .config
+                .body()
+                .warnings
+                .iter()
+                .for_each(|warning| tracing::warn!("{warning}"));
+        }
         let blamed = drafting.unwrap_or(target);
         let mut config = target.target_config()?;
         let drafter = drafting.map(|drafter| drafter.config.clone().into_drafter()).transpose();

@@ -46,15 +46,15 @@ impl Engine {
         self.time_pass(Role::Target, &lengths, context).await
     }
 
-    /// The same for a step that drafts and verifies `width` tokens.
+    /// The same for a step that drafts and verifies `drafts` tokens.
     #[doc(hidden)]
     pub async fn time_drafting(
         &mut self,
-        width: usize,
+        drafts: usize,
         context: usize,
     ) -> Result<Option<DraftTiming>, DeviceError> {
-        let drafter = self.time_pass(Role::Drafter, &[1 + width], context).await?;
-        let target = self.time_pass(Role::Target, &[1 + width], context).await?;
+        let drafter = self.time_pass(Role::Drafter, &[1 + drafts], context).await?;
+        let target = self.time_pass(Role::Target, &[1 + drafts], context).await?;
         Ok(drafter.zip(target).map(|(a, b)| DraftTiming { drafter: a.time, target: b.time }))
     }
 

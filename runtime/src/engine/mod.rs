@@ -5,6 +5,7 @@ mod fit;
 mod inspect;
 mod load;
 mod measure;
+mod policy;
 mod request;
 mod runner;
 mod scheduler;
@@ -13,7 +14,6 @@ mod settings;
 mod shaping;
 mod step;
 mod tracer;
-mod width;
 
 use cache::Cache;
 pub use fit::{Candidate, Fitting};
@@ -26,6 +26,7 @@ use laguna_compiler::step::{DECODE_ROWS, Edit, PAGE};
 use laguna_compiler::tensors::Role;
 pub use load::Progress;
 pub use measure::{DraftTiming, StepTiming};
+use policy::Policy;
 pub use request::{
     Constraint, Finish, Limits, Load, Logprobs, Penalties, Request, RequestError, RequestId,
     Sampling, Update,
@@ -36,7 +37,6 @@ use sequence::Sequence;
 pub use settings::{CacheType, Precision, Quantize, Settings};
 use smallvec::SmallVec;
 use tracer::Tracer;
-use width::Policy;
 
 use crate::checkpoint::Weights;
 use crate::{Blueprint, Checkpoint, DeviceError, LoadError, OpenDevice};
@@ -49,7 +49,7 @@ pub struct Engine {
     limits: Limits,
     block: Option<Block>,
     /// For a request that names none. `None` leaves it to the policy.
-    draft_width: Option<usize>,
+    fixed_drafts: Option<usize>,
     policy: Policy,
     tracer: Tracer,
     planned_bytes: Vec<u64>,
@@ -135,24 +135,25 @@ impl Engine {
         fill(device.as_mut(), &program)?;
         let planned_bytes = program.buffers.iter().map(|buffers| buffers.values().sum()).collect();
 
-        let runner = Runner::new(device, program.plans, program.encoder);
+        let runner = Runner::new(device, program.plans, program.encoder, settings.step_deadline);
         // Every running sequence must fit in one step, in the drafter's plans too.
         let largest = |role| runner.shapes(role, Family::Decode).last().map(|shape| shape.rows);
         let decode_rows =
             [Role::Target, Role::Drafter].into_iter().filter_map(largest).min().unwrap_or(1);
-        let (draft_width, widest) = match (&blueprint.drafter, settings.num_speculative_tokens) {
-            (Some(drafter), None) => (None, drafter.max_width()),
-            _ => (Some(options.draft_width as usize), options.draft_width),
-        };
+        let (fixed_drafts, most_drafts) =
+            match (&blueprint.drafter, settings.num_speculative_tokens) {
+                (Some(drafter), None) => (None, drafter.max_drafts()),
+                _ => (Some(options.usual_drafts as usize), options.usual_drafts),
+            };
         let sequences =
-            options.max_sequences.min(decode_rows / (draft_width.unwrap_or(0) as u32 + 1));
+            options.max_sequences.min(decode_rows / (fixed_drafts.unwrap_or(0) as u32 + 1));
         let window = settings::widest_window(blueprint).unwrap_or(0);
         let cache = Cache::new(&options, sequences, window, settings.prefix_caching);
         let prefill_shapes = runner.shapes(Role::Target, Family::Prefill).collect();
         let limits = Limits {
             max_model_len: options.max_model_len as usize,
             vocab_size: config.vocab as usize,
-            draft_width: widest as usize,
+            draft_width: most_drafts as usize,
             cache_tokens: cache_tokens as usize,
         };
         let room = Room {
@@ -173,7 +174,7 @@ impl Engine {
             scheduler,
             limits,
             block,
-            draft_width,
+            fixed_drafts,
             policy,
             tracer,
             planned_bytes,
@@ -223,8 +224,8 @@ impl Engine {
         self.limits.check(&request)?;
         let id = RequestId(self.next_id);
         self.next_id += 1;
-        let asked = request.draft_width.map(|width| width.min(self.limits.draft_width));
-        request.draft_width = asked.or(self.draft_width);
+        let asked = request.draft_width.map(|drafts| drafts.min(self.limits.draft_width));
+        request.draft_width = asked.or(self.fixed_drafts);
         self.scheduler.add(Sequence::new(id, request, self.limits));
         Ok(id)
     }

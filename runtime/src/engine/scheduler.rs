@@ -143,7 +143,7 @@ impl Scheduler {
         });
         fitting.filter_map(move |(index, sequence)| {
             let tokens = sequence.pending().len().min(self.chunk);
-            let drafts = match sequence.draft_width {
+            let drafts = match sequence.fixed_drafts {
                 _ if !sequence.is_generating() => 0,
                 Some(fixed) => fixed.min(sequence.room()),
                 None => sequence.room() - 1,

@@ -3,9 +3,9 @@
 use laguna_compiler::step::NOT_FINITE;
 
 use super::cache::Prefix;
+use super::policy::Bets;
 use super::runner::Drawn;
 use super::shaping::Shaper;
-use super::width::Bets;
 use super::{Finish, Limits, Logprobs, Request, RequestId, Sampling, Update};
 
 pub(super) struct Sequence {
@@ -22,7 +22,7 @@ pub(super) struct Sequence {
     pub sampling: Sampling,
     pub shaper: Shaper,
     /// `None` leaves it to the policy.
-    pub draft_width: Option<usize>,
+    pub fixed_drafts: Option<usize>,
     pub bets: Bets,
     /// The last audience of the trace that was told its history.
     pub told_audience: Option<u64>,
@@ -46,7 +46,7 @@ impl Sequence {
             prefix: Prefix::default(),
             landmarks: request.landmarks,
             sampling: request.sampling,
-            draft_width: request.draft_width,
+            fixed_drafts: request.draft_width,
             bets: Bets::default(),
             told_audience: None,
             max_len: prompt_len.saturating_add(request.max_tokens).min(limits.max_model_len),

@@ -1,14 +1,16 @@
 //! How an engine is set up, and the compiler options that follow from that.
 
+use std::time::Duration;
+
 use laguna_compiler::format::CacheElement;
 use laguna_compiler::step::{DECODE_ROWS, PAGE};
 use laguna_compiler::{Layout, Options, Rounded};
 
 use crate::{Blueprint, LoadError};
 
-/// With adaptive width, the largest step has room for so many drafts of every sequence. A verify
+/// Where the policy chooses, the largest step has room for so many drafts of every sequence. A verify
 /// pays for every distinct expert that its rows touch, so more do not pay in a full batch.
-const USUAL_DRAFT_WIDTH: u32 = 7;
+const USUAL_DRAFTS: u32 = 7;
 const MAX_SEQUENCES: usize = 1024;
 
 /// Where rounding is allowed for speed. Sums, residuals and scores are f32 in both.
@@ -89,6 +91,9 @@ pub struct Settings {
     /// Compiles decode plans up to this size, even if no step would need them.
     #[doc(hidden)]
     pub min_decode_rows: usize,
+    /// In place of the deadline that follows from a step's work and the cards' kind.
+    #[doc(hidden)]
+    pub step_deadline: Option<Duration>,
 }
 
 impl Default for Settings {
@@ -111,6 +116,7 @@ impl Default for Settings {
             inspect: false,
             preferred_model_len: None,
             min_decode_rows: 0,
+            step_deadline: None,
         }
     }
 }
@@ -134,15 +140,15 @@ impl Settings {
         let positions = blueprint.config.max_positions as usize;
         let preferred = self.preferred_model_len.map_or(positions, |len| len.clamp(2, positions));
         let max_model_len = self.max_model_len.unwrap_or(preferred);
-        let draft_width = match (&blueprint.drafter, self.num_speculative_tokens) {
-            (Some(drafter), Some(width)) => within(
+        let usual_drafts = match (&blueprint.drafter, self.num_speculative_tokens) {
+            (Some(drafter), Some(drafts)) => within(
                 "--num-speculative-tokens",
-                width,
+                drafts,
                 0,
-                drafter.max_width() as usize,
+                drafter.max_drafts() as usize,
                 " for this drafter",
             )?,
-            (Some(drafter), None) => drafter.max_width().min(USUAL_DRAFT_WIDTH),
+            (Some(drafter), None) => drafter.max_drafts().min(USUAL_DRAFTS),
             (None, None | Some(0)) => 0,
             (None, Some(_)) => {
                 return Err(LoadError(
@@ -176,7 +182,7 @@ impl Settings {
             pages: [0; 2],
             max_sequences,
             // A verify for every sequence.
-            decode_rows: (max_sequences * (draft_width + 1))
+            decode_rows: (max_sequences * (usual_drafts + 1))
                 .max(self.min_decode_rows as u32)
                 .next_power_of_two(),
             // A larger step than the device can take is cut down when the plans are compiled.
@@ -187,7 +193,7 @@ impl Settings {
                 1 << 24,
                 "",
             )?,
-            draft_width,
+            usual_drafts,
             inspect: self.inspect,
         };
         Ok(with_cache(&options, blueprint, options.max_model_len, 0))

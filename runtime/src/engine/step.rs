@@ -5,10 +5,10 @@ use laguna_compiler::step::{MOST_RANKED, NOT_FINITE};
 use laguna_compiler::tensors::Role;
 use web_time::Instant;
 
+use super::policy::{Draft, Intent, Situation};
 use super::runner::{Drawn, Pass, Segment};
 use super::scheduler::{Running, Scheduler, Share};
 use super::shaping::Shaping;
-use super::width::{Draft, Intent, Situation};
 use super::{Engine, Finish, PerRow, Update};
 use crate::DeviceError;
 use crate::trace::{self, Reason};
@@ -19,7 +19,7 @@ pub(super) struct Part {
     /// Whether its rows reach the end of its tokens, so that it draws.
     pub draws: bool,
     shaping: Shaping,
-    /// Whether the policy chooses its width.
+    /// Whether the policy chooses how many drafts it verifies.
     is_free: bool,
     /// What the drafter drew, and the first of those tokens, which the target verifies.
     pub proposed: Vec<Drawn>,
@@ -27,7 +27,7 @@ pub(super) struct Part {
     /// All that it drew, as the policy sees it.
     block: PerRow<Draft>,
     /// Only for the trace.
-    pub width: Option<trace::Width>,
+    pub choice: Option<trace::DraftCount>,
 }
 
 struct Stopwatch(Instant);
@@ -63,7 +63,7 @@ impl Engine {
         let depth = intent.as_ref().map_or(0, |intent| intent.depth);
         let drafter_rows = self.draft(&mut parts, depth).await?;
         seconds.draft = watch.lap() - self.tracer.take_overhead();
-        self.choose_widths(&mut parts, &situation, intent.as_mut());
+        self.choose_draft_counts(&mut parts, &situation, intent.as_mut());
         seconds.schedule += watch.lap();
         let (target_rows, pass) = self.verify(family, &parts).await?;
         seconds.verify = watch.lap() - self.tracer.take_overhead();
@@ -93,11 +93,11 @@ impl Engine {
                 share,
                 draws,
                 shaping: shaping.map_err(|error| Box::new(sequence.update().failed(error)))?,
-                is_free: sequence.is_generating() && sequence.draft_width.is_none(),
+                is_free: sequence.is_generating() && sequence.fixed_drafts.is_none(),
                 proposed: Vec::new(),
                 drafts: PerRow::new(),
                 block: PerRow::new(),
-                width: None,
+                choice: None,
             });
         }
         Ok(parts)
@@ -157,7 +157,7 @@ impl Engine {
         Ok(rows)
     }
 
-    fn choose_widths(
+    fn choose_draft_counts(
         &mut self,
         parts: &mut [Part],
         situation: &Situation,
@@ -166,17 +166,17 @@ impl Engine {
         if let Some(intent) = intent {
             let free = parts.iter().filter(|part| part.is_free);
             let blocks: Vec<&[Draft]> = free.map(|part| &part.block[..]).collect();
-            let widths = self.policy.choose(situation, intent, &blocks);
-            let all: usize = widths.iter().sum();
+            let counts = self.policy.choose(situation, intent, &blocks);
+            let all: usize = counts.iter().sum();
             let free = parts.iter_mut().filter(|part| part.is_free);
-            for (part, width) in free.zip(widths) {
-                part.drafts.truncate(width);
-                part.width = self.tracer.is_on.then(|| trace::Width {
+            for (part, count) in free.zip(counts) {
+                part.drafts.truncate(count);
+                part.choice = self.tracer.is_on.then(|| trace::DraftCount {
                     drafts: 0,
                     reason: intent.reason,
                     candidates: match &part.block[..] {
                         [] => intent.candidates.clone(),
-                        block => self.policy.candidates(situation, intent, block, all - width),
+                        block => self.policy.candidates(situation, intent, block, all - count),
                     },
                 });
             }
@@ -185,12 +185,12 @@ impl Engine {
             let sequence = &mut self.scheduler.running[part.share.index].sequence;
             sequence.shaper.follow(&mut part.shaping, &mut part.drafts);
             if let Some(fixed) =
-                sequence.draft_width.filter(|_| self.block.is_some() && sequence.is_generating())
+                sequence.fixed_drafts.filter(|_| self.block.is_some() && sequence.is_generating())
             {
                 let reason = if part.share.drafts < fixed { Reason::NoRoom } else { Reason::Fixed };
-                part.width = Some(trace::Width { reason, ..Default::default() });
+                part.choice = Some(trace::DraftCount { reason, ..Default::default() });
             }
-            part.width.iter_mut().for_each(|width| width.drafts = part.drafts.len() as u32);
+            part.choice.iter_mut().for_each(|choice| choice.drafts = part.drafts.len() as u32);
         }
     }
 

@@ -79,7 +79,7 @@ impl Tracer {
         header.drafter = (blueprint.drafter.as_ref())
             .map(|_| trace::Drafter { name: String::new(), max_width: limits.draft_width as u32 });
         let adaptive = settings.num_speculative_tokens.is_none() && header.drafter.is_some();
-        let width = if adaptive { "adaptive".into() } else { limits.draft_width.into() };
+        let drafts = if adaptive { "adaptive".into() } else { limits.draft_width.into() };
         let named = [
             ("precision", format!("{:?}", settings.precision).to_lowercase().into()),
             ("quantize", settings.quantize.map(|to| format!("{to:?}").to_lowercase()).into()),
@@ -87,7 +87,7 @@ impl Tracer {
             ("cache_tokens", limits.cache_tokens.into()),
             ("max_num_seqs", settings.max_num_seqs.into()),
             ("max_num_batched_tokens", settings.max_num_batched_tokens.into()),
-            ("num_speculative_tokens", width),
+            ("num_speculative_tokens", drafts),
             ("prefix_caching", settings.prefix_caching.into()),
         ];
         header.settings = named.into_iter().map(|(name, value)| (name.into(), value)).collect();
@@ -182,7 +182,7 @@ impl Tracer {
             position: sequence.cached as u32,
             rows: rows.len() as u32,
             history,
-            width: part.width.clone(),
+            width: part.choice.clone(),
             drafts: part.proposed.iter().map(draft).collect(),
             choices: choices
                 .take_while(|drawn| drawn.token != NOT_FINITE)

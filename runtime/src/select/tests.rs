@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use laguna_compiler::plan::{BufferId, Kernel, Plan};
 
 use super::*;
-use laguna_device::{Counters, Job, Pending, PlanId};
+use laguna_device::{Counters, Job, Pending, PlanId, Reads, Ticket};
 
 /// The CPU under another name, with a fault if the name is one.
 struct Pretend {
@@ -42,8 +43,8 @@ impl Device for Pretend {
         self.cpu.copy(card, buffer, from, to, bytes)
     }
 
-    fn time<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<std::time::Duration>> {
-        self.cpu.time(job)
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>> {
+        self.cpu.time(job, deadline)
     }
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {
@@ -56,8 +57,12 @@ impl Device for Pretend {
         Box::pin(async move { self.cpu.prepare(&plan).await })
     }
 
-    fn run<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Vec<u32>>> {
-        self.cpu.run(if self.fault == "drops writes" { Job { writes: &[], ..job } } else { job })
+    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+        self.cpu.wait(ticket, deadline)
+    }
+
+    fn submit(&mut self, job: Job) -> Result<Ticket, DeviceError> {
+        self.cpu.submit(if self.fault == "drops writes" { Job { writes: &[], ..job } } else { job })
     }
 
     fn counters(&self) -> Counters {
@@ -76,7 +81,7 @@ fn choose(names: &[&'static str]) -> (Option<String>, &'static str) {
         (name.to_owned(), async move || if name == "lost" { Err(lost) } else { Ok(pretend(name)) })
     };
     let (device, reason) =
-        pollster::block_on(first_that_passes(names.iter().map(gpu).collect(), true));
+        pollster::block_on(first_that_passes(names.iter().map(gpu).collect(), true, Trial::Check));
     (device.map(|device| device.cards()[0].name.clone()), reason)
 }
 

@@ -12,6 +12,6 @@ mod step;
 pub use header::{Drafter, Header, Launch, Model, Piece, Plan, VERSION};
 pub use lines::{Event, Lost, ReadError, Reader};
 pub use step::{
-    Candidate, Choice, Draft, Ending, History, Pass, Phases, Reason, Routes, Sequence, Stage, Step,
-    Width,
+    Candidate, Choice, Draft, DraftCount, Ending, History, Pass, Phases, Reason, Routes, Sequence,
+    Stage, Step,
 };

@@ -40,7 +40,7 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Phases {
-    /// Choosing the sequences, their pages and their widths.
+    /// Choosing the sequences, their pages and how many drafts they verify.
     #[serde(serialize_with = "brief::one")]
     pub schedule: f32,
     /// The drafter's pass.
@@ -87,8 +87,8 @@ pub struct Sequence {
     pub history: Option<History>,
     /// How many drafts were verified, and why. Absent where the step could not speculate.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub width: Option<Width>,
-    /// What the drafter proposed. Those beyond the width were not verified.
+    pub width: Option<DraftCount>,
+    /// What the drafter proposed. Those beyond the chosen count were not verified.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub drafts: Vec<Draft>,
     /// What the target drew at each of the last rows: one more than there are verified drafts, and
@@ -146,17 +146,17 @@ pub struct Choice {
 /// The decision on how many drafts to verify.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Width {
+pub struct DraftCount {
     /// The number chosen.
     pub drafts: u32,
     /// Why.
     pub reason: Reason,
-    /// What the policy expected of each width that it weighed.
+    /// What the policy expected of each count that it weighed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub candidates: Vec<Candidate>,
 }
 
-/// Why a width was chosen.
+/// Why a count of drafts was chosen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
@@ -167,7 +167,7 @@ pub enum Reason {
     Best,
     /// To see whether drafts have become worth verifying.
     Probe,
-    /// To learn what a step of this width costs.
+    /// To learn what a step with this many drafts costs.
     Measure,
     /// The request's limit, the cache or the step had no room for more.
     NoRoom,
@@ -176,11 +176,11 @@ pub enum Reason {
     Other,
 }
 
-/// What a step of some width was expected to give.
+/// What a step with some count of drafts was expected to give.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Candidate {
-    /// The width.
+    /// The count.
     pub drafts: u32,
     /// Tokens emitted.
     #[serde(serialize_with = "brief::one")]

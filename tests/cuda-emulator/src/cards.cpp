@@ -22,7 +22,9 @@ void Card::count_kernel() {
     static const char* wanted = getenv("LAGUNA_EMULATOR_FAIL");
     static const char* trigger = getenv("LAGUNA_EMULATOR_FAIL_TRIGGER");
     static size_t counted = 0;
+    static const char* stalling = getenv("LAGUNA_EMULATOR_STALL");
     kernels++;
+    if (stalling && atoi(stalling) == id()) stalled = true;
     if (!wanted) return;
     int card;
     size_t launches;

@@ -38,6 +38,8 @@ enum Status {
 struct Card {
     // Once a card has failed, every call on it fails and its work never ends.
     Status failure = SUCCESS;
+    // Its work never ends, and no call says so.
+    bool stalled = false;
     size_t bytes = 0, allocations = 0, kernels = 0, graph_launches = 0, nccl_calls = 0;
 
     int id() const;

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 #include "memory.h"
 #include "streams.h"
@@ -81,10 +82,11 @@ EXPORT int cuDeviceTotalMem_v2(size_t* bytes, int device) {
 
 EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) {
     return api([&] {
-        enum { MULTIPROCESSORS = 16, INTEGRATED = 18, MAJOR = 75, MINOR = 76, SHARED_OPT_IN = 97 };
+        enum { MULTIPROCESSORS = 16, WATCHDOG = 17, INTEGRATED = 18, MAJOR = 75, MINOR = 76, SHARED_OPT_IN = 97 };
         card_of(device);
         switch (attribute) {
             case MULTIPROCESSORS: *value = 82; break;
+            case WATCHDOG: *value = 0; break;
             case INTEGRATED: *value = 0; break;
             case MAJOR: *value = 8; break;
             case MINOR: *value = 6; break;
@@ -201,7 +203,14 @@ EXPORT int cuEventRecord(Event* event, Stream* stream) {
 }
 
 EXPORT int cuEventQuery(Event* event) {
-    return api([&] { query(*event->card, tasks_of(*event, "cuEventQuery")); });
+    return api([&] {
+        const Tasks& tasks = tasks_of(*event, "cuEventQuery");
+        event->card->check();
+        // Work is done while the host asks for it. A real card is seldom done at the first asking.
+        bool first = !std::exchange(event->queried, true);
+        if (first && !tasks.empty() && !tasks.back()->done) throw NOT_READY;
+        query(*event->card, tasks);
+    });
 }
 
 EXPORT int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {

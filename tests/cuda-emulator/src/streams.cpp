@@ -32,7 +32,7 @@ std::shared_ptr<Task> add_task(Card* card, const Work& work, const Tasks& after,
 bool run_one() {
     if (runnable.empty()) return false;
     std::shared_ptr<Task> task = runnable.extract(std::prev(runnable.end())).mapped();
-    if (task->card->failure) return true;
+    if (task->card->failure || task->card->stalled) return true;
     try {
         if (task->work(task) && !task->card->failure) finish(*task);
     } catch (Status) {
@@ -119,7 +119,7 @@ void Event::record(Stream& stream) {
             auto now = std::chrono::steady_clock::now().time_since_epoch();
             *stamp = std::chrono::duration<double, std::milli>(now).count();
         });
-    after = stream.last, capture = stream.capture;
+    after = stream.last, capture = stream.capture, queried = false;
 }
 
 void Event::hold_back(Stream& stream) const {

@@ -64,6 +64,8 @@ struct Event {
     Tasks after;
     std::shared_ptr<Capture> capture;
     std::shared_ptr<double> milliseconds;
+    // Since it was last recorded.
+    bool queried = false;
 
     void record(Stream& stream);
     void hold_back(Stream& stream) const;

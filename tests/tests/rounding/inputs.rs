@@ -3,14 +3,16 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::cast_slice;
 use laguna_compiler::format::Order;
 use laguna_compiler::plan::{BufferId, Kernel, Matmul, Plan, View};
 use laguna_compiler::step::StepView;
 use laguna_device::cpu::Cpu;
-use laguna_device::{Counters, Description, Device, DeviceError, Job, Pending, PlanId};
+use laguna_device::{
+    Counters, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket,
+};
 use laguna_runtime::{CacheType, Instructions, Precision, Quantize, Settings};
 use laguna_tests::checks::speculation::{S, check_same_tokens};
 use laguna_tests::{Setup, Tensors, golden, max_difference};
@@ -46,7 +48,8 @@ impl Audited {
     fn run_and_read(&mut self, job: Job, buffers: &[BufferId]) -> BTreeMap<BufferId, Vec<u32>> {
         let reads: Vec<_> =
             buffers.iter().map(|id| (0, *id, self.sizes[id] as usize / 4)).collect();
-        let words = block_on(self.cpu.run(Job { reads: &reads, ..job })).expect("the CPU works");
+        let words =
+            block_on(self.cpu.complete(Job { reads: &reads, ..job })).expect("the CPU works");
         buffers.iter().copied().zip(words).collect()
     }
 }
@@ -137,7 +140,7 @@ impl Device for Audited {
         })
     }
 
-    fn run<'a>(&'a mut self, job: Job<'a>) -> Pending<'a, Vec<Vec<u32>>> {
+    fn submit(&mut self, job: Job) -> Result<Ticket, DeviceError> {
         let mut experts = Vec::new();
         for (kernel, plan) in self.plans[job.plan.0].clone() {
             let bound: Vec<BufferId> = kernel.bindings().into_iter().map(|(id, _)| id).collect();
@@ -154,10 +157,14 @@ impl Device for Audited {
             }
         }
         let plan = block_on(self.cpu.prepare(&Plan::of(Vec::new()))).expect("the CPU works");
-        self.cpu.run(Job { plan, ..job })
+        self.cpu.submit(Job { plan, ..job })
     }
 
-    fn time<'a>(&'a mut self, _: Job<'a>) -> Pending<'a, Vec<Duration>> {
+    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+        self.cpu.wait(ticket, deadline)
+    }
+
+    fn time<'a>(&'a mut self, _: Job<'a>, _: Instant) -> Pending<'a, Vec<Duration>> {
         unreachable!("nothing is timed")
     }
 

@@ -5,7 +5,7 @@ use eframe::egui::{
     StrokeKind, Ui, pos2,
 };
 use eframe::epaint::text::{LayoutJob, TextWrapping};
-use laguna_runtime::trace::{Ending, Reason, Stage, Width};
+use laguna_runtime::trace::{DraftCount, Ending, Reason, Stage};
 
 use super::View;
 use super::text::fill;
@@ -141,7 +141,7 @@ fn heading(ui: &mut Ui, view: View<'_>) {
     });
 }
 
-pub(super) fn width(width: &Width) -> String {
+pub(super) fn width(width: &DraftCount) -> String {
     let reason = match width.reason {
         Reason::Fixed => "fixed",
         Reason::Best => "expected to be fastest",

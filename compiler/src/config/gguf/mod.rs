@@ -114,6 +114,7 @@ impl<'a> Reader<'a> {
             tied_embeddings: false,
             multipliers: Multipliers::NONE,
             layers: Vec::new(),
+            warnings: Vec::new(),
         })
     }
 
@@ -193,9 +194,10 @@ impl<'a> Reader<'a> {
             return Err(keys.error("decoder_arch", problem));
         }
         keys.only("decoder_arch", "laguna")?;
-        let body = self.dimensions(Architecture::Laguna)?;
+        let mut body = self.dimensions(Architecture::Laguna)?;
         let theta = keys.positive("rope.freq_base")?.unwrap_or_else(|| {
-            tracing::warn!("the drafter has no dflash.rope.freq_base; using {DEFAULT_THETA}");
+            body.warnings
+                .push(format!("the drafter has no dflash.rope.freq_base; using {DEFAULT_THETA}"));
             DEFAULT_THETA
         });
         let rope = self.full_rope(&body, theta)?;

@@ -16,7 +16,7 @@ use crate::format::{COLUMN_ALIGNMENT, Format};
 use crate::ir::{CacheId, Graph, Node, NodeId, Op, Resources};
 use crate::plan::{Binary, CacheLayer, Output};
 use crate::tensors::{MatrixId, Shard};
-use crate::{CompileError, Layout, Model, Options, Target};
+use crate::{Capabilities, CompileError, Layout, Model, Options};
 
 /// A model whose matrices and caches are the parts that single cards hold.
 pub(crate) struct Sharded {
@@ -30,7 +30,7 @@ pub(crate) struct Sharded {
 pub(crate) fn shard(
     model: &Model,
     formats: &[Format],
-    target: &Target,
+    cards: &[Capabilities],
     options: &Options,
 ) -> Result<Sharded, CompileError> {
     let layout = &options.layout;
@@ -44,7 +44,10 @@ pub(crate) fn shard(
         formats,
         roundings: model.roundings(formats, options.rounded),
         may_round: model.may_round(),
-        integer_products: options.round_inputs && target.integer_products,
+        integer_products: cards
+            .iter()
+            .map(|card| options.round_inputs && card.integer_products)
+            .collect(),
         resources,
         shards: Vec::new(),
         matrices: HashMap::new(),
@@ -85,7 +88,8 @@ struct Parts<'a> {
     /// A matrix is rounded after it is cut, so it can be cut anywhere.
     roundings: Vec<Option<Format>>,
     may_round: Vec<bool>,
-    integer_products: bool,
+    /// For each card, whether it multiplies integers.
+    integer_products: Vec<bool>,
     resources: Resources,
     shards: Vec<Shard>,
     matrices: HashMap<Shard, MatrixId>,
@@ -94,7 +98,13 @@ struct Parts<'a> {
 }
 
 impl Parts<'_> {
-    fn matrix(&mut self, matrix: MatrixId, rows: Range<u32>, columns: Range<u32>) -> MatrixId {
+    fn matrix(
+        &mut self,
+        card: usize,
+        matrix: MatrixId,
+        rows: Range<u32>,
+        columns: Range<u32>,
+    ) -> MatrixId {
         let whole = &self.model.tensors()[matrix];
         let format = match self.formats[matrix.0 as usize] {
             Format::Quantised(quantised) if columns != (0..whole.columns) => {
@@ -102,7 +112,7 @@ impl Parts<'_> {
             }
             format => self.roundings[matrix.0 as usize].unwrap_or(format),
         };
-        let interleaves = self.integer_products && self.may_round[matrix.0 as usize];
+        let interleaves = self.integer_products[card] && self.may_round[matrix.0 as usize];
         let format = if interleaves { format.interleaved() } else { format };
         *self.matrices.entry(Shard { matrix, rows, columns, format }).or_insert_with_key(|shard| {
             self.shards.push(shard.clone());
@@ -220,7 +230,7 @@ impl Sharder<'_, '_> {
     }
 
     fn node(&mut self, id: NodeId, node: &Node, stage: usize) -> Value {
-        let ranks = self.layout.tensor;
+        let (layout, ranks) = (self.layout, self.layout.tensor);
         let partial = |input: &NodeId| self.values[input.index()].is_partial;
         let keeps_terms = match node.op {
             Op::Combine => partial(&node.inputs[0]),
@@ -265,9 +275,10 @@ impl Sharder<'_, '_> {
             cut.map_or(0..width, |cut| cut.share(width, rank, ranks))
         };
         let mut nodes = self.on_each(&node.scope, stage, |parts, rank| {
-            let mut op = node.op.clone();
+            let (mut op, card) = (node.op.clone(), layout.card(stage, rank));
             let mut cut = |id: &mut MatrixId| {
                 *id = parts.matrix(
+                    card,
                     *id,
                     share(own_cut, width, rank),
                     share(input_cut, input_width, rank),
@@ -279,8 +290,12 @@ impl Sharder<'_, '_> {
                 Op::Embed(table) => {
                     let columns =
                         share(gathers.then(|| Cut::of_columns(width, ranks)), width, rank);
-                    *table =
-                        parts.matrix(*table, 0..parts.model.tensors()[*table].row_count(), columns);
+                    *table = parts.matrix(
+                        card,
+                        *table,
+                        0..parts.model.tensors()[*table].row_count(),
+                        columns,
+                    );
                 }
                 Op::Store(cache) | Op::Attention(cache) => {
                     *cache = parts.cache(*cache, rank, ranks)

@@ -18,21 +18,22 @@ impl Placement {
     /// The groups of heads that `whole` is cut into.
     pub(super) fn place_cache(
         &mut self,
+        card: usize,
         whole: &CacheView,
         context: Context,
     ) -> Result<Vec<CacheView>, CompileError> {
         if let Some(placed) = self.caches.get(&whole.layer) {
             return Ok(placed.clone());
         }
-        let (layer, target) = (&context.resources.caches[whole.layer], context.target);
+        let (layer, limits) = (&context.resources.caches[whole.layer], &context.cards[card]);
         let pages = context.options.pages[whole.pool as usize];
         let head_page_bytes = layer.page_bytes(whole.element) / u64::from(layer.kv_heads);
-        let fewest_pages = pages.div_ceil((target.max_bindings - OTHER_BINDINGS).min(MAX_SHARDS));
+        let fewest_pages = pages.div_ceil((limits.max_bindings - OTHER_BINDINGS).min(MAX_SHARDS));
         let smallest_shard = u64::from(fewest_pages) * head_page_bytes;
-        if smallest_shard > target.max_binding_bytes {
+        if smallest_shard > limits.max_binding_bytes {
             return Err(CompileError::CacheTooLarge);
         }
-        let limit = target.split_bytes.max(smallest_shard);
+        let limit = limits.split_bytes.max(smallest_shard);
         let most_heads = (limit / smallest_shard).min(u64::from(layer.kv_heads)) as u32;
         let heads_per_group = layer.kv_heads.div_ceil(layer.kv_heads.div_ceil(most_heads));
         let most_pages = limit / (u64::from(heads_per_group) * head_page_bytes);

@@ -7,10 +7,9 @@ mod weights;
 use std::collections::HashMap;
 
 use super::{Context, Task};
-use crate::CompileError;
 use crate::plan::*;
-use crate::program::Upload;
 use crate::tensors::MatrixId;
+use crate::{Capabilities, CompileError, Upload};
 
 /// Each pair of a buffer and a format is one more copy of a matmul's inner loop in its shader.
 const MAX_WEIGHT_SOURCES: usize = 3;
@@ -36,16 +35,18 @@ pub(super) fn split(
 ) -> Result<Vec<Launch>, CompileError> {
     let mut launches = Vec::new();
     for Task { launch: Launch { card, scope, ops, kernel }, stack } in tasks {
+        let limits = &context.cards[card];
         let kernels = match kernel {
             Kernel::Embed(_) | Kernel::Matmul(_) => {
                 let paired = matches!(&kernel, Kernel::Matmul(matmul) if matmul.paired);
                 let parts = placement.place_stack(card, &stack, paired, context);
-                by_source(&kernel, parts, context).into_iter().flat_map(by_work).collect()
+                let kernels = by_source(&kernel, parts, limits).into_iter();
+                kernels.flat_map(|kernel| by_work(kernel, limits.longest_submission)).collect()
             }
-            Kernel::Spans(spans) => spans_by_binding(spans, context, placement)?,
+            Kernel::Spans(spans) => spans_by_binding(spans, card, context, placement)?,
             Kernel::Attention(attention) => {
-                let heads = placement.place_cache(&attention.cache, context)?;
-                let passes = |cache| key_passes(Attention { cache, ..attention.clone() });
+                let heads = placement.place_cache(card, &attention.cache, context)?;
+                let passes = |cache| key_passes(Attention { cache, ..attention.clone() }, limits);
                 heads.into_iter().flat_map(passes).collect()
             }
             other => vec![other],
@@ -63,9 +64,9 @@ fn with_parts(kernel: &Kernel, parts: Vec<Part>) -> Kernel {
 }
 
 /// Deals `parts` out to as few copies of `kernel` as can bind them.
-fn by_source(kernel: &Kernel, parts: Vec<Part>, context: Context) -> Vec<Kernel> {
+fn by_source(kernel: &Kernel, parts: Vec<Part>, card: &Capabilities) -> Vec<Kernel> {
     let grids = usize::from(parts.iter().any(|part| part.format.has_grid()));
-    let free_bindings = context.target.max_bindings as usize - kernel.bindings().len() - grids;
+    let free_bindings = card.max_bindings as usize - kernel.bindings().len() - grids;
     let mut sources = Vec::new();
     for part in &parts {
         if !sources.contains(&(part.buffer, part.format)) {
@@ -80,10 +81,10 @@ fn by_source(kernel: &Kernel, parts: Vec<Part>, context: Context) -> Vec<Kernel>
 }
 
 /// Cuts a matmul by rows of its weights until each piece fits in one submission.
-fn by_work(kernel: Kernel) -> Vec<Kernel> {
+fn by_work(kernel: Kernel, submission: Cost) -> Vec<Kernel> {
     let Kernel::Matmul(Matmul { weights, .. }) = &kernel else { return vec![kernel] };
     let can_halve = weights.parts.iter().any(|part| part.rows.len() > 128);
-    if kernel.cost(0).within(SUBMISSION) || !can_halve {
+    if kernel.cost(0).within(submission) || !can_halve {
         return vec![kernel];
     }
     let (mut low, mut high) = (Vec::new(), Vec::new());
@@ -98,12 +99,16 @@ fn by_work(kernel: Kernel) -> Vec<Kernel> {
             high.push(Part { rows: cut..part.rows.end, offset, ..part.clone() });
         }
     }
-    [low, high].into_iter().flat_map(|parts| by_work(with_parts(&kernel, parts))).collect()
+    [low, high]
+        .into_iter()
+        .flat_map(|parts| by_work(with_parts(&kernel, parts), submission))
+        .collect()
 }
 
 /// Gives each group of cache heads its own job, and packs jobs into launches that can bind them.
 fn spans_by_binding(
     Spans { rows, jobs }: Spans,
+    card: usize,
     context: Context,
     placement: &mut Placement,
 ) -> Result<Vec<Kernel>, CompileError> {
@@ -113,7 +118,7 @@ fn spans_by_binding(
             placed.push((0, job));
             continue;
         };
-        for cache in placement.place_cache(cache, context)? {
+        for cache in placement.place_cache(card, cache, context)? {
             let (first, count) = (cache.heads.start, cache.heads.len() as u32);
             let input = job.input.slice(first * job.span, count * job.span);
             placed.push((first, SpanJob { input, sink: Sink::Cache(cache, *half), ..job.clone() }));
@@ -126,8 +131,8 @@ fn spans_by_binding(
     for (_, job) in placed {
         let jobs = kernels.last().into_iter().flat_map(|last| &last.jobs).chain([&job]);
         let joined = Spans { rows, jobs: jobs.cloned().collect() };
-        let fits =
-            Kernel::Spans(joined.clone()).bindings().len() as u32 <= context.target.max_bindings;
+        let fits = Kernel::Spans(joined.clone()).bindings().len() as u32
+            <= context.cards[card].max_bindings;
         match kernels.last_mut() {
             Some(last) if fits => *last = joined,
             _ => kernels.push(Spans { rows, jobs: vec![job] }),
@@ -138,25 +143,22 @@ fn spans_by_binding(
 
 /// Cuts attention by ranges of keys, so that a launch is bounded however long the context is. The
 /// softmax goes on from one range to the next, so the cuts change no result.
-fn key_passes(attention: Attention) -> Vec<Kernel> {
-    // Debian's lavapipe silently ends an invocation's loops after 65,535 iterations in all.
-    const LOOP_ITERATIONS: u32 = 60_000;
+fn key_passes(attention: Attention, card: &Capabilities) -> Vec<Kernel> {
     let scans = 1 + (attention.tile_rows * attention.group).div_ceil(attention.key_block);
     let iterations_per_block = attention.cache.head_dim / 8 + scans * attention.key_block / 4 + 8;
     let round = attention.key_block * attention.splits;
-    let per_key = attention.cost_per_key();
-    let by_work =
-        (SUBMISSION.flops / per_key.flops).min(SUBMISSION.cache_bytes / per_key.cache_bytes);
-    let rounds =
-        (by_work / u64::from(round)).clamp(1, u64::from(LOOP_ITERATIONS / iterations_per_block));
-    let keys_per_pass = rounds as u32 * round;
+    let (per_key, most) = (attention.cost_per_key(), card.longest_submission);
+    let by_work = (most.flops / per_key.flops).min(most.cache_bytes / per_key.cache_bytes);
+    let by_loops = card.max_loop_iterations / iterations_per_block;
+    let rounds = (by_work / u64::from(round)).clamp(1, by_loops.into());
+    let keys_per_pass = (rounds as u32).saturating_mul(round);
 
     if attention.window.is_some_and(|window| window + attention.tile_rows + round <= keys_per_pass)
     {
         return vec![Kernel::Attention(attention)];
     }
     let pass = |start: u32| {
-        let keys = start..attention.keys.end.min(start + keys_per_pass);
+        let keys = start..attention.keys.end.min(start.saturating_add(keys_per_pass));
         Kernel::Attention(Attention { keys, ..attention.clone() })
     };
     attention.keys.clone().step_by(keys_per_pass as usize).map(pass).collect()

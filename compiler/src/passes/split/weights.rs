@@ -1,9 +1,9 @@
 //! Packs matrices into buffers.
 
 use super::Placement;
+use crate::Upload;
 use crate::passes::Context;
 use crate::plan::{BufferId, Part};
-use crate::program::Upload;
 use crate::tensors::{MatrixId, Shard};
 
 impl Placement {
@@ -57,7 +57,7 @@ impl Placement {
     ) -> Vec<Part> {
         let (matrix, format) = (&context.resources.tensors[unit[0]], context.format(unit[0]));
         let interleaved = unit.len() as u32;
-        let (layout, limit) = (format.row_layout(matrix.columns), context.target.split_bytes);
+        let (layout, limit) = (format.row_layout(matrix.columns), context.cards[card].split_bytes);
         let fitting = layout.rows_within(limit) / u64::from(interleaved);
         let rows_per_buffer = fitting.clamp(1, u64::from(matrix.row_count())) as u32;
 

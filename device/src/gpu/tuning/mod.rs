@@ -8,7 +8,7 @@ mod probe;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use laguna_compiler::Tiling;
+use laguna_shaders::Tiling;
 use probe::Probe;
 
 use super::{Adapter, Gpu};
@@ -45,28 +45,28 @@ impl Knob {
 /// The knobs of a device that starts from `usual`, those with the most to gain first.
 pub fn knobs(usual: Tiling, matrix_size: Option<u32>) -> Vec<Knob> {
     macro_rules! knob {
-        ($field:ident, $values:expr, $probe:ident) => {
+        ($field:ident $(in $part:ident)?, $values:expr, $probe:ident) => {
             Knob {
                 name: stringify!($field),
                 values: $values.to_vec(),
-                field: |tiling| &mut tiling.$field,
+                field: |tiling| &mut tiling$(.$part)?.$field,
                 probe: Probe::$probe,
             }
         };
     }
-    let mut knobs = if usual.staged_prefill {
+    let mut knobs = if usual.blocking.staged_prefill {
         vec![
             knob!(matrix_size, matrix_size.as_slice(), Prefill),
             knob!(threads, [64, 256], OneRow),
             knob!(unroll, [32], Verify),
-            knob!(decode_rows, [8], Verify),
-            knob!(prefill_rows, [32], Prefill),
+            knob!(decode_rows in blocking, [8], Verify),
+            knob!(prefill_rows in blocking, [32], Prefill),
         ]
     } else {
         vec![
-            knob!(prefill_rows, [8, 16], Prefill),
-            knob!(queries, [24], Attention),
-            knob!(decode_rows, [8, 16], Verify),
+            knob!(prefill_rows in blocking, [8, 16], Prefill),
+            knob!(queries in blocking, [24], Attention),
+            knob!(decode_rows in blocking, [8, 16], Verify),
             knob!(unroll, [4], OneRow),
         ]
     };
@@ -202,7 +202,9 @@ mod tests {
                 format!(r#"{{"prefill_rows":{rows},"queries":24,"decode_rows":4,"unroll":1}}"#);
             restore(file.as_bytes(), usual, &knobs)
         };
-        assert_eq!(with_rows(16), Some(Tiling { prefill_rows: 16, queries: 24, ..usual }));
+        let blocking =
+            laguna_compiler::Blocking { prefill_rows: 16, queries: 24, ..usual.blocking };
+        assert_eq!(with_rows(16), Some(Tiling { blocking, ..usual }));
         assert_eq!(with_rows(0), None);
         assert_eq!(restore(b"{}", usual, &knobs), None);
     }

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use laguna_compiler::config::ModelConfig;
 use laguna_compiler::format::{CacheElement, Format};
 use laguna_compiler::plan::{BufferId, Family, Kernel, Plan};
-use laguna_compiler::step::{DECODE_ROWS, PAGE, Row, Step};
+use laguna_compiler::step::{DECODE_ROWS, PAGE, Row, StepInput};
 use laguna_compiler::tensors::Role;
-use laguna_compiler::{Layout, Model, Options, Rounded, Target, Tiling, compile_shapes};
+use laguna_compiler::{Capabilities, Layout, Model, Options, Rounded, compile_shapes};
+use laguna_shaders::Tiling;
 use serde_json::json;
 
 use crate::gpu::Gpu;
@@ -44,8 +45,10 @@ impl Probe {
         gpu: &mut Gpu,
         tilings: &[Tiling],
     ) -> Result<Vec<Duration>, DeviceError> {
-        let target = gpu.description.target;
-        let trials = tilings.iter().map(|&tiling| self.trial(&Target { tiling, ..target }));
+        let card = gpu.description.capabilities;
+        let trials = tilings
+            .iter()
+            .map(|&Tiling { blocking, .. }| self.trial(Capabilities { blocking, ..card }));
         let trials = trials.collect::<Result<Vec<_>, _>>()?;
         let mut buffers = BTreeMap::new();
         for Trial { plan, buffers: sizes, .. } in &trials {
@@ -64,24 +67,24 @@ impl Probe {
             let plan = gpu.prepare(&trial.plan).await?;
             let job = Job { writes, plan, context: CONTEXT, reads: &[] };
             // Some drivers compile only now.
-            gpu.run(job).await?;
+            gpu.complete(job).await?;
             jobs.push(job);
         }
         let (started, mut best) = (Instant::now(), vec![Duration::MAX; jobs.len()]);
         for _ in (0..).take_while(|&round| round < FEWEST_ROUNDS || started.elapsed() < TIMING) {
             for (&job, best) in jobs.iter().zip(&mut best) {
                 let submitted = Instant::now();
-                gpu.run(job).await?;
+                gpu.complete(job).await?;
                 *best = submitted.elapsed().min(*best);
             }
         }
         Ok(best)
     }
 
-    fn trial(self, target: &Target) -> Result<Trial, DeviceError> {
+    fn trial(self, card: Capabilities) -> Result<Trial, DeviceError> {
         // On a GPU, decode reads 200 MB, which no cache holds. A software driver is bound by
         // arithmetic, and gets about a millisecond of it.
-        let is_gpu = target.tiling.staged_prefill;
+        let is_gpu = card.blocking.staged_prefill;
         let (hidden, width) = if is_gpu { (3072, 4096) } else { (512, 512) };
         let (family, rows, layers) = match self {
             Self::OneRow => (Family::Decode, 1, 8),
@@ -109,11 +112,11 @@ impl Probe {
             max_sequences: 1,
             decode_rows: rows,
             prefill_rows: rows,
-            draft_width: 0,
+            usual_drafts: 0,
             inspect: false,
         };
         let shape = options.step_shape(Role::Target, family, rows);
-        let mut program = compile_shapes(&model, &formats, target, &options, &[shape])
+        let mut program = compile_shapes(&model, &formats, &[card], &options, &[shape])
             .map_err(|error| DeviceError::new(error.to_string()))?;
 
         let mut plan = program.plans.remove(0);
@@ -122,7 +125,7 @@ impl Probe {
             Kernel::Attention(_) => self == Self::Attention,
             _ => false,
         });
-        let mut step = Step::default();
+        let mut step = StepInput::default();
         let row = |position| Row { token: 0, position, pages: [0; 2] };
         step.push_segment((CONTEXT - rows..CONTEXT).map(row), 0, plan.attention_rows);
         let (_, records) = program.encoder.encode(&step).next().expect("every step has records");

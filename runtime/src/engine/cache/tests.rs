@@ -17,7 +17,7 @@ fn cache(pages: [u32; 2]) -> Cache {
         max_sequences: 2,
         decode_rows: 16,
         prefill_rows: 64,
-        draft_width: 0,
+        usual_drafts: 0,
         inspect: false,
     };
     Cache::new(&options, 2, WINDOW as u32, true)

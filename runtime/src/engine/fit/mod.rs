@@ -7,7 +7,7 @@ mod survey;
 use laguna_compiler::format::Format;
 use laguna_compiler::human_bytes;
 use laguna_compiler::step::PAGE;
-use laguna_compiler::{CompileError, Footprint, Layout, Options, Program, Target, compile};
+use laguna_compiler::{Capabilities, CompileError, Footprint, Layout, Options, Program, compile};
 pub use survey::Candidate;
 
 use super::Settings;
@@ -87,11 +87,8 @@ impl<'a> Fitting<'a> {
         self.cards[card].memory.usable(self.settings.gpu_memory_utilization).unwrap_or(1 << 50)
     }
 
-    fn target(&self, layout: &Layout) -> Target {
-        self.cards[..layout.cards()]
-            .iter()
-            .map(|card| card.target)
-            .fold(self.cards[0].target, Target::shared_with)
+    fn capabilities(&self, layout: &Layout) -> Vec<Capabilities> {
+        self.cards[..layout.cards()].iter().map(|card| card.capabilities).collect()
     }
 
     /// Pages that the full-attention pool could have, given a program whose pool has `pages`.
@@ -109,7 +106,7 @@ impl<'a> Fitting<'a> {
 
     /// Each round gives up what the last was short of: first room for other requests, then context.
     fn compile_in(&self, layout: Layout) -> Result<(Options, Program), LoadError> {
-        let (target, name) = (self.target(&layout), names(&self.cards[..layout.cards()]));
+        let (cards, name) = (self.capabilities(&layout), names(&self.cards[..layout.cards()]));
         let wanted = Options { layout, ..self.wanted.clone() };
         let (mut context, mut pages) = (wanted.max_model_len, wanted.pages[0]);
         loop {
@@ -117,7 +114,7 @@ impl<'a> Fitting<'a> {
             pages = pages.clamp(context_pages, wanted.max_sequences * context_pages);
             let options = with_cache(&wanted, self.blueprint, context, pages);
             let is_least = context == self.shortest_context && pages == context_pages;
-            let fewer = match compile(&self.blueprint.model, self.formats, &target, &options) {
+            let fewer = match compile(&self.blueprint.model, self.formats, &cards, &options) {
                 Ok(program) => match self.room_for_pages(&program, options.pages[0]) {
                     Some(room) if room >= u64::from(options.pages[0]) => {
                         return Ok((options, program));

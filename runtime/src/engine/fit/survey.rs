@@ -4,7 +4,7 @@ use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::predict::{CARDS, CardModel, Prediction, Workload};
 use laguna_compiler::step::{DECODE_ROWS, PAGE};
 use laguna_compiler::tensors::Role;
-use laguna_compiler::{CompileError, Footprint, Layout, Options, compile_shapes};
+use laguna_compiler::{CompileError, Footprint, Layout, Options, compile_shapes, deal_layers};
 use rayon::prelude::*;
 
 use super::{Fitting, with_cache};
@@ -160,7 +160,7 @@ impl Fitting<'_> {
         let capacities: Vec<u64> = (0..pipeline).map(stage_bytes).collect();
         Layout {
             tensor: tensor as u32,
-            stage_layers: Layout::balance(
+            stage_layers: deal_layers(
                 &self.blueprint.model,
                 self.formats,
                 &self.wanted,
@@ -178,7 +178,7 @@ impl Fitting<'_> {
         let mut options = with_cache(&self.wanted, self.blueprint, self.wanted.max_model_len, 0);
         options = Options { layout, pages: [options.pages[0].min(1), options.pages[1]], ..options };
         let (verify, decode) =
-            (options.draft_width + 1, |role, rows| options.step_shape(role, Family::Decode, rows));
+            (options.usual_drafts + 1, |role, rows| options.step_shape(role, Family::Decode, rows));
         let (mut busiest, mut chunk) =
             (options.decode_rows, options.prefill_rows.min(options.max_model_len));
         let mut program = loop {
@@ -199,7 +199,7 @@ impl Fitting<'_> {
             match compile_shapes(
                 &self.blueprint.model,
                 self.formats,
-                &self.target(&options.layout),
+                &self.capabilities(&options.layout),
                 &options,
                 &shapes,
             ) {
@@ -223,7 +223,7 @@ impl Fitting<'_> {
             footprints: program.buffers.iter().map(Footprint::of).collect(),
             kv_tokens,
             fits: kv_tokens >= self.shortest_context.into(),
-            weight_bytes_read: one_row.cost(&one_row.submissions(1).concat(), 1).weight_bytes,
+            weight_bytes_read: one_row.cost(&one_row.launches_at(1), 1).weight_bytes,
             exchanges: one_row
                 .launches
                 .iter()

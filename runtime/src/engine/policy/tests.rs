@@ -91,7 +91,7 @@ impl<'a> Simulation<'a> {
         let blocks: Vec<Vec<Draft>> = (self.sequences.iter())
             .map(|&(length, _)| (length..).take(depth).map(&mut draft).collect())
             .collect();
-        let widths = match &mut intent {
+        let verified = match &mut intent {
             Some(intent) => {
                 let blocks: Vec<&[Draft]> = blocks.iter().map(Vec::as_slice).collect();
                 self.policy.choose(&situation, intent, &blocks)
@@ -100,16 +100,17 @@ impl<'a> Simulation<'a> {
         };
 
         let mut gained = 0;
-        for (((length, bets), block), &width) in self.sequences.iter_mut().zip(&blocks).zip(&widths)
+        for (((length, bets), block), &drafts) in
+            self.sequences.iter_mut().zip(&blocks).zip(&verified)
         {
             let accepted =
-                block[..width].iter().take_while(|draft| draft.token != u32::MAX).count();
+                block[..drafts].iter().take_while(|draft| draft.token != u32::MAX).count();
             let tokens: Vec<u32> = (*length..).take(accepted + 1).collect();
             self.policy.odds.settle(bets, block, &tokens);
             (*length, gained) = (*length + tokens.len() as u32, gained + tokens.len());
         }
         self.drafting_steps += usize::from(depth > 0);
-        let rows = [situation.drafter_rows_at(depth), count + widths.iter().sum::<usize>()];
+        let rows = [situation.drafter_rows_at(depth), count + verified.iter().sum::<usize>()];
         let draft = if depth > 0 { cost(self.curves.draft, rows[0]) } else { 0.0 };
         let seconds = [draft, cost(self.curves.verify, rows[1])].map(|cost| cost * self.slowdown);
         // As a clock would see them: with jitter, and now and then a stall.
@@ -122,12 +123,12 @@ impl<'a> Simulation<'a> {
 }
 
 fn best_fixed(curves: &Curves, sequences: u32, text: Text) -> f64 {
-    let rate = |width| Simulation::new(curves, sequences).run(text, Some(width), 3000);
+    let rate = |drafts| Simulation::new(curves, sequences).run(text, Some(drafts), 3000);
     (0..=15).map(rate).fold(0.0, f64::max)
 }
 
 #[test]
-fn from_a_cold_start_it_comes_within_5_percent_of_the_best_fixed_width() {
+fn from_a_cold_start_it_comes_within_5_percent_of_the_best_fixed_count() {
     let loads = CURVES.iter().map(|curves| (curves, 1)).chain([(&GPU, 3), (&GPU, 8)]);
     for (curves, sequences) in loads {
         for (index, text) in
@@ -142,7 +143,7 @@ fn from_a_cold_start_it_comes_within_5_percent_of_the_best_fixed_width() {
 }
 
 #[test]
-fn on_mixed_text_it_beats_every_fixed_width() {
+fn on_mixed_text_it_beats_every_fixed_count() {
     let adaptive = Simulation::new(&GPU, 1).run(MIXED, None, 3000);
     assert!(adaptive > 1.05 * best_fixed(&GPU, 1, MIXED));
 }

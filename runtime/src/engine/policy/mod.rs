@@ -1,4 +1,4 @@
-//! Adaptive width: how many drafts a step makes and verifies, for the most tokens per second.
+//! The drafting policy: how many drafts a step makes and verifies, for the most tokens per second.
 //!
 //! There are two decisions. Before the drafter's pass, its depth, which may be 0: that goes by what
 //! the last few blocks would have been worth. After it, how many drafts of each sequence to verify:
@@ -34,10 +34,10 @@ pub(super) struct Situation {
     pub sequences: usize,
     /// Positions of all the sequences together.
     pub context: usize,
-    /// Rows that the two passes have in any case: anchors, pieces of prompts and fixed widths.
+    /// Rows that the two passes have in any case: anchors, pieces of prompts and fixed counts of drafts.
     pub target_rows: usize,
     pub drafter_rows: usize,
-    /// For each sequence whose width is free, the most drafts that it has room for.
+    /// For each sequence whose count of drafts is free, the most drafts that it has room for.
     pub rooms: Vec<usize>,
 }
 
@@ -54,7 +54,7 @@ impl Situation {
 
 /// The decision before the drafter's pass.
 pub(super) struct Intent {
-    /// Drafts to make for each sequence whose width is free, as far as it has room.
+    /// Drafts to make for each sequence whose count of drafts is free, as far as it has room.
     pub depth: usize,
     pub reason: Reason,
     /// What was expected of each depth.
@@ -167,9 +167,9 @@ impl Policy {
         intent: &mut Intent,
         blocks: &[&[Draft]],
     ) -> Vec<usize> {
-        let mut widths = vec![0; blocks.len()];
+        let mut verified = vec![0; blocks.len()];
         if intent.depth == 0 {
-            return widths;
+            return verified;
         }
         self.seconds_without_drafts = 0.0;
         let confidences: Vec<PerRow<f32>> = blocks
@@ -178,7 +178,7 @@ impl Policy {
             .collect();
         let prospects = self.prospects(confidences.iter().map(|block| (&block[..], block.len())));
         let (rows, _) = intent.best_count(prospects.iter());
-        prospects[..rows].iter().for_each(|prospect| widths[prospect.sequence] += 1);
+        prospects[..rows].iter().for_each(|prospect| verified[prospect.sequence] += 1);
         let is_known =
             self.costs[&situation.load()].knows(Pass::Verify, situation.target_rows + rows);
         if !is_known {
@@ -190,10 +190,10 @@ impl Policy {
         }
         self.recent.truncate(OUTLOOK.max(blocks.len()));
         self.recent.retain(|&(step, _)| self.steps - step < OUTLOOK as u64);
-        widths
+        verified
     }
 
-    /// What each width of one block would give, beside so many verified drafts of other sequences.
+    /// What each count of drafts from one block would give, beside so many verified drafts of other sequences.
     pub(super) fn candidates(
         &self,
         situation: &Situation,
@@ -205,9 +205,9 @@ impl Policy {
         let prospects = self.prospects([(&confidences[..], block.len())].into_iter());
         let draft = self.costs[&situation.load()]
             .seconds(Pass::Draft, situation.drafter_rows_at(intent.depth));
-        let expect = |width| {
-            let gained: f64 = prospects[..width].iter().map(|prospect| prospect.survival).sum();
-            candidate((width, 1.0 + gained, draft + intent.verify[others + width]))
+        let expect = |drafts| {
+            let gained: f64 = prospects[..drafts].iter().map(|prospect| prospect.survival).sum();
+            candidate((drafts, 1.0 + gained, draft + intent.verify[others + drafts]))
         };
         (0..=block.len()).map(expect).collect()
     }

@@ -1,6 +1,6 @@
 //! What the two passes of a step cost at one load, by their rows, as measured while serving.
 //!
-//! What has not been measured is estimated low. So a width that might pay gets tried, and one that
+//! What has not been measured is estimated low. So a count of drafts that might pay gets tried, and one that
 //! could not pay even then never does.
 
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ const EARLY_SAMPLES: u32 = 3;
 const LIFETIME: u64 = 2048;
 /// No single sample counts as further from the estimate than this factor.
 const MOST_SURPRISE: f64 = 1.5;
-/// The share of a surprise that is put down to the machine or the context, which slow all widths.
+/// The share of a surprise that is put down to the machine or the context, which slow all steps.
 const LEVEL_GAIN: f64 = 0.3;
 const LEAST_KNOT_GAIN: f64 = 1.0 / 16.0;
 /// Beyond the last knot, twice the rows are taken to cost this much more.

@@ -1,0 +1,78 @@
+//! What the compiler knows of a card. Each backend states it for each of its cards.
+
+use crate::plan::Cost;
+
+/// A card's limits and features, and how its kernels want their work divided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// The largest buffer that a kernel can bind.
+    pub max_binding_bytes: u64,
+    /// Weights and the cache are cut into buffers of this size. It is `max_binding_bytes`, unless
+    /// lowered to exercise the cuts; then a buffer is larger only where it cannot be cut further.
+    pub split_bytes: u64,
+    /// Buffers that one kernel can bind; at least 8.
+    pub max_bindings: u32,
+    pub workgroup_bytes: u32,
+    /// Workgroups along one axis of a launch. Kernels put a step's rows on one.
+    pub max_grid: u32,
+    /// Iterations that one invocation may make in all of its loops together.
+    pub max_loop_iterations: u32,
+    /// The most work that can be queued in one piece without a driver's watchdog resetting the card.
+    pub longest_submission: Cost,
+    /// It can add a value up with the other cards that can, in an order of their own.
+    pub all_reduce: bool,
+    /// It can round a matmul's input to 8 bits and multiply integers, given weights that are
+    /// [interleaved](crate::format::Order::Interleaved).
+    pub integer_products: bool,
+    pub blocking: Blocking,
+}
+
+impl Capabilities {
+    /// No optional feature, and no limit but those of a plan itself, which counts a buffer's words
+    /// and several words for each row in 32 bits.
+    pub const fn unlimited(blocking: Blocking) -> Self {
+        let max_binding_bytes = (4 << 32) - 16;
+        Self {
+            max_binding_bytes,
+            split_bytes: max_binding_bytes,
+            max_bindings: u32::MAX,
+            workgroup_bytes: u32::MAX,
+            max_grid: 1 << 24,
+            max_loop_iterations: u32::MAX,
+            longest_submission: Cost::UNLIMITED,
+            all_reduce: false,
+            integer_products: false,
+            blocking,
+        }
+    }
+
+    /// With weights and the cache in buffers of at most `bytes`, if that is less than now.
+    #[must_use]
+    pub fn split_at(self, bytes: u64) -> Self {
+        Self { split_bytes: self.split_bytes.min(bytes), ..self }
+    }
+}
+
+/// How the passes divide a step's rows and keys among workgroups. It changes speed and rounding,
+/// never meaning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Blocking {
+    /// The most rows in a tile of the decode matmul: of a dense one, and of one expert.
+    pub decode_rows: u32,
+    pub expert_rows: u32,
+    /// Prefill passes its operands through workgroup memory. Where that is no nearer than any other
+    /// memory, the decode matmul is faster and takes its place.
+    pub staged_prefill: bool,
+    /// Rows in a tile of a matmul in prefill: 16, 32 or 64 if it is staged, and else 2 to 16.
+    pub prefill_rows: u32,
+    /// Keys that attention scores at a time.
+    pub key_block: u32,
+    /// Query vectors (rows times heads of a group) that a workgroup of attention aims to hold.
+    pub queries: u32,
+    /// Workgroups that share the keys of a full-attention layer in decode.
+    pub splits: u32,
+    /// Where a layer has few KV heads, it takes more splits, to reach this many workgroups.
+    pub attention_workgroups: u32,
+    /// In prefill, attention splits its keys only to reach about this many workgroups.
+    pub prefill_workgroups: u32,
+}

@@ -1,0 +1,209 @@
+//! Runs one pass of a model over some segments: picks the plan, submits the job, reads back.
+
+mod input;
+mod segment;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use input::Input;
+use laguna_compiler::plan::{Family, Output, Plan, StepShape, View};
+use laguna_compiler::step::{Encoder, NOT_FINITE};
+use laguna_compiler::tensors::Role;
+use laguna_device::{Device, DeviceError, Job, PlanId, Reads, Ticket};
+pub(super) use segment::{Drawn, Pass, Readback, Segment};
+use web_time::Instant;
+
+use super::Logprobs;
+use super::cache::Cache;
+
+pub(super) struct Runner {
+    pub device: Box<dyn Device>,
+    /// By size.
+    plans: Vec<Runnable>,
+    encoder: Encoder,
+    /// Jobs with no reads that the device may still be at work on, oldest first, each with its
+    /// plan's patience.
+    in_flight: VecDeque<(Ticket, Duration)>,
+}
+
+struct Runnable {
+    plan: Plan,
+    /// It is prepared when first needed.
+    id: Option<PlanId>,
+    /// How long a step may take.
+    patience: Duration,
+}
+
+impl Runner {
+    /// Without `patience`, each plan gets what the slowest card needs for it at the longest context.
+    pub(super) fn new(
+        device: Box<dyn Device>,
+        mut plans: Vec<Plan>,
+        encoder: Encoder,
+        patience: Option<Duration>,
+    ) -> Self {
+        plans.sort_by_key(|plan| plan.shape.rows);
+        let runnable = |plan: Plan| {
+            let flops = plan.cost(&plan.launches_at(u32::MAX), u32::MAX).flops;
+            let needed = device.cards().iter().map(|card| card.patience(flops)).max();
+            Runnable { plan, id: None, patience: patience.or(needed).expect("there is a card") }
+        };
+        let plans = plans.into_iter().map(runnable).collect();
+        Self { device, plans, encoder, in_flight: VecDeque::new() }
+    }
+
+    /// The shapes of a role's plans in one family, smallest first.
+    pub(super) fn shapes(&self, role: Role, family: Family) -> impl Iterator<Item = StepShape> {
+        self.plans()
+            .map(|plan| plan.shape)
+            .filter(move |shape| (shape.role, shape.family) == (role, family))
+    }
+
+    /// The smallest plan that takes `rows` rows.
+    pub(super) fn shape_for(&self, role: Role, family: Family, rows: usize) -> StepShape {
+        let shape = self.shapes(role, family).find(|shape| shape.rows as usize >= rows);
+        shape.expect("steps are scheduled within the largest plan")
+    }
+
+    /// What the target's plans keep for the host.
+    pub(super) fn outputs(&self) -> Vec<Output> {
+        let targets = self.plans().filter(|plan| plan.shape.role == Role::Target);
+        targets.take(1).flat_map(|plan| &plan.outputs).map(|&(output, ..)| output).collect()
+    }
+
+    /// Prepares every plan and runs it on no rows, as some drivers compile only then.
+    pub(super) async fn warm_up(&mut self, cache: &mut Cache) -> Result<(), DeviceError> {
+        for shape in self.plans().map(|plan| plan.shape).collect::<Vec<_>>() {
+            self.run(shape, &[], cache, &[]).await?;
+        }
+        self.leave_in_flight(0).await
+    }
+
+    pub(super) async fn sample(
+        &mut self,
+        shape: StepShape,
+        segments: &[Segment<'_>],
+        cache: &mut Cache,
+        with_routes: bool,
+    ) -> Result<Pass, DeviceError> {
+        let mut wanted = vec![Output::Tokens];
+        let is_scored = segments.iter().any(|segment| segment.ranked.is_some());
+        wanted.extend(is_scored.then_some(Output::Scores));
+        let first_route = wanted.len();
+        if with_routes {
+            let outputs = self.plan(shape).outputs.iter().map(|&(output, ..)| output);
+            wanted.extend(outputs.filter(|output| matches!(output, Output::Routing { .. })));
+        }
+        let mut read = self.run(shape, segments, cache, &wanted).await?;
+        let routes = read.split_off(first_route);
+
+        let drawn = |row: usize, ranked: Option<usize>| {
+            let token = read[0].row(row)[0];
+            let logprobs = ranked.filter(|_| token != NOT_FINITE).map(|ranked| {
+                let scores = read[1].row(row);
+                let pairs = scores[1..].as_chunks().0.iter().take(ranked);
+                let top = pairs.map(|&[token, logprob]| (token, f32::from_bits(logprob))).collect();
+                Logprobs { logprob: f32::from_bits(scores[0]), top }
+            });
+            Drawn { token, logprobs }
+        };
+        let mut rows = 0..;
+        let of_segment = |segment: &Segment| {
+            rows.by_ref().take(segment.outputs).map(|row| drawn(row, segment.ranked)).collect()
+        };
+        Ok(Pass { drawn: segments.iter().map(of_segment).collect(), routes })
+    }
+
+    /// Gives the rows of each of `wanted`. If there are none, the device may still be at work.
+    pub(super) async fn run(
+        &mut self,
+        shape: StepShape,
+        segments: &[Segment<'_>],
+        cache: &mut Cache,
+        wanted: &[Output],
+    ) -> Result<Vec<Readback>, DeviceError> {
+        let (plan, patience) = self.prepared(shape).await?;
+        let input = Input::new(self.plan(shape), segments, cache.take_updates());
+        let locate = |&output: &Output| {
+            let per_output = matches!(output, Output::Tokens | Output::Scores | Output::Logits);
+            let rows = if per_output { input.step.outputs.len() } else { input.step.rows.len() };
+            (self.plan(shape).output(output).expect("the plan keeps what is read"), rows)
+        };
+        let views: Vec<((usize, View), usize)> = wanted.iter().map(locate).collect();
+        let reads = views
+            .iter()
+            .map(|&((card, view), rows)| (card, view.buffer, rows * view.stride as usize));
+        let reads: Vec<_> = reads.filter(|&(.., words)| words > 0).collect();
+        let writes = input.writes(&mut self.encoder);
+        let job = Job { writes: &writes, plan, context: input.step.context(), reads: &reads };
+        let ticket = self.device.submit(job)?;
+        let read = if reads.is_empty() {
+            // The next job will make as many as the device can work on.
+            self.in_flight.push_back((ticket, patience));
+            self.leave_in_flight(self.device.jobs_at_once() - 1).await?;
+            Reads::new()
+        } else {
+            let earlier: Duration = self.in_flight.iter().map(|(_, patience)| patience).sum();
+            let read = self.device.wait(ticket, Instant::now() + earlier + patience).await?;
+            self.leave_in_flight(0).await?;
+            read
+        };
+        let mut read = read.into_iter();
+        let readback = |((_, view), rows)| {
+            let words = if rows > 0 { read.next() } else { None };
+            Readback { view, rows, words: words.unwrap_or_default() }
+        };
+        Ok(views.into_iter().map(readback).collect())
+    }
+
+    /// Runs a step, and gives the time of each launch of its plan.
+    pub(super) async fn time(
+        &mut self,
+        shape: StepShape,
+        segments: &[Segment<'_>],
+        cache: &mut Cache,
+    ) -> Result<Vec<Duration>, DeviceError> {
+        self.leave_in_flight(0).await?;
+        let (plan, patience) = self.prepared(shape).await?;
+        let input = Input::new(self.plan(shape), segments, cache.take_updates());
+        let writes = input.writes(&mut self.encoder);
+        let job = Job { writes: &writes, plan, context: input.step.context(), reads: &[] };
+        self.device.time(job, Instant::now() + patience).await
+    }
+
+    pub(super) fn plan(&self, shape: StepShape) -> &Plan {
+        &self.plans[self.index(shape)].plan
+    }
+
+    pub(super) fn plans(&self) -> impl Iterator<Item = &Plan> {
+        self.plans.iter().map(|runnable| &runnable.plan)
+    }
+
+    /// Among [`Self::plans`].
+    pub(super) fn index(&self, shape: StepShape) -> usize {
+        self.plans().position(|plan| plan.shape == shape).expect("the shape is a plan's")
+    }
+
+    /// The plan's id on the device, and its patience.
+    async fn prepared(&mut self, shape: StepShape) -> Result<(PlanId, Duration), DeviceError> {
+        let index = self.index(shape);
+        if self.plans[index].id.is_none() {
+            // Preparing may wait for the device, with a deadline that allows for no long job.
+            self.leave_in_flight(0).await?;
+            self.plans[index].id = Some(self.device.prepare(&self.plans[index].plan).await?);
+        }
+        let Runnable { id, patience, .. } = self.plans[index];
+        Ok((id.expect("it has been prepared"), patience))
+    }
+
+    /// Waits for the oldest jobs until only so many are left.
+    async fn leave_in_flight(&mut self, jobs: usize) -> Result<(), DeviceError> {
+        while self.in_flight.len() > jobs
+            && let Some((ticket, patience)) = self.in_flight.pop_front()
+        {
+            self.device.wait(ticket, Instant::now() + patience).await?;
+        }
+        Ok(())
+    }
+}
