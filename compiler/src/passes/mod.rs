@@ -10,6 +10,8 @@ mod merge;
 mod schedule;
 mod shard;
 mod split;
+#[cfg(test)]
+mod tests;
 
 use context::Context;
 use schedule::{Schedule, Task};
