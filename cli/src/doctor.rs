@@ -94,7 +94,7 @@ fn examine_adapter(out: &mut impl Write, id: usize, adapter: &Adapter, args: &Ar
     let tiling = tiling.expect("a wgpu card runs WGSL");
     writeln!(
         out,
-        "  kind: {:?}; storage buffers: {}; workgroup memory: {}; subgroups: {}",
+        "  kind: {:?}; storage buffers: {}; workgroup memory: {}; subgroups: {}; cooperative matrices: {}",
         adapter.kind(),
         capabilities.max_bindings,
         human_bytes(capabilities.workgroup_bytes.into()),
@@ -103,6 +103,7 @@ fn examine_adapter(out: &mut impl Write, id: usize, adapter: &Adapter, args: &Ar
                 format!("{size} or more, {}", if tiling.subgroups { "used" } else { "not used" }),
             None => "none".into(),
         },
+        adapter.matrix_size().map_or("none".into(), |size| format!("{size} x {size}")),
     )?;
     writeln!(out, "  {tiling:?}")?;
 

@@ -1,7 +1,7 @@
 //! `dump`, `plan` and `doctor`, and what every command says about a model that it cannot load.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Output};
 
 use laguna_tests::{
@@ -9,10 +9,6 @@ use laguna_tests::{
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-fn case(name: &str) -> PathBuf {
-    golden(name).expect("the case is committed")
-}
 
 fn laguna_rt(subcommand: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_laguna-rt"));
@@ -76,7 +72,7 @@ fn with_config(name: &str, pointer: &str, value: Value) -> TempDir {
 
 #[test]
 fn dump_writes_the_tensors_of_the_golden_data() {
-    let (target, drafter, scratch) = (case("odd-shapes"), case("odd-dflash"), scratch());
+    let (target, drafter, scratch) = (golden("odd-shapes"), golden("odd-dflash"), scratch());
     let (expected, drafts) = (Tensors::expected(&target), Tensors::expected(&drafter));
     let tokens = format!("\u{feff}{:?}\r\n", expected.ids("input_ids"));
     let read = || Tensors::read(&scratch.path().join("out.safetensors"));
@@ -104,7 +100,7 @@ fn dump_writes_the_tensors_of_the_golden_data() {
 
 #[test]
 fn dump_refuses_bad_input() {
-    let (model, drafter) = (case("odd-shapes"), case("odd-dflash"));
+    let (model, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     for (tokens, cause) in [
         ("[2, 389]", "389 is out of range"),
         ("[]", "empty"),
@@ -148,8 +144,9 @@ fn plan_needs_only_a_config() {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn doctor_checks_every_kernel_at_the_real_dimensions() {
-    let Some(adapter) = best_adapter() else { return };
+    let adapter = best_adapter();
     let report = stdout(&mut laguna_rt("doctor"));
     println!("{report}");
     assert!(report.contains(&adapter.name()) && report.contains("start-up check: ok"), "{report}");
@@ -164,7 +161,7 @@ fn without_a_gpu_auto_says_that_it_takes_the_cpu_and_wgpu_says_what_to_install()
     let plan = |backend| {
         let mut command = laguna_rt("plan");
         command
-            .arg(case("resaved"))
+            .arg(golden("resaved"))
             .args(["--backend", backend])
             .env("WGPU_ADAPTER_NAME", "no such card");
         command.env("XDG_RUNTIME_DIR", std::env::temp_dir());
@@ -197,7 +194,7 @@ fn missing_and_damaged_files_are_named() {
 fn wrong_tensors_are_named() {
     const EXPERT: &str = "model.layers.1.mlp.experts.3.up_proj";
     let refused = |change: &dyn Fn(&mut Tensors), causes: &[&str]| {
-        assert_model_refused(rewrite_tensors(&case("w4a16-asym"), change).path(), causes);
+        assert_model_refused(rewrite_tensors(&golden("w4a16-asym"), change).path(), causes);
     };
     let transposed = |name: &str| {
         let name = name.to_owned();
@@ -284,11 +281,11 @@ fn an_unstated_gate_follows_its_tensor_and_a_stated_one_must_agree() {
         *bytes = bytes.chunks(2 * shape[1]).flat_map(|row| row.repeat(32)).collect();
         shape[0] *= 32;
     };
-    assert_model_refused(rewrite_tensors(&case("resaved"), per_element).path(), &[gate, "shape"]);
+    assert_model_refused(rewrite_tensors(&golden("resaved"), per_element).path(), &[gate, "shape"]);
     let unstated = with_config("resaved", "/gating_types", json!([true, true]));
     assert_eq!(
         logits(rewrite_tensors(unstated.path(), per_element).path()),
-        logits(&case("resaved"))
+        logits(&golden("resaved"))
     );
 }
 
@@ -296,27 +293,27 @@ fn an_unstated_gate_follows_its_tensor_and_a_stated_one_must_agree() {
 fn a_drafter_must_fit_its_target() {
     let with_draft = |target: &str, drafter: &Path, flags: &[&str], causes: &[&str]| {
         assert_refused(
-            dump(&case(target), "[2, 5]", &scratch()).arg("--draft").arg(drafter).args(flags),
+            dump(&golden(target), "[2, 5]", &scratch()).arg("--draft").arg(drafter).args(flags),
             causes,
         );
     };
     with_draft(
         "odd-shapes",
-        &case("s-dflash"),
+        &golden("s-dflash"),
         &[],
         &["does not fit", "hidden size of 64", "has 72"],
     );
-    with_draft("resaved", &case("s-dflash"), &[], &["does not fit", "layer count of 4", "has 2"]);
-    with_draft("s-bf16", &case("resaved"), &[], &["not a DFlash drafter"]);
+    with_draft("resaved", &golden("s-dflash"), &[], &["does not fit", "layer count of 4", "has 2"]);
+    with_draft("s-bf16", &golden("resaved"), &[], &["not a DFlash drafter"]);
     with_draft(
         "odd-shapes",
-        &case("odd-dflash"),
+        &golden("odd-dflash"),
         &["--num-speculative-tokens", "12"],
         &["0 to 11"],
     );
     let bidirectional = with_config("odd-dflash", "/dflash_config/causal", json!(false));
     with_draft("odd-shapes", bidirectional.path(), &[], &["dflash_config.causal"]);
-    assert_model_refused(&case("s-dflash"), &["is a DFlash drafter", "--draft"]);
+    assert_model_refused(&golden("s-dflash"), &["is a DFlash drafter", "--draft"]);
 }
 
 #[test]
@@ -324,7 +321,7 @@ fn a_model_too_big_for_the_device_is_refused_with_what_would_fit() {
     let run = |flags: &[&str]| {
         let mut command = laguna_rt("run");
         command
-            .arg(case("s-bf16"))
+            .arg(golden("s-bf16"))
             .args(["--backend", "cpu", "--prompt", "hi", "--max-tokens", "2"])
             .args(flags);
         command

@@ -12,17 +12,18 @@ use laguna_tests::{Tensors, emulated_command, max_difference};
 use serde_json::json;
 use server_process::{ServerProcess, golden};
 
-fn command(subcommand: &str, case: &str) -> Option<Command> {
-    let mut command = emulated_command(env!("CARGO_BIN_EXE_laguna-rt"))?;
+fn command(subcommand: &str, case: &str) -> Command {
+    let mut command = emulated_command(env!("CARGO_BIN_EXE_laguna-rt"));
     command.arg(subcommand).arg(golden(case)).args(["--backend", "cuda", "--precision", "exact"]);
     command.env_remove("RUST_LOG").env("NO_COLOR", "1");
-    Some(command)
+    command
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_card_that_fails_mid_step_fails_the_requests_and_the_process() {
     for transport in ["nccl", "host"] {
-        let Some(mut serve) = command("serve", "s-w8a16") else { return };
+        let mut serve = command("serve", "s-w8a16");
         let folder = tempfile::tempdir().unwrap();
         let trigger = folder.path().join("fail");
         serve.args(["--device-ids", "0,1", "--tensor-parallel-size", "2", "--max-num-seqs", "2"]);
@@ -46,6 +47,7 @@ fn a_card_that_fails_mid_step_fails_the_requests_and_the_process() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_damaged_shared_or_unwritable_cache_does_no_harm() {
     let folder = tempfile::tempdir().unwrap();
     let (tokens, cache) = (folder.path().join("tokens.json"), folder.path().join("cache"));
@@ -53,19 +55,17 @@ fn a_damaged_shared_or_unwritable_cache_does_no_harm() {
     fs::write(&tokens, json!([expected.ids("input_ids")[0]]).to_string()).unwrap();
     let check = |cache: &Path| {
         let out = tempfile::NamedTempFile::new().unwrap();
-        let mut dump = command("dump", "resaved")?;
+        let mut dump = command("dump", "resaved");
         dump.args(["--device-ids", "0", "--tokens"]).arg(&tokens).arg("--out").arg(out.path());
         assert!(dump.env("LAGUNA_CUDA_CACHE", cache).status().unwrap().success());
         let logits = Tensors::read(out.path()).floats("logits");
         assert!(max_difference(&logits, &expected.floats("logits")[..logits.len()]) <= 1e-3);
-        Some(())
     };
 
-    let filled = thread::scope(|scope| {
-        let other = scope.spawn(|| check(&cache));
-        check(&cache).and(other.join().unwrap())
+    thread::scope(|scope| {
+        scope.spawn(|| check(&cache));
+        check(&cache);
     });
-    let Some(()) = filled else { return };
     let files: Vec<_> = fs::read_dir(&cache).unwrap().map(|file| file.unwrap().path()).collect();
     let [damaged, sound, ..] = &files[..] else { panic!("nothing was cached") };
     let written = || fs::metadata(sound).unwrap().modified().unwrap();
@@ -79,19 +79,20 @@ fn a_damaged_shared_or_unwritable_cache_does_no_harm() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn auto_takes_cuda_if_it_passes_its_check_and_says_why_if_not() {
     let log = |variables: &[(&str, &str)]| {
-        let mut run = emulated_command(env!("CARGO_BIN_EXE_laguna-rt"))?;
+        let mut run = emulated_command(env!("CARGO_BIN_EXE_laguna-rt"));
         run.arg("run").arg(golden("resaved")).args(["--prompt", "hi", "--max-tokens", "2"]);
         run.args(["--device-ids", "0,1", "--max-model-len", "64", "--max-num-seqs", "1"]);
         run.env_remove("RUST_LOG").env("WGPU_ADAPTER_NAME", "none").envs(variables.iter().copied());
         let output = run.output().unwrap();
         let log = String::from_utf8(output.stderr).unwrap();
         assert!(output.status.success(), "{log}");
-        Some(log)
+        log
     };
-    let Some(sound) = log(&[]) else { return };
+    let sound = log(&[]);
     assert!(sound.contains("CUDA passed its start-up check"), "{sound}");
-    let faulty = log(&[("LAGUNA_EMULATOR_FAIL", "1:3")]).unwrap();
+    let faulty = log(&[("LAGUNA_EMULATOR_FAIL", "1:3")]);
     assert!(faulty.contains("not using CUDA") && faulty.contains("running on 2 x CPU"), "{faulty}");
 }

@@ -5,7 +5,7 @@
 mod server_process;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use laguna_tests::{Gguf, Tensors, copy_of};
@@ -32,11 +32,19 @@ fn inspect(model: &Path) -> Value {
 #[test]
 fn llama_servers_command_serves_a_gguf_as_its_checkpoint_is_served() {
     let folder = tempdir().unwrap();
-    // llama.cpp's own conversion, where it is at hand.
-    let gguf = |case: &str| match laguna_tests::golden(&format!("gguf/{case}")) {
-        Some(published) => published.join("model.gguf"),
-        None => Gguf::convert(&golden(case)).write(folder.path().join(format!("{case}.gguf"))),
-    };
+    check_served_alike(|case| {
+        Gguf::convert(&golden(case)).write(folder.path().join(format!("{case}.gguf")))
+    });
+}
+
+#[test]
+#[ignore = "needs LAGUNA_TEST_DATA"]
+fn so_it_serves_llama_cpps_own_conversion() {
+    check_served_alike(|case| golden(&format!("gguf/{case}")).join("model.gguf"));
+}
+
+/// `gguf` gives the file for a golden case.
+fn check_served_alike(gguf: impl Fn(&str) -> PathBuf) {
     let mut serve = laguna_rt("serve");
     serve.arg("-m").arg(gguf("s-bf16")).arg("-md").arg(gguf("s-dflash"));
     let flags = "--spec-type draft-dflash --spec-draft-n-max 15 -fa on --jinja -c 256 --backend cpu --precision exact";

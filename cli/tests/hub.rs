@@ -27,17 +27,17 @@ fn files_in(folder: &Path) -> Vec<(String, Vec<u8>)> {
 }
 
 fn safetensors_hub() -> Hub {
-    Hub::start(files_in(&golden("s-w8a16").unwrap()))
+    Hub::start(files_in(&golden("s-w8a16")))
 }
 
 /// Has a model in three parts in a folder, a drafter that does not fit it, and one that we refuse.
 fn gguf_hub() -> Hub {
-    let (mut gguf, folder) = (Gguf::convert(&golden("f16-overflow").unwrap()), tempdir().unwrap());
+    let (mut gguf, folder) = (Gguf::convert(&golden("f16-overflow")), tempdir().unwrap());
     gguf.write_split(folder.path(), "m-BF16", 3);
     let parts =
         files_in(folder.path()).into_iter().map(|(name, bytes)| (format!("BF16/{name}"), bytes));
     let whole = ("m-Q4_K_M.gguf".into(), gguf.to_bytes());
-    let drafter = Gguf::convert(&golden("odd-dflash").unwrap()).to_bytes();
+    let drafter = Gguf::convert(&golden("odd-dflash")).to_bytes();
     gguf.tensors.get_mut("output.weight").unwrap().0 = 34;
     let others = [("m-TQ1_0.gguf".into(), gguf.to_bytes()), ("m-DFlash-BF16.gguf".into(), drafter)];
     Hub::start(parts.chain([whole]).chain(others))
@@ -181,7 +181,7 @@ fn plan_and_inspect_read_only_configs_and_headers() {
         (safetensors_hub(), "org/open", "s-w8a16"),
         (gguf_hub(), "org/open:Q4_K_M", "f16-overflow"),
     ] {
-        let (user, local) = (User::new(), golden(local).unwrap());
+        let (user, local) = (User::new(), golden(local));
         for (command, key) in [("plan --backend cpu", "launches"), ("inspect", "parameters")] {
             hub.state().sent = 0;
             let report = |model: &str| {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 fn laguna_rt(arguments: &str) -> Result<(String, String), String> {
     let case = |word: &str| {
         word.strip_prefix("golden:")
-            .and_then(golden)
+            .map(golden)
             .map_or(word.into(), |folder| folder.into_os_string())
     };
     let mut command = Command::new(env!("CARGO_BIN_EXE_laguna-rt"));

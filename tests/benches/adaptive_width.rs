@@ -1,7 +1,7 @@
-//! Adaptive width against plain decoding and every fixed width, on the built-in model.
+//! Adaptive count against plain decoding and every fixed count, on the built-in model.
 //!
 //! Arguments name the devices to measure, `cpu` and `wgpu`; by default both. It fails if tokens
-//! differ between widths, or if adaptive width falls short of 95% of the best.
+//! differ between counts, or if adaptive count falls short of 95% of the best.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,7 +12,7 @@ use laguna_tests::{Setup, rewrite_tensors};
 use pollster::block_on;
 use serde_json::Value;
 
-const WIDEST: usize = 15;
+const MOST_DRAFTS: usize = 15;
 const MAX_TOKENS: usize = 96;
 const GOAL: f64 = 0.95;
 /// The best of many noisy figures is too high. So a short survey only picks the finalists, and the
@@ -24,7 +24,7 @@ const FINAL_ROUNDS: u64 = 15;
 const FINAL_TIME: Duration = Duration::from_secs(15);
 
 /// `None` is adaptive.
-type Width = Option<usize>;
+type Drafts = Option<usize>;
 
 fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
@@ -50,7 +50,7 @@ fn random_drafter(trained: &Path) -> tempfile::TempDir {
 }
 
 struct Contest {
-    /// Two, so that the policy learns nothing from the runs at fixed widths.
+    /// Two, so that the policy learns nothing from the runs at fixed counts.
     fixed: Engine,
     adaptive: Engine,
     prompts: Vec<Vec<u32>>,
@@ -58,32 +58,32 @@ struct Contest {
 }
 
 impl Contest {
-    fn new(setup: Setup, drafter: &Path, kind: &str, temperature: f32) -> Option<Self> {
+    fn new(setup: Setup, drafter: &Path, kind: &str, temperature: f32) -> Self {
         let engine = || {
             let target = in_repository("runtime/builtin/target");
             let mut engine = setup.engine(&target, Some(drafter), |s| {
                 (s.precision, s.max_model_len, s.max_num_seqs) = (Precision::Fast, Some(1024), 1);
                 (s.num_speculative_tokens, s.prefix_caching) = (None, false);
-            })?;
+            });
             block_on(engine.warm_up()).expect("the device works");
-            Some(engine)
+            engine
         };
-        Some(Self { fixed: engine()?, adaptive: engine()?, prompts: prompts(kind), temperature })
+        Self { fixed: engine(), adaptive: engine(), prompts: prompts(kind), temperature }
     }
 
-    fn request(&self, round: u64, width: Width) -> Request {
+    fn request(&self, round: u64, count: Drafts) -> Request {
         let prompt = &self.prompts[round as usize % self.prompts.len()];
         let mut request = Request::new(prompt.clone(), MAX_TOKENS);
-        (request.stop_tokens, request.draft_width) = (vec![2, 24], width);
+        (request.stop_tokens, request.draft_width) = (vec![2, 24], count);
         (request.sampling.temperature, request.sampling.top_k) = (self.temperature, 20);
         request.sampling.seed = round;
         request
     }
 
     /// The tokens after the first, and their rate per second.
-    fn run(&mut self, round: u64, width: Width) -> (Vec<u32>, f64) {
-        let request = self.request(round, width);
-        let engine = if width.is_some() { &mut self.fixed } else { &mut self.adaptive };
+    fn run(&mut self, round: u64, count: Drafts) -> (Vec<u32>, f64) {
+        let request = self.request(round, count);
+        let engine = if count.is_some() { &mut self.fixed } else { &mut self.adaptive };
         engine.submit(request).expect("a valid request");
         let mut step = || block_on(engine.step()).expect("the device works").pop();
         while step().is_none() {}
@@ -93,14 +93,14 @@ impl Contest {
         (tokens, rate)
     }
 
-    /// For each width, its rate in each round. A round runs one request at every width.
-    fn rounds(&mut self, rounds: impl Iterator<Item = u64>, widths: &[Width]) -> Vec<Vec<f64>> {
-        let mut rates = vec![Vec::new(); widths.len()];
+    /// For each count, its rate in each round. A round runs one request at every count.
+    fn rounds(&mut self, rounds: impl Iterator<Item = u64>, counts: &[Drafts]) -> Vec<Vec<f64>> {
+        let mut rates = vec![Vec::new(); counts.len()];
         for round in rounds {
-            let (mut order, mut expected): (Vec<usize>, _) = ((0..widths.len()).collect(), None);
+            let (mut order, mut expected): (Vec<usize>, _) = ((0..counts.len()).collect(), None);
             fastrand::Rng::with_seed(round).shuffle(&mut order);
             for index in order {
-                let (tokens, rate) = self.run(round, widths[index]);
+                let (tokens, rate) = self.run(round, counts[index]);
                 assert_eq!(expected.get_or_insert_with(|| tokens.clone()), &tokens);
                 rates[index].push(rate);
             }
@@ -108,13 +108,16 @@ impl Contest {
         rates
     }
 
-    /// Adaptive width's rate as a share of the best other.
+    /// Adaptive count's rate as a share of the best other.
     fn decide(&mut self, name: &str) -> f64 {
-        let all: Vec<Width> = (0..=WIDEST).map(Some).chain([None]).collect();
+        let all: Vec<Drafts> = (0..=MOST_DRAFTS).map(Some).chain([None]).collect();
         let survey: Vec<f64> =
             self.rounds(0..SURVEY_ROUNDS, &all).into_iter().map(median).collect();
-        println!("  {name}\n    tok/s at widths 0 to {WIDEST}: {:.0?}", &survey[..=WIDEST]);
-        let mut finalists = all[..=WIDEST].to_vec();
+        println!(
+            "  {name}\n    tok/s at counts 0 to {MOST_DRAFTS}: {:.0?}",
+            &survey[..=MOST_DRAFTS]
+        );
+        let mut finalists = all[..=MOST_DRAFTS].to_vec();
         finalists.sort_by(|a, b| survey[b.unwrap_or(0)].total_cmp(&survey[a.unwrap_or(0)]));
         finalists.truncate(FINALISTS);
         finalists.push(None);
@@ -129,7 +132,7 @@ impl Contest {
         let (best, share) = shares.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are finalists");
         let rounds = adaptive.len();
         println!(
-            "    adaptive {:.0} tok/s; best is width {} with {:.0}; ratio {share:.3} in {rounds} rounds",
+            "    adaptive {:.0} tok/s; best is count {} with {:.0}; ratio {share:.3} in {rounds} rounds",
             median(adaptive),
             finalists[best].unwrap_or(0),
             median(rates.remove(best)),
@@ -140,11 +143,11 @@ impl Contest {
     /// The curves that the policy's unit tests are driven with.
     fn print_costs(&mut self) {
         self.fixed.set_tracing(true);
-        // The widths take turns, as the machine's speed drifts.
-        let mut steps = [0, 1, 3, 4, 7, 8, WIDEST].map(|width| (width, Vec::new()));
+        // The counts take turns, as the machine's speed drifts.
+        let mut steps = [0, 1, 3, 4, 7, 8, MOST_DRAFTS].map(|count| (count, Vec::new()));
         for round in 0..SURVEY_ROUNDS {
-            for (width, phases) in &mut steps {
-                self.fixed.submit(self.request(round, Some(*width))).expect("a valid request");
+            for (count, phases) in &mut steps {
+                self.fixed.submit(self.request(round, Some(*count))).expect("a valid request");
                 while !self.fixed.is_idle() {
                     block_on(self.fixed.step()).expect("the device works");
                     phases.extend(self.fixed.take_trace().map(|step| step.seconds));
@@ -152,11 +155,11 @@ impl Contest {
             }
         }
         let (mut draft, mut verify) = (Vec::new(), Vec::new());
-        for (width, phases) in steps {
+        for (count, phases) in steps {
             let milliseconds = |of: fn(&laguna_runtime::trace::Phases) -> f32| {
-                (width + 1, median(phases.iter().map(|step| 1e3 * f64::from(of(step))).collect()))
+                (count + 1, median(phases.iter().map(|step| 1e3 * f64::from(of(step))).collect()))
             };
-            draft.extend((width > 0).then(|| milliseconds(|step| step.draft)));
+            draft.extend((count > 0).then(|| milliseconds(|step| step.draft)));
             verify.push(milliseconds(|step| step.verify));
         }
         println!("  ms by rows\n    drafter: {draft:.2?}\n    target: {verify:.2?}");
@@ -184,7 +187,7 @@ fn main() -> ExitCode {
         }
         println!("{device}");
         for (index, (name, drafter, kind, temperature)) in scenarios.into_iter().enumerate() {
-            let Some(mut contest) = Contest::new(setup, drafter, kind, temperature) else { break };
+            let mut contest = Contest::new(setup, drafter, kind, temperature);
             worst = worst.min(contest.decide(name));
             if index + 1 == scenarios.len() {
                 contest.print_costs();

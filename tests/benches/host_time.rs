@@ -151,7 +151,7 @@ impl ModelSource for Source {
     }
 
     fn files(&self) -> Result<ModelFiles, BoxError> {
-        Ok(ModelFiles::at(&golden("s-bf16").expect("it is committed"))?)
+        Ok(ModelFiles::at(&golden("s-bf16"))?)
     }
 
     fn load(&self) -> Result<Engine, BoxError> {

@@ -26,7 +26,7 @@ MISSING = re.compile(r"cannot reach the hub.*|.*is not in the cache.*|wgpu found
 def skip(reason):
     if os.environ.get("LAGUNA_NO_SKIP") == "1":
         pytest.fail(reason)
-    pytest.skip(f"SKIPPED: the tests with a real model: {reason}")
+    pytest.skip(f"it needs a real model: {reason}")
 
 
 def wait_until_ready(server, log):

@@ -11,13 +11,35 @@ fn committed(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("data").join(path)
 }
 
+/// The golden cases that are too large to commit.
+const OUTSIDE: [&str; 8] = [
+    "xs-bf16",
+    "xs-dflash",
+    "s-w4a16",
+    "mixed-int4",
+    "wide-router",
+    "gguf/mixed-split",
+    "gguf/s-bf16",
+    "gguf/s-dflash",
+];
+
+fn published_root() -> Option<PathBuf> {
+    std::env::var_os("LAGUNA_TEST_DATA").filter(|root| !root.is_empty()).map(PathBuf::from)
+}
+
+/// For a check that widens to all the cases that there are.
+pub fn has_published_data() -> bool {
+    published_root().is_some()
+}
+
 /// A path under `LAGUNA_TEST_DATA`, which has what is too large to commit or is not ours.
-pub fn published(path: &str) -> Option<PathBuf> {
-    let root = std::env::var_os("LAGUNA_TEST_DATA").filter(|root| !root.is_empty());
-    if root.is_none() {
-        crate::report_skip(&format!("{path}: LAGUNA_TEST_DATA is not set"));
-    }
-    Some(Path::new(&root?).join(path))
+pub fn published(path: &str) -> PathBuf {
+    existing(published_root().expect("this test needs LAGUNA_TEST_DATA").join(path))
+}
+
+fn existing(path: PathBuf) -> PathBuf {
+    assert!(path.exists(), "{} is missing", path.display());
+    path
 }
 
 /// A copy of a committed case, to be changed.
@@ -31,12 +53,12 @@ pub fn copy_of(case: &str) -> tempfile::TempDir {
 }
 
 /// The folder of a golden case. Those that llama.cpp wrote are called `gguf/NAME`.
-pub fn golden(case: &str) -> Option<PathBuf> {
+pub fn golden(case: &str) -> PathBuf {
     let path = match case.strip_prefix("gguf/") {
         Some(name) => format!("golden-gguf/{name}"),
         None => format!("golden/{case}"),
     };
-    Some(committed(&path)).filter(|folder| folder.is_dir()).or_else(|| published(&path))
+    if OUTSIDE.contains(&case) { published(&path) } else { existing(committed(&path)) }
 }
 
 /// The folder of a config with a real model's dimensions.

@@ -13,14 +13,11 @@ use laguna_runtime::{
 use laguna_shaders::Tiling;
 use pollster::block_on;
 
-/// The adapter that `--backend wgpu` would take, or a skip.
-pub fn best_adapter() -> Option<&'static Adapter> {
+/// The adapter that `--backend wgpu` would take.
+pub fn best_adapter() -> &'static Adapter {
     // One instance for all tests: some drivers do not survive being loaded from two threads.
     static ADAPTERS: LazyLock<Vec<Adapter>> = LazyLock::new(|| block_on(gpu::adapters()));
-    if ADAPTERS.is_empty() {
-        crate::skip("wgpu found no adapter");
-    }
-    ADAPTERS.first()
+    ADAPTERS.first().expect("this test needs a wgpu adapter")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,23 +76,22 @@ impl Setup {
         Self { layout: (tensor, pipeline), ..self }
     }
 
-    /// The device, or a skip.
-    pub fn device(self) -> Option<Box<dyn Device>> {
+    pub fn device(self) -> Box<dyn Device> {
         let cards = 0..self.layout.0 * self.layout.1;
         if self.kind == Kind::Cuda {
             let found = laguna_cuda::cards().expect("there is a CUDA driver").len();
             let ids: Vec<usize> = cards.map(|card| card % found).collect();
-            return Some(Box::new(Cuda::open(&ids).expect("the cards open")));
+            return Box::new(Cuda::open(&ids).expect("the cards open"));
         }
-        let open = |_| -> Option<Box<dyn Device>> {
+        let open = |_| -> Box<dyn Device> {
             if self.kind == Kind::Cpu {
                 let cpu = self.instructions.map_or_else(|| Ok(Cpu::new()), Cpu::with);
-                return Some(Box::new(cpu.expect("the processor has the instructions")));
+                return Box::new(cpu.expect("the processor has the instructions"));
             }
-            let opened = block_on(best_adapter()?.open(self.portable, self.tiling));
-            Some(Box::new(opened.expect("the adapter opens")))
+            let opened = block_on(best_adapter().open(self.portable, self.tiling));
+            Box::new(opened.expect("the adapter opens"))
         };
-        Some(Rig::join(cards.map(open).collect::<Option<_>>()?))
+        Rig::join(cards.map(open).collect())
     }
 
     /// An engine with exact precision, a short context and 7 drafts a step, unless `adjust` says otherwise.
@@ -104,8 +100,8 @@ impl Setup {
         target: &Path,
         drafter: Option<&Path>,
         adjust: impl FnOnce(&mut Settings),
-    ) -> Option<Engine> {
-        Some(self.engine_on(self.device()?, target, drafter, adjust))
+    ) -> Engine {
+        self.engine_on(self.device(), target, drafter, adjust)
     }
 
     pub fn engine_on(

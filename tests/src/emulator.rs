@@ -5,29 +5,25 @@ use std::process::Command;
 
 use serde_json::Value;
 
-/// A command that runs `program` on the emulator, or a skip.
-pub fn emulated_command(program: impl AsRef<std::ffi::OsStr>) -> Option<Command> {
-    let has_compiler = Command::new("g++").arg("--version").output().is_ok();
-    if !cfg!(all(target_os = "linux", target_arch = "x86_64")) || !has_compiler {
-        crate::skip("the CUDA emulator needs x86-64 Linux and g++");
-        return None;
-    }
+/// A command that runs `program` on the emulator.
+pub fn emulated_command(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command =
         Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/emulated-cuda"));
     command.arg(program);
-    Some(command)
+    command
 }
 
 /// Runs the current test again, in a process of its own on the emulator, where it calls `test`.
 ///
 /// The loader reads its search path only when a process starts, and a card that fails stays failed.
-pub fn on_emulator<T>(variables: &[(&str, &str)], test: impl FnOnce() -> T) {
+pub fn on_emulator(variables: &[(&str, &str)], test: impl FnOnce()) {
     let log = log_on_emulator(variables, test).unwrap_or_default();
     assert!(!log.contains("emulated CUDA: refused"), "the emulator refused a call");
 }
 
-/// Like [`on_emulator`], but refusals are allowed. The outer process gets the inner one's stderr.
-pub fn log_on_emulator<T>(variables: &[(&str, &str)], test: impl FnOnce() -> T) -> Option<String> {
+/// Like [`on_emulator`], but refusals are allowed. The outer process gets the inner one's stderr,
+/// and the inner one `None`.
+pub fn log_on_emulator(variables: &[(&str, &str)], test: impl FnOnce()) -> Option<String> {
     const INNER: &str = "LAGUNA_INNER_TEST";
     if let Ok(wanted) = std::env::var(INNER) {
         // A test may call this several times, with different variables.
@@ -39,10 +35,10 @@ pub fn log_on_emulator<T>(variables: &[(&str, &str)], test: impl FnOnce() -> T) 
     }
     let name = std::thread::current().name().expect("the harness names its threads").to_owned();
     let program = std::env::current_exe().expect("the test has a path");
-    let mut command = emulated_command(program)?;
+    let mut command = emulated_command(program);
     let report = tempfile::NamedTempFile::new().expect("a temporary file");
     let output = command
-        .args([&name, "--exact", "--nocapture"])
+        .args([&name, "--exact", "--include-ignored", "--nocapture"])
         .env(INNER, format!("{variables:?}"))
         .env("LAGUNA_EMULATOR_REPORT", report.path())
         .envs(variables.iter().copied())
@@ -50,12 +46,7 @@ pub fn log_on_emulator<T>(variables: &[(&str, &str)], test: impl FnOnce() -> T) 
         .expect("the script starts");
     let [stdout, stderr] =
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-    for line in stdout.lines().chain(stderr.lines()) {
-        match line.strip_prefix("SKIPPED: ").and_then(|skipped| skipped.split_once(": ")) {
-            Some((_, reason)) => crate::report_skip(reason),
-            None => println!("{line}"),
-        }
-    }
+    print!("{stdout}{stderr}");
     assert!(output.status.success() && stdout.contains(INNER), "failed with {variables:?}");
     Some(stderr.into_owned())
 }

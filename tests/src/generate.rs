@@ -43,7 +43,7 @@ pub fn generate(
 
 /// A model's logits for some fixed tokens, on the CPU: to tell whether two checkpoints are alike.
 pub fn logits(model: &std::path::Path) -> Vec<f32> {
-    let mut engine = crate::Setup::CPU.engine(model, None, |s| s.inspect = true).expect("a CPU");
+    let mut engine = crate::Setup::CPU.engine(model, None, |s| s.inspect = true);
     let tokens: Vec<u32> = (0..24).map(|position| position * 37 % 384).collect();
     pollster::block_on(engine.inspect(&tokens, &[])).expect("valid tokens").logits
 }

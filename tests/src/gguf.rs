@@ -64,7 +64,7 @@ impl Gguf {
 
     /// The one that the golden cases share.
     fn add_tokenizer(&mut self) {
-        let folder = crate::golden("s-bf16").expect("the case is committed");
+        let folder = crate::golden("s-bf16");
         let tokenizer = read_json(folder.join("tokenizer.json")).expect("a tokenizer");
         let vocabulary = tokenizer["model"]["vocab"].as_object().expect("a vocabulary");
         let mut tokens: BTreeMap<_, _> =

@@ -114,7 +114,7 @@ fn damaged_files_load_or_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("m.gguf");
     for case in ["f16-overflow", "odd-dflash"] {
-        let mut gguf = Gguf::convert(&golden(case).unwrap());
+        let mut gguf = Gguf::convert(&golden(case));
         // The vocabulary would take most of the damage.
         gguf.keys.retain(|_, value| value.as_array().is_none_or(|list| list.len() < 10));
         let bytes = gguf.to_bytes();

@@ -162,10 +162,8 @@ fn cancelled_requests_leak_neither_pages_nor_memory() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_long_prompt_fits_and_an_edit_reuses_it_up_to_the_last_landmark() {
-    if !exhaustive() {
-        return;
-    }
     // One layer of 32K positions takes 16 MiB, so the sliding one cannot hold them all.
     let server = serve_small("--max-model-len 32800 --kv-cache-memory-bytes 18MiB");
     let ask = |prompt: &[u32]| {

@@ -5,19 +5,11 @@ use pollster::block_on;
 
 use crate::{Setup, Tensors, exhaustive, generate, golden, max_difference};
 
-pub const CASES: &[&str] = &[
-    "xs-bf16",
-    "s-bf16",
-    "s-w8a16",
-    "s-w4a16",
-    "w4a16-asym",
-    "mixed-int4",
-    "wide-router",
-    "f16-overflow",
-    "resaved",
-    "odd-shapes",
-    "granite",
-];
+/// The committed cases in safetensors, but for those that only add a storage format.
+pub const CASES: &[&str] =
+    &["s-bf16", "s-w8a16", "w4a16-asym", "f16-overflow", "resaved", "odd-shapes", "granite"];
+/// The others, which need `LAGUNA_TEST_DATA`.
+pub const LARGER_CASES: &[&str] = &["xs-bf16", "s-w4a16", "mixed-int4", "wide-router"];
 const EXACT_TOLERANCE: f32 = 1e-3;
 const F16_TOLERANCE: f32 = 0.05;
 /// Of the median row. A step of int8 is 16 of f16 at a head's largest channel, and more at the others.
@@ -29,23 +21,24 @@ pub enum Fusion {
     Off,
 }
 
-/// `usual`; or if those are some of [`CASES`] and the run is exhaustive, all of them. Not every case
-/// can be cut for several cards.
+/// `usual`; or in an exhaustive run, all of the list above that they are from. Not every case can be
+/// cut for several cards.
 fn cases(setup: Setup, usual: &'static [&'static str]) -> &'static [&'static str] {
-    let widens = exhaustive() && usual.iter().all(|case| CASES.contains(case));
-    if widens && setup.layout == (1, 1) { CASES } else { usual }
+    let widens = exhaustive() && setup.layout == (1, 1);
+    let mut lists = [CASES, LARGER_CASES].into_iter().filter(|_| widens);
+    lists.find(|list| usual.iter().all(|case| list.contains(case))).unwrap_or(usual)
 }
 
-pub fn check_exact(setup: Setup, fusion: Fusion, usual: &'static [&'static str]) -> Option<()> {
+pub fn check_exact(setup: Setup, fusion: Fusion, usual: &'static [&'static str]) {
     for case in cases(setup, usual) {
-        let Some(folder) = golden(case) else { continue };
+        let folder = golden(case);
         let expected = Tensors::expected(&folder);
         let engine = |inspect| {
             setup.engine(&folder, None, |s| (s.fuse, s.inspect) = (fusion == Fusion::On, inspect))
         };
 
         let found =
-            block_on(engine(true)?.inspect(&expected.ids("input_ids"), &[])).expect("valid tokens");
+            block_on(engine(true).inspect(&expected.ids("input_ids"), &[])).expect("valid tokens");
         assert_eq!(found.experts.concat(), expected.ids("experts"), "{case}: experts");
         let error = max_difference(&found.logits, &expected.floats("logits"));
         assert!(error <= EXACT_TOLERANCE, "{case}: logits differ by {error}");
@@ -58,37 +51,35 @@ pub fn check_exact(setup: Setup, fusion: Fusion, usual: &'static [&'static str])
         );
 
         let generated =
-            generate(&mut engine(false)?, [Request::new(expected.ids("prompt_ids"), 32)]);
+            generate(&mut engine(false), [Request::new(expected.ids("prompt_ids"), 32)]);
         assert_eq!(generated[0].tokens, expected.ids("greedy_ids"), "{case}: greedy tokens");
     }
-    Some(())
 }
 
 /// For a case that has only logits and experts.
-pub fn check_logits(setup: Setup, case: &str, tolerance: f32) -> Option<()> {
-    let folder = golden(case)?;
+pub fn check_logits(setup: Setup, case: &str, tolerance: f32) {
+    let folder = golden(case);
     let expected = Tensors::expected(&folder);
     // The prefill kernels take the first chunk, and the decode kernels the rest.
     let mut engine =
-        setup.engine(&folder, None, |s| (s.inspect, s.max_num_batched_tokens) = (true, 50))?;
+        setup.engine(&folder, None, |s| (s.inspect, s.max_num_batched_tokens) = (true, 50));
     let found = block_on(engine.inspect(&expected.ids("input_ids"), &[])).expect("valid tokens");
     assert_eq!(found.experts.concat(), expected.ids("experts"), "{case}: experts");
     let error = max_difference(&found.logits, &expected.floats("logits"));
     assert!(error <= tolerance, "{case}: logits differ by {error}");
     println!("{case}: logits within {error:.1e}");
-    Some(())
 }
 
 /// Prompt tokens in a step: both families of kernels, with and without spare rows.
 pub const CHUNKS: &[usize] = &[1, 16, 50, 512];
 
-pub fn check_long_prompts(setup: Setup, cases: &[&str], chunks: &[usize]) -> Option<()> {
-    for folder in cases.iter().filter_map(|case| golden(case)) {
+pub fn check_long_prompts(setup: Setup, cases: &[&str], chunks: &[usize]) {
+    for folder in cases.iter().map(|case| golden(case)) {
         let expected = Tensors::expected(&folder);
         for &chunk in if exhaustive() { CHUNKS } else { chunks } {
             let mut engine = setup.engine(&folder, None, |s| {
                 (s.inspect, s.max_model_len, s.max_num_batched_tokens) = (true, Some(600), chunk);
-            })?;
+            });
             let found = block_on(engine.inspect(&expected.ids("long.input_ids"), &[]))
                 .expect("valid tokens");
             let rows: Vec<&[f32]> = found.logits.chunks(engine.limits().vocab_size).collect();
@@ -99,7 +90,6 @@ pub fn check_long_prompts(setup: Setup, cases: &[&str], chunks: &[usize]) -> Opt
             println!("{}, chunks of {chunk}: logits within {error:.1e}", folder.display());
         }
     }
-    Some(())
 }
 
 /// The rows before the first whose experts differ: a changed routing spoils all that follow.
@@ -110,12 +100,12 @@ fn rows_routed_alike(found: &Inspection, expected: &[u32], rows: usize) -> usize
     differing.map(|index| index % per_layer / (per_layer / rows)).min().unwrap_or(rows)
 }
 
-pub fn check_f16_cache(setup: Setup, usual: &'static [&'static str]) -> Option<()> {
+pub fn check_f16_cache(setup: Setup, usual: &'static [&'static str]) {
     for case in cases(setup, usual) {
-        let Some(folder) = golden(case) else { continue };
+        let folder = golden(case);
         let expected = Tensors::expected(&folder);
-        let mut engine = setup
-            .engine(&folder, None, |s| (s.inspect, s.kv_cache_dtype) = (true, CacheType::F16))?;
+        let mut engine =
+            setup.engine(&folder, None, |s| (s.inspect, s.kv_cache_dtype) = (true, CacheType::F16));
         let tokens = expected.ids("input_ids");
         let found = block_on(engine.inspect(&tokens, &[])).expect("valid tokens");
         let rows = rows_routed_alike(&found, &expected.ids("experts"), tokens.len());
@@ -128,16 +118,15 @@ pub fn check_f16_cache(setup: Setup, usual: &'static [&'static str]) -> Option<(
             tokens.len()
         );
     }
-    Some(())
 }
 
 /// An int8 cache is coarse enough to change the routing of some rows of these random models, and a
 /// row's logits with it. So this bounds the median row.
-pub fn check_int8_cache(setup: Setup, usual: &'static [&'static str]) -> Option<()> {
+pub fn check_int8_cache(setup: Setup, usual: &'static [&'static str]) {
     for case in cases(setup, usual) {
-        let Some(folder) = golden(case) else { continue };
+        let folder = golden(case);
         let expected = Tensors::expected(&folder);
-        let mut engine = setup.with_int8_cache().engine(&folder, None, |s| s.inspect = true)?;
+        let mut engine = setup.with_int8_cache().engine(&folder, None, |s| s.inspect = true);
         let found =
             block_on(engine.inspect(&expected.ids("input_ids"), &[])).expect("valid tokens");
         let (logits, vocab) = (expected.floats("logits"), engine.limits().vocab_size);
@@ -155,5 +144,4 @@ pub fn check_int8_cache(setup: Setup, usual: &'static [&'static str]) -> Option<
         assert!(median <= INT8_TOLERANCE && worst.is_finite(), "{case}");
         assert!(median > EXACT_TOLERANCE, "{case}: the cache cannot have been int8");
     }
-    Some(())
 }

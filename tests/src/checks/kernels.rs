@@ -82,8 +82,8 @@ pub fn random_case(seed: u64) -> Case {
     }
 }
 
-pub fn assert_agree(setup: Setup, case: &Case) -> Option<Vec<Finding>> {
-    Some(agreeing_findings(setup.device()?.as_mut(), case))
+pub fn assert_agree(setup: Setup, case: &Case) -> Vec<Finding> {
+    agreeing_findings(setup.device().as_mut(), case)
 }
 
 fn agreeing_findings(device: &mut dyn Device, case: &Case) -> Vec<Finding> {
@@ -97,10 +97,10 @@ fn agreeing_findings(device: &mut dyn Device, case: &Case) -> Vec<Finding> {
     findings
 }
 
-pub fn check_random_shapes(setup: Setup, first_seed: u64, count: u64) -> Option<()> {
+pub fn check_random_shapes(setup: Setup, first_seed: u64, count: u64) {
     let mut findings = Vec::new();
     for seed in first_seed..first_seed + if exhaustive() { 20 } else { count } {
-        findings.extend(assert_agree(setup, &random_case(seed))?);
+        findings.extend(assert_agree(setup, &random_case(seed)));
     }
     let kernels: BTreeSet<&str> = findings.iter().map(|finding| finding.kernel).collect();
     assert_eq!(kernels.len(), 11, "not every kernel ran: {kernels:?}");
@@ -108,12 +108,11 @@ pub fn check_random_shapes(setup: Setup, first_seed: u64, count: u64) -> Option<
         let overflows_f16 = |finding: &Finding| finding.kernel == kernel && finding.peak > 65_504.0;
         assert!(findings.iter().any(overflows_f16), "no outlier reached {kernel}");
     }
-    Some(())
 }
 
 /// The embedding and the experts' gate and up, in each format. Rows of 800 columns are more than a
 /// block, a stage of a kernel's pipeline or a warp's share, and a whole number of none of them.
-pub fn check_each_format(setup: Setup, family: Family) -> Option<()> {
+pub fn check_each_format(setup: Setup, family: Family) {
     let config = json!({
         "model_type": "laguna", "num_hidden_layers": 1, "mlp_only_layers": [], "rope_theta": 10_000,
         "vocab_size": 70, "hidden_size": 800, "head_dim": 8, "layer_types": ["full_attention"],
@@ -130,7 +129,7 @@ pub fn check_each_format(setup: Setup, family: Family) -> Option<()> {
     let is_akin =
         |name: &str| ["q4_1", "q5_0", "iq2_xs", "iq2_s", "iq3_xxs", "iq1_s"].contains(&name);
     let is_distinct = |name: &str| !is_plain(name) && !is_akin(name);
-    let mut device = setup.device()?;
+    let mut device = setup.device();
     for (name, format) in
         Format::NAMED.into_iter().filter(|(name, _)| exhaustive() || is_distinct(name))
     {
@@ -140,7 +139,6 @@ pub fn check_each_format(setup: Setup, family: Family) -> Option<()> {
             &Case { format: Box::new(move |_| format), checks, ..case },
         );
     }
-    Some(())
 }
 
 fn is_paired(kernel: &Kernel) -> bool {

@@ -1,4 +1,4 @@
-//! What every backend must get right. A check gives `None` if it was skipped.
+//! What every backend must get right.
 
 pub mod golden;
 pub mod kernels;

@@ -60,9 +60,9 @@ fn defined_choice(request: &Request, before: &[u32], logits: &[f32]) -> u32 {
     allowed.max_by(|&a, &b| shaped(a).total_cmp(&shaped(b))).expect("a token is allowed")
 }
 
-/// `None` among the widths is the adaptive one.
-pub fn check_shaping(setup: Setup, widths: &[Option<usize>]) -> Option<()> {
-    let (target, drafter) = (golden("odd-shapes")?, golden("odd-dflash")?);
+/// `None` among the draft_counts is the adaptive one.
+pub fn check_shaping(setup: Setup, draft_counts: &[Option<usize>]) {
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let expected = Tensors::expected(&target);
     let greedy = expected.ids("greedy_ids");
     let changes: [&dyn Fn(&mut Request); 6] = [
@@ -86,14 +86,14 @@ pub fn check_shaping(setup: Setup, widths: &[Option<usize>]) -> Option<()> {
         requests.push(request);
     }
 
-    let mut reference = Setup::CPU.engine(&target, None, |s| s.inspect = true)?;
+    let mut reference = Setup::CPU.engine(&target, None, |s| s.inspect = true);
     // With short chunks every row goes through the decode kernels, so reuse changes no bit.
     let mut engine = setup.engine(&target, Some(&drafter), |s| {
         (s.num_speculative_tokens, s.max_num_batched_tokens) = (None, 16);
-    })?;
-    let mut run = |width| {
+    });
+    let mut run = |drafts| {
         let requests = requests.iter().cloned().map(|mut request| {
-            request.draft_width = width;
+            request.draft_width = drafts;
             request
         });
         generate(&mut engine, requests)
@@ -109,16 +109,15 @@ pub fn check_shaping(setup: Setup, widths: &[Option<usize>]) -> Option<()> {
             assert_eq!(token, defined, "token {index} of {request:?}");
         }
     }
-    for &width in widths {
-        let drafted = run(width);
+    for &drafts in draft_counts {
+        let drafted = run(drafts);
         for (drafted, plain) in drafted.iter().zip(&plain) {
             assert_eq!((&drafted.tokens, &drafted.logprobs), (&plain.tokens, &plain.logprobs));
         }
         let has_accepted =
             drafted.iter().map(|found| found.accepted.iter().any(|&count| count > 0));
-        assert!(width.is_none() || has_accepted.step_by(2).all(|has| has), "width {width:?}");
+        assert!(drafts.is_none() || has_accepted.step_by(2).all(|has| has), "drafts {drafts:?}");
     }
-    Some(())
 }
 
 fn assert_logprobs(found: &Logprobs, token: u32, logits: &[f32]) {
@@ -135,12 +134,12 @@ fn assert_logprobs(found: &Logprobs, token: u32, logits: &[f32]) {
     }
 }
 
-pub fn check_logprobs(setup: Setup) -> Option<()> {
-    let (target, drafter) = (golden("odd-shapes")?, golden("odd-dflash")?);
+pub fn check_logprobs(setup: Setup) {
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let expected = Tensors::expected(&target);
     let (tokens, logits) = (expected.ids("input_ids"), expected.floats("logits"));
     let rows: Vec<&[f32]> = logits.chunks(logits.len() / tokens.len()).collect();
-    let mut engine = setup.engine(&target, Some(&drafter), |_| {})?;
+    let mut engine = setup.engine(&target, Some(&drafter), |_| {});
     let mut request = Request::new(tokens.clone(), 1);
     (request.logprobs, request.prompt_logprobs) = (Some(20), true);
     // Neither these nor a cached prefix may change the figures.
@@ -155,5 +154,4 @@ pub fn check_logprobs(setup: Setup) -> Option<()> {
             assert_logprobs(found, token, logits);
         }
     }
-    Some(())
 }

@@ -5,38 +5,36 @@ use std::path::PathBuf;
 use laguna_runtime::{Precision, Request};
 use pollster::block_on;
 
-use crate::{Setup, Tensors, exhaustive, generate, golden, max_difference};
+use crate::{Setup, Tensors, exhaustive, generate, golden, has_published_data, max_difference};
 
-/// A target, its drafter, and the drafter's widest.
+/// A target, its drafter, and the most drafts that it makes.
 pub type Pair = (&'static str, &'static str, usize);
 pub const S: Pair = ("s-bf16", "s-dflash", 15);
+/// It needs `LAGUNA_TEST_DATA`.
 pub const XS: Pair = ("xs-bf16", "xs-dflash", 15);
 pub const ODD: Pair = ("odd-shapes", "odd-dflash", 11);
 
 /// The numbers of drafts in a step that a check is to try, as far as its drafter has them.
-pub type Widths = &'static [usize];
-pub const EVERY_WIDTH: Widths = &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+pub type DraftCounts = &'static [usize];
+pub const EVERY_COUNT: DraftCounts = &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
 
-fn among(widths: Widths) -> impl Fn(&usize) -> bool {
-    move |width| exhaustive() || widths.contains(width)
+fn among(draft_counts: DraftCounts) -> impl Fn(&usize) -> bool {
+    move |drafts| exhaustive() || draft_counts.contains(drafts)
 }
 
 /// Only `S` can be cut for every layout.
 fn folders(setup: Setup, pairs: &[Pair]) -> Vec<(PathBuf, PathBuf, usize)> {
-    let all = [S, XS, ODD];
+    let all: &[Pair] = if has_published_data() { &[S, ODD, XS] } else { &[S, ODD] };
     let widens = exhaustive() && pairs.iter().all(|pair| all.contains(pair));
-    let pairs = if widens && setup.layout == (1, 1) { &all } else { pairs };
-    pairs
-        .iter()
-        .filter_map(|&(target, drafter, widest)| Some((golden(target)?, golden(drafter)?, widest)))
-        .collect()
+    let pairs = if widens && setup.layout == (1, 1) { all } else { pairs };
+    pairs.iter().map(|&(target, drafter, most)| (golden(target), golden(drafter), most)).collect()
 }
 
-pub fn check_draft_logits(setup: Setup, fuse: bool, pairs: &[Pair]) -> Option<()> {
+pub fn check_draft_logits(setup: Setup, fuse: bool, pairs: &[Pair]) {
     for (target, drafter, _) in folders(setup, pairs) {
         let expected = Tensors::expected(&drafter);
         let mut engine =
-            setup.engine(&target, Some(&drafter), |s| (s.inspect, s.fuse) = (true, fuse))?;
+            setup.engine(&target, Some(&drafter), |s| (s.inspect, s.fuse) = (true, fuse));
         let draft_at: Vec<usize> =
             expected.ids("context_lengths").iter().map(|&length| length as usize).collect();
         let found =
@@ -45,44 +43,37 @@ pub fn check_draft_logits(setup: Setup, fuse: bool, pairs: &[Pair]) -> Option<()
         assert!(error <= 1e-3, "{}: {error}", drafter.display());
         println!("{}: logits within {error:.1e}", drafter.display());
     }
-    Some(())
 }
 
-pub fn check_acceptance(
-    setup: Setup,
-    pairs: &[Pair],
-    widths: Widths,
-    chunks: &[usize],
-) -> Option<()> {
-    for (target, drafter, widest) in folders(setup, pairs) {
+pub fn check_acceptance(setup: Setup, pairs: &[Pair], draft_counts: DraftCounts, chunks: &[usize]) {
+    for (target, drafter, most) in folders(setup, pairs) {
         let (expected, counts) = (Tensors::expected(&target), Tensors::expected(&drafter));
-        for (width, &chunk) in [widest, 7, 3]
+        for (drafts, &chunk) in [most, 7, 3]
             .into_iter()
-            .filter(among(widths))
-            .flat_map(|width| chunks.iter().map(move |chunk| (width, chunk)))
+            .filter(among(draft_counts))
+            .flat_map(|drafts| chunks.iter().map(move |chunk| (drafts, chunk)))
         {
             let mut engine = setup.engine(&target, Some(&drafter), |s| {
-                (s.num_speculative_tokens, s.max_num_batched_tokens) = (Some(width), chunk);
-            })?;
+                (s.num_speculative_tokens, s.max_num_batched_tokens) = (Some(drafts), chunk);
+            });
             let found =
                 generate(&mut engine, [Request::new(expected.ids("prompt_ids"), 32)]).remove(0);
-            let name = format!("{}, width {width}, chunks of {chunk}", drafter.display());
+            let name = format!("{}, {drafts} drafts, chunks of {chunk}", drafter.display());
             assert_eq!(found.tokens, expected.ids("greedy_ids"), "{name}");
-            assert_eq!(found.accepted, counts.ids(&format!("spec.accepted_k{width}")), "{name}");
+            assert_eq!(found.accepted, counts.ids(&format!("spec.accepted_k{drafts}")), "{name}");
         }
     }
-    Some(())
 }
 
 /// Plain requests, each alone, against the same with a drafter and all at once.
 pub fn check_same_tokens(
     setup: Setup,
     pairs: &[Pair],
-    widths: Widths,
+    draft_counts: DraftCounts,
     seeds: u64,
     precision: Precision,
-) -> Option<()> {
-    for (target, drafter, widest) in folders(setup, pairs) {
+) {
+    for (target, drafter, most) in folders(setup, pairs) {
         let greedy = Request::new(Tensors::expected(&target).ids("prompt_ids"), 32);
         let sampled = (0..if exhaustive() { 20 } else { seeds }).map(|seed| {
             let mut request = greedy.clone();
@@ -93,41 +84,39 @@ pub fn check_same_tokens(
             request
         });
         let requests: Vec<Request> = [greedy.clone()].into_iter().chain(sampled).collect();
-        let mut engine = setup.engine(&target, None, |s| s.precision = precision)?;
+        let mut engine = setup.engine(&target, None, |s| s.precision = precision);
         let plain: Vec<_> = requests
             .iter()
             .map(|request| generate(&mut engine, [request.clone()]).remove(0).tokens)
             .collect();
         assert!(plain.windows(2).all(|pair| pair[0][..12] != pair[1][..12]), "seeds must differ");
 
-        for width in (1..=widest).filter(among(widths)) {
+        for drafts in (1..=most).filter(among(draft_counts)) {
             let mut engine = setup.engine(&target, Some(&drafter), |s| {
                 (s.num_speculative_tokens, s.max_num_seqs, s.precision) =
-                    (Some(width), 4, precision);
-            })?;
+                    (Some(drafts), 4, precision);
+            });
             let found = generate(&mut engine, requests.clone());
             let tokens: Vec<_> = found.iter().map(|found| found.tokens.clone()).collect();
-            assert_eq!(tokens, plain, "{}, width {width}", drafter.display());
+            assert_eq!(tokens, plain, "{}, {drafts} drafts", drafter.display());
             assert!(found.iter().any(|found| found.accepted.iter().any(|&count| count > 0)));
         }
     }
-    Some(())
 }
 
 /// Tokens show a difference only at a near tie. This is the property behind the promise.
-pub fn check_same_bits(setup: Setup, chunks: &[usize]) -> Option<()> {
-    let folder = golden("w4a16-asym")?;
+pub fn check_same_bits(setup: Setup, chunks: &[usize]) {
+    let folder = golden("w4a16-asym");
     // Long enough for several blocks of keys in each split of the software tiling.
     let tokens = Tensors::expected(&folder).ids("input_ids").repeat(3);
     let logits = |chunk| {
         let mut engine = setup.engine(&folder, None, |s| {
             (s.inspect, s.max_model_len, s.max_num_batched_tokens) = (true, Some(256), chunk);
-        })?;
-        Some(block_on(engine.inspect(&tokens, &[])).expect("valid tokens").logits)
+        });
+        block_on(engine.inspect(&tokens, &[])).expect("valid tokens").logits
     };
-    let one_by_one = logits(1)?;
+    let one_by_one = logits(1);
     for &chunk in chunks {
-        assert_eq!(max_difference(&logits(chunk)?, &one_by_one), 0.0, "{setup:?}, {chunk} rows");
+        assert_eq!(max_difference(&logits(chunk), &one_by_one), 0.0, "{setup:?}, {chunk} rows");
     }
-    Some(())
 }

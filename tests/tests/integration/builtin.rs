@@ -24,10 +24,10 @@ fn cases() -> Vec<Case> {
         let kind = json["kind"].as_str().expect("a kind").to_owned();
         Case { kind, prompt: ids("prompt"), greedy: ids("greedy") }
     };
-    include_str!("../data/builtin-greedy.jsonl").lines().map(case).collect()
+    include_str!("../../data/builtin-greedy.jsonl").lines().map(case).collect()
 }
 
-fn engine(setup: Setup, adjust: impl FnOnce(&mut Settings)) -> Option<Engine> {
+fn engine(setup: Setup, adjust: impl FnOnce(&mut Settings)) -> Engine {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../runtime/builtin");
     setup.engine(&folder.join("target"), Some(&folder.join("drafter")), |settings| {
         (settings.max_model_len, settings.num_speculative_tokens) = (Some(1024), Some(15));
@@ -57,7 +57,7 @@ fn check_greedy(engine: &mut Engine, cases: &[Case]) -> Vec<Generated> {
 #[test]
 fn greedy_text_is_transformers_and_a_step_of_15_drafts_yields_at_least_3_tokens() {
     let cases = cases();
-    let replies = check_greedy(&mut engine(Setup::CPU, |_| {}).unwrap(), &cases);
+    let replies = check_greedy(&mut engine(Setup::CPU, |_| {}), &cases);
     let mut steps = BTreeMap::<&str, Vec<u32>>::new();
     for (case, reply) in cases.iter().zip(&replies) {
         for kind in [&case.kind, "all"] {
@@ -78,9 +78,9 @@ fn the_drafter_is_accepted_as_often_in_8_bits() {
     let [stored, rounded] = [Precision::Exact, Precision::Fast].map(|precision| {
         let adjust =
             |s: &mut Settings| (s.precision, s.kv_cache_dtype) = (precision, CacheType::F32);
-        acceptance_length(check_greedy(&mut engine(setup, adjust).unwrap(), &cases()))
+        acceptance_length(check_greedy(&mut engine(setup, adjust), &cases()))
     });
-    let mut by_default = engine(Setup::CPU, |s| s.precision = Precision::Fast).unwrap();
+    let mut by_default = engine(Setup::CPU, |s| s.precision = Precision::Fast);
     let by_default = acceptance_length(generate(&mut by_default, cases().iter().map(request)));
     println!(
         "{stored:.3} as stored, {rounded:.3} in 8 bits, {by_default:.3} with rounded inputs too"
@@ -89,8 +89,9 @@ fn the_drafter_is_accepted_as_often_in_8_bits() {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn wgpu_greedy_text_is_transformers() {
-    let Some(mut engine) = engine(Setup::WGPU, |_| {}) else { return };
+    let mut engine = engine(Setup::WGPU, |_| {});
     let mut cases = cases();
     if !exhaustive() {
         cases.truncate(1);
@@ -101,7 +102,7 @@ fn wgpu_greedy_text_is_transformers() {
 #[test]
 fn routing_has_not_collapsed() {
     const EXPERTS: usize = 32;
-    let mut engine = engine(Setup::CPU, |settings| settings.inspect = true).unwrap();
+    let mut engine = engine(Setup::CPU, |settings| settings.inspect = true);
     let mut loads = Vec::new();
     for case in cases() {
         let found = block_on(engine.inspect(&[case.prompt, case.greedy].concat(), &[])).unwrap();

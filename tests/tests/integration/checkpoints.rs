@@ -1,5 +1,4 @@
 //! Folders as people have them, FP8's kinds of scale, and the published configs and tensor lists.
-#![cfg(test)]
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,10 +12,6 @@ use tempfile::tempdir;
 
 const SHARD: &str = "model-00002-of-00002.safetensors";
 const POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n";
-
-fn case(name: &str) -> PathBuf {
-    golden(name).unwrap()
-}
 
 fn read_json(path: PathBuf) -> Value {
     fs::read_to_string(path).unwrap().parse().unwrap()
@@ -67,7 +62,7 @@ fn safetensors_load_the_same_however_they_are_kept_and_named() {
         let text = fs::read_to_string(folder.join(name)).unwrap().replace('\n', "\r\n");
         fs::write(folder.join(name), format!("\u{feff}{text}")).unwrap();
     }
-    let expected = logits(&case("s-w8a16"));
+    let expected = logits(&golden("s-w8a16"));
     for name in ["", SHARD, "config.json"] {
         assert_eq!(logits(&folder.join(name)), expected, "{name}");
     }
@@ -79,14 +74,14 @@ fn safetensors_load_the_same_however_they_are_kept_and_named() {
 
 #[test]
 fn a_gguf_loads_the_same_however_it_is_kept_and_named() {
-    let (gguf, root) = (Gguf::convert(&case("f16-overflow")), tempdir().unwrap());
+    let (gguf, root) = (Gguf::convert(&golden("f16-overflow")), tempdir().unwrap());
     let expected = logits(&gguf.write(root.path().join("sha256-without-an-extension")));
     let folder = root.path().join("my models");
     fs::create_dir(&folder).unwrap();
     let parts = gguf.write_split(&folder, "m v1-BF16", 3);
     scatter_extra_files(&folder);
-    fs::copy(case("s-bf16").join("config.json"), folder.join("config.json")).unwrap();
-    let drafter = Gguf::convert(&case("odd-dflash")).write(folder.join("m-DFlash-BF16.gguf"));
+    fs::copy(golden("s-bf16").join("config.json"), folder.join("config.json")).unwrap();
+    let drafter = Gguf::convert(&golden("odd-dflash")).write(folder.join("m-DFlash-BF16.gguf"));
     for path in [&parts[0], &parts[2], &folder.join("")] {
         assert_eq!(logits(path), expected, "{path:?}");
     }
@@ -100,8 +95,8 @@ fn a_gguf_loads_the_same_however_it_is_kept_and_named() {
 #[test]
 fn files_in_memory_need_no_folder() {
     static FILES: [(&str, &[u8]); 2] = [
-        ("config.json", include_bytes!("../data/golden/resaved/config.json")),
-        ("model.safetensors", include_bytes!("../data/golden/resaved/model.safetensors")),
+        ("config.json", include_bytes!("../../data/golden/resaved/config.json")),
+        ("model.safetensors", include_bytes!("../../data/golden/resaved/model.safetensors")),
     ];
     let open = |files| Checkpoint::from_files(&ModelFiles::in_memory("embedded", files)?);
     open(&FILES).unwrap();
@@ -110,7 +105,7 @@ fn files_in_memory_need_no_folder() {
 
 #[test]
 fn what_is_not_a_whole_gguf_is_explained() {
-    let (gguf, folder) = (Gguf::convert(&case("f16-overflow")), tempdir().unwrap());
+    let (gguf, folder) = (Gguf::convert(&golden("f16-overflow")), tempdir().unwrap());
     let (path, bytes) = (folder.path().join("m.gguf"), gguf.to_bytes());
     let with_version = |version: [u8; 4]| [b"GGUF", &version[..], &bytes[8..]].concat();
     for (contents, causes) in [
@@ -163,7 +158,7 @@ fn pointers_and_other_tools_checkpoints_are_explained() {
     }
     for (name, tool) in [("mlp.switch_mlp.up_proj.weight", "MLX"), ("mlp.up_proj.qweight", "GPTQ")]
     {
-        let copy = rewrite_tensors(&case("f16-overflow"), |tensors| {
+        let copy = rewrite_tensors(&golden("f16-overflow"), |tensors| {
             tensors.0.insert(name.into(), (Dtype::U8, vec![1], vec![0]));
         });
         assert_refused(copy.path(), &[name, tool]);
@@ -185,10 +180,10 @@ fn fp8_queries(
         let size = (1.0 + f32::from(code & 7) / 8.0) * 2_f32.powi(i32::from(code >> 3 & 15) - 7);
         (if code < 128 { size } else { -size } * scales[index(at / 64, at % 64)]).to_le_bytes()
     });
-    let floats = rewrite_tensors(&case("f16-overflow"), |tensors| {
+    let floats = rewrite_tensors(&golden("f16-overflow"), |tensors| {
         tensors.0.insert(NAME.into(), (Dtype::F32, matrix.clone(), weights.collect()));
     });
-    let quantised = rewrite_tensors(&case("f16-overflow"), |tensors| {
+    let quantised = rewrite_tensors(&golden("f16-overflow"), |tensors| {
         let scales = (Dtype::F32, shape.to_vec(), bytemuck::cast_slice(&scales).to_vec());
         tensors.0.insert(NAME.replace("weight", scale_name), scales);
         tensors.0.insert(NAME.into(), (Dtype::F8_E4M3, matrix, codes));
@@ -225,8 +220,9 @@ fn fp8_takes_a_scale_for_each_tensor_channel_group_or_block() {
 }
 
 #[test]
+#[ignore = "needs LAGUNA_TEST_DATA"]
 fn every_published_config_plans_or_is_refused_for_its_reason() {
-    let Some(configs) = published("configs") else { return };
+    let configs = published("configs");
     let mut seen = 0;
     for folder in fs::read_dir(&configs).unwrap().map(|entry| entry.unwrap().path()) {
         let (path, name) =
@@ -280,8 +276,9 @@ fn write_hollow(folder: &Path, mut tensors: Vec<(String, Value, Vec<usize>)>) ->
 }
 
 #[test]
+#[ignore = "needs LAGUNA_TEST_DATA"]
 fn the_published_tensor_lists_are_consumed_whole() {
-    let Some(configs) = published("configs") else { return };
+    let configs = published("configs");
     let list = |name: &str| read_json(configs.join(name).join("tensors.json"));
     let shape = |shape: &Value| serde_json::from_value::<Vec<usize>>(shape.clone()).unwrap();
     let summarise = |config: &str, tensors| {
@@ -329,7 +326,7 @@ fn the_published_tensor_lists_are_consumed_whole() {
 #[test]
 fn granite_loads_under_transformers_own_names_and_misses_a_tensor_by_its_published_one() {
     const DOWN: &str = "model.layers.1.block_sparse_moe.output_linear.weight";
-    let published = golden("granite").unwrap();
+    let published = golden("granite");
     let internal = rewrite_tensors(&published, |tensors| {
         let rename = |(name, tensor): (String, _)| {
             let name = name.replace("input_linear.weight", "experts.gate_up_proj");

@@ -1,15 +1,14 @@
 //! Kernels and whole models on the CUDA emulator, on one card and across several.
-#![cfg(test)]
 
 use laguna_device::Counters;
 use laguna_runtime::{Precision, Request};
 use laguna_tests::checks::golden::{
-    CASES, Fusion, check_exact, check_f16_cache, check_int8_cache, check_long_prompts,
+    CASES, Fusion, LARGER_CASES, check_exact, check_f16_cache, check_int8_cache, check_long_prompts,
 };
 use laguna_tests::checks::kernels::check_random_shapes;
 use laguna_tests::checks::shaping::{check_logprobs, check_shaping};
 use laguna_tests::checks::speculation::{
-    EVERY_WIDTH, ODD, S, check_acceptance, check_draft_logits, check_same_bits, check_same_tokens,
+    EVERY_COUNT, ODD, S, check_acceptance, check_draft_logits, check_same_bits, check_same_tokens,
 };
 use laguna_tests::{Setup, emulator_counts, exhaustive, generate, golden, on_emulator};
 use pollster::block_on;
@@ -19,21 +18,31 @@ const NCCL: (&str, &str) = ("LAGUNA_CUDA_TRANSPORT", "nccl");
 const HOST: (&str, &str) = ("LAGUNA_CUDA_TRANSPORT", "host");
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn random_shapes() {
     on_emulator(&[], || check_random_shapes(CUDA, 0, 6));
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn golden_cases() {
     on_emulator(&[], || check_exact(CUDA, Fusion::On, CASES));
 }
 
 #[test]
+#[ignore = "needs LAGUNA_TEST_DATA, the CUDA emulator"]
+fn larger_golden_cases() {
+    on_emulator(&[], || check_exact(CUDA, Fusion::On, LARGER_CASES));
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
 fn f16_cache() {
     on_emulator(&[], || check_f16_cache(CUDA, &["f16-overflow"]));
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn int8_cache() {
     on_emulator(&[], || {
         check_int8_cache(CUDA, &["w4a16-asym"]);
@@ -42,43 +51,53 @@ fn int8_cache() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn long_prompts() {
     on_emulator(&[], || check_long_prompts(CUDA, &["s-bf16"], &[512]));
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn draft_logits() {
     on_emulator(&[], || check_draft_logits(CUDA, true, &[S]));
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn acceptance_counts() {
     on_emulator(&[], || {
         check_acceptance(
             CUDA,
             &[S],
-            EVERY_WIDTH,
+            EVERY_COUNT,
             if exhaustive() { &[1, 16, 50, 512] } else { &[50] },
         )
     });
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn drafting_changes_no_token() {
     on_emulator(&[], || check_same_tokens(CUDA, &[ODD], &[1, 4, 11], 3, Precision::Exact));
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn penalties_constraints_and_logprobs() {
-    on_emulator(&[], || check_shaping(CUDA, &[Some(7)]).and(check_logprobs(CUDA)));
+    on_emulator(&[], || {
+        check_shaping(CUDA, &[Some(7)]);
+        check_logprobs(CUDA);
+    });
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_decode_row_has_the_same_bits_in_a_step_of_any_size() {
     on_emulator(&[], || check_same_bits(CUDA, &[7, 16]));
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn unfused_and_cut_into_small_buffers() {
     on_emulator(&[], || check_exact(CUDA.split(), Fusion::Off, &["w4a16-asym"]));
 }
@@ -99,30 +118,35 @@ fn check_layout(tensor: usize, pipeline: usize, usual: (&str, &str)) {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn layout_8x1() {
     check_layout(8, 1, NCCL);
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn layout_4x2() {
     check_layout(4, 2, HOST);
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn layout_2x2() {
     check_layout(2, 2, NCCL);
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn layout_1x3() {
     check_layout(1, 3, HOST);
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn every_decode_step_is_one_graph_and_one_wait() {
     for (transport, graphs) in [(HOST, [1, 0]), (NCCL, [1, 1])] {
         on_emulator(&[transport], || {
-            let mut engine = CUDA.across(2, 1).engine(&golden("s-w8a16")?, None, |_| {})?;
+            let mut engine = CUDA.across(2, 1).engine(&golden("s-w8a16"), None, |_| {});
             block_on(engine.warm_up()).unwrap();
             engine.submit(Request::new(vec![5; 3], 9)).unwrap();
             block_on(engine.step()).unwrap();
@@ -135,17 +159,17 @@ fn every_decode_step_is_one_graph_and_one_wait() {
                 engine.device_counters(),
                 Counters { waits: counters.waits + 1, ..counters }
             );
-            Some(())
         });
     }
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn the_planned_bytes_are_all_that_is_allocated() {
     on_emulator(&[HOST], || {
-        let (target, drafter) = (golden("s-bf16")?, golden("s-dflash")?);
+        let (target, drafter) = (golden("s-bf16"), golden("s-dflash"));
         let mut engine =
-            CUDA.across(2, 2).engine(&target, Some(&drafter), |s| s.max_num_batched_tokens = 50)?;
+            CUDA.across(2, 2).engine(&target, Some(&drafter), |s| s.max_num_batched_tokens = 50);
         block_on(engine.warm_up()).unwrap();
         let allocations = emulator_counts("allocations");
         let prompt = vec![5; engine.limits().max_model_len - 2];
@@ -154,6 +178,5 @@ fn the_planned_bytes_are_all_that_is_allocated() {
         assert_eq!(emulator_counts("allocations"), allocations);
         drop(engine);
         assert_eq!(emulator_counts("bytes"), [0; 8]);
-        Some(())
     });
 }

@@ -1,5 +1,4 @@
 //! The CUDA device's host code on the emulator: exchanges, jobs in flight and failures.
-#![cfg(test)]
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,7 +9,7 @@ use laguna_compiler::plan::{
 use laguna_compiler::tensors::Role;
 use laguna_cuda::Cuda;
 use laguna_device::{Device, Job, Memory, PlanId, usual_deadline};
-use laguna_runtime::{DeviceError, Request};
+use laguna_runtime::Request;
 use laguna_tests::{Setup, emulator_counts, golden, on_emulator};
 use pollster::block_on;
 
@@ -132,6 +131,7 @@ fn check_exchanges(ids: &[usize]) {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn exchanges_through_host_memory() {
     on_emulator(&[HOST], || {
         check_exchanges(&[5, 1, 2, 7]);
@@ -140,6 +140,7 @@ fn exchanges_through_host_memory() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn exchanges_through_nccl() {
     on_emulator(&[NCCL], || {
         check_exchanges(&[5, 1, 2, 7]);
@@ -148,6 +149,7 @@ fn exchanges_through_nccl() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn an_id_may_repeat() {
     on_emulator(&[], || {
         check_exchanges(&[3, 3, 0, 3]);
@@ -163,6 +165,7 @@ fn an_id_may_repeat() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn nccl_sums_in_prefill() {
     on_emulator(&[NCCL], || {
         let mut cuda = open(&[0, 1, 2], 3);
@@ -183,6 +186,7 @@ fn nccl_sums_in_prefill() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn start_up_times_both_transports_and_does_without_nccl() {
     on_emulator(&[], || {
         let _cuda = Cuda::open(&[0, 1]).unwrap();
@@ -198,6 +202,7 @@ fn start_up_times_both_transports_and_does_without_nccl() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_job_for_each_stage_takes_no_new_memory_and_one_wait() {
     on_emulator(&[NCCL], || {
         let mut cuda = open(&[0, 1, 2], 2);
@@ -223,6 +228,7 @@ fn a_job_for_each_stage_takes_no_new_memory_and_one_wait() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_copy_stays_within_its_buffer() {
     on_emulator(&[], || {
         let mut cuda = open(&[0], 1);
@@ -235,6 +241,7 @@ fn a_copy_stays_within_its_buffer() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn what_cannot_be_had_is_refused_with_its_cause() {
     let refusal = |ids: &[usize]| Cuda::open(ids).err().unwrap().to_string();
     on_emulator(&[NCCL], || {
@@ -260,16 +267,16 @@ fn a_missing_driver_is_an_error_that_says_what_to_install() {
     }
 }
 
-fn fail_while_generating() -> Option<DeviceError> {
-    let mut engine = Setup::CUDA.across(2, 2).engine(&golden("s-w8a16")?, None, |_| {})?;
+fn fail_while_generating() {
+    let mut engine = Setup::CUDA.across(2, 2).engine(&golden("s-w8a16"), None, |_| {});
     engine.submit(Request::new(vec![5; 20], 100)).unwrap();
     let failure = (0..100).find_map(|_| block_on(engine.step()).err()).expect("a card fails");
     assert!(failure.to_string().contains("CUDA card 1 failed"), "{failure}");
-    Some(failure)
 }
 
 /// The emulator aborts the process on a call that would never return.
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_card_that_fails_gives_an_error_and_nothing_hangs() {
     // In the prompt, and in a graph.
     for failure in ["1:10", "1:200"] {
@@ -281,6 +288,7 @@ fn a_card_that_fails_gives_an_error_and_nothing_hangs() {
 
 /// A card's queue takes about a thousand commands, and then a launch blocks.
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_plan_longer_than_a_cards_queue_is_sent_as_the_card_makes_room() {
     on_emulator(&[HOST], || {
         let mut cuda = open(&[0, 1], 2);
@@ -298,20 +306,20 @@ fn a_plan_longer_than_a_cards_queue_is_sent_as_the_card_makes_room() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_card_that_never_answers_fails_the_step_at_its_deadline() {
     const PATIENCE: Duration = Duration::from_millis(300);
     for transport in [HOST, NCCL] {
         on_emulator(&[transport, ("LAGUNA_EMULATOR_STALL", "1")], || {
-            let folder = golden("w4a16-asym")?;
+            let folder = golden("w4a16-asym");
             let mut engine = Setup::CUDA
                 .across(2, 1)
-                .engine(&folder, None, |s| s.step_deadline = Some(PATIENCE))?;
+                .engine(&folder, None, |s| s.step_deadline = Some(PATIENCE));
             engine.submit(Request::new(vec![5; 4], 8)).unwrap();
             let started = Instant::now();
             let failure = block_on(engine.step()).unwrap_err().to_string();
             assert!(started.elapsed() >= PATIENCE);
             assert!(failure.contains("has not finished its work by the deadline"), "{failure}");
-            Some(())
         });
     }
 }

@@ -1,5 +1,4 @@
 //! The emulator refuses what hardware would refuse, or would get wrong only some of the time.
-#![cfg(test)]
 // These tests make, on purpose, the raw calls that the device's handles are there to prevent.
 #![allow(unsafe_code)]
 
@@ -119,6 +118,7 @@ fn assert_faults(kernels: &[(&str, &str)]) {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_pointer_from_another_card() {
     assert_reports(&["a pointer from another card"; 2], || {
         let (other, card) = (Card::open(1), Card::open(0));
@@ -132,6 +132,7 @@ fn a_pointer_from_another_card() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn an_access_out_of_bounds() {
     assert_faults(&[
         ("words[threadIdx.x % 17] = 1;", "out of bounds, at offset 64 of a buffer of 64 bytes"),
@@ -143,6 +144,7 @@ fn an_access_out_of_bounds() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_misaligned_16_byte_access() {
     assert_faults(&[
         ("words[0] = load16(words + 2).x;", "a misaligned 16-byte access"),
@@ -159,11 +161,13 @@ fn a_misaligned_16_byte_access() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_warp_that_does_not_meet() {
     assert_faults(&[("if (threadIdx.x) shuffle(1, 0); __syncthreads();", "that never come")]);
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn too_much_shared_memory_for_sm_86() {
     assert_reports(&["too much shared memory for sm_86", "too much shared memory"], || {
         let card = Card::open(0);
@@ -173,6 +177,7 @@ fn too_much_shared_memory_for_sm_86() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_call_that_is_illegal_during_graph_capture() {
     let causes =
         ["cuMemAlloc", "cuStreamSynchronize", "pageable", "outside the graph", "not joined"];
@@ -202,6 +207,7 @@ fn a_call_that_is_illegal_during_graph_capture() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_missing_wait_gives_wrong_results() {
     assert_reports(&[], || {
         let card = Card::open(0);

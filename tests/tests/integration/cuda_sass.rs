@@ -10,7 +10,7 @@ use laguna_compiler::{Layout, Options, compile_shapes};
 use laguna_cuda::kernels::{Card, Emitter, Source};
 use laguna_cuda::nvrtc;
 use laguna_runtime::{Blueprint, Settings};
-use laguna_tests::{config, exhaustive, skip};
+use laguna_tests::{config, exhaustive};
 
 const RTX_3090: Card = Card {
     compute_capability: (8, 6),
@@ -70,22 +70,17 @@ fn kernels(plans: Vec<Plan>) -> impl Iterator<Item = Kernel> {
     plans.into_iter().flat_map(|plan| plan.launches).map(|launch| launch.kernel)
 }
 
-fn disassemble(cubin: &[u8]) -> Option<String> {
+fn disassemble(cubin: &[u8]) -> String {
     let file = tempfile::NamedTempFile::new().expect("a temporary file");
     std::fs::write(file.path(), cubin).expect("room for a cubin");
-    let output = Command::new("nvdisasm").arg("-c").arg(file.path()).output().ok()?;
+    let output =
+        Command::new("nvdisasm").arg("-c").arg(file.path()).output().expect("nvdisasm runs");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Some(String::from_utf8_lossy(&output.stdout).into_owned())
+    String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
 /// Compiles each of the `kernels`, which must be of so many `kinds`.
 fn check_machine_code(card: &Card, kernels: impl Iterator<Item = Kernel>, kinds: usize) {
-    if let Err(problem) = nvrtc::version() {
-        return skip(&problem);
-    }
-    if Command::new("nvdisasm").arg("--version").output().is_err() {
-        return skip("nvdisasm is not on the PATH");
-    }
     let mut emitter = Emitter::new(card);
     for kernel in kernels.filter(|kernel| !matches!(kernel, Kernel::Exchange(_))) {
         let dispatch = emitter.emit(&kernel);
@@ -104,7 +99,7 @@ fn check_machine_code(card: &Card, kernels: impl Iterator<Item = Kernel>, kinds:
         if !matches!(*name, "matmul_decode" | "matmul_prefill" | "attention") {
             continue;
         }
-        let sass = disassemble(&compiled.cubin).expect("nvdisasm runs");
+        let sass = disassemble(&compiled.cubin);
         assert!(sass.contains("HMMA.16816.F32"), "{name} does not use tensor cores");
         let wide_copy = |line: &str| line.contains("LDGSTS") && line.contains(".128");
         assert!(sass.lines().any(wide_copy), "{name} has no asynchronous 128-bit load");
@@ -112,16 +107,19 @@ fn check_machine_code(card: &Card, kernels: impl Iterator<Item = Kernel>, kinds:
 }
 
 #[test]
+#[ignore = "needs NVRTC"]
 fn every_kernel_compiles_for_sm_86_onto_tensor_cores_without_spills() {
     check_machine_code(&RTX_3090, kernels(real_plans(&RTX_3090)), KINDS);
 }
 
 #[test]
+#[ignore = "needs NVRTC"]
 fn every_kernel_compiles_for_sm_90_onto_tensor_cores_without_spills() {
     check_machine_code(&H100, kernels(real_plans(&H100)), KINDS);
 }
 
 #[test]
+#[ignore = "needs NVRTC"]
 fn the_int8_cache_compiles_without_spills() {
     let int8 = |options| Options { cache_element: CacheElement::Int8, ..options };
     let all = kernels(plans(&RTX_3090, ("xs-2.1", None), |_| None, int8));
@@ -131,6 +129,7 @@ fn the_int8_cache_compiles_without_spills() {
 
 /// Unless the run is exhaustive, only the experts' gate and up, in the formats that need the most registers.
 #[test]
+#[ignore = "needs NVRTC"]
 fn each_weight_format_compiles_without_spills() {
     for (name, format) in Format::NAMED {
         if exhaustive() || ["q2_k", "q5_k", "nvfp4", "iq1_m", "iq3_s"].contains(&name) {
@@ -170,6 +169,7 @@ fn large_matmuls_and_attention_give_every_multiprocessor_a_block() {
 
 /// GGUF files stack matrices of different types, and such a kernel holds a loop for each.
 #[test]
+#[ignore = "needs NVRTC"]
 fn mixed_formats_compile_without_spills() {
     let format = |module: &str| match module.rsplit('.').next() {
         _ if module.contains("shared_expert") => Some(Format::Q8_0),

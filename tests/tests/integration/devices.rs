@@ -1,5 +1,4 @@
 //! What every device promises of its jobs, and rigs of unlike devices.
-#![cfg(test)]
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -17,18 +16,18 @@ use pollster::block_on;
 const BUFFER: BufferId = BufferId::Scratch(0);
 
 /// With one buffer on each card, and a job that does nothing.
-fn open(setup: Setup, bytes: u64) -> Option<(Box<dyn Device>, Job<'static>)> {
-    let mut device = setup.device()?;
+fn open(setup: Setup, bytes: u64) -> (Box<dyn Device>, Job<'static>) {
+    let mut device = setup.device();
     let buffers = vec![BTreeMap::from([(BUFFER, bytes)]); device.cards().len()];
     block_on(device.allocate(&buffers)).unwrap();
     let plan = block_on(device.prepare(&Plan::of(Vec::new()))).unwrap();
-    Some((device, Job { writes: &[], plan, context: 1, reads: &[] }))
+    (device, Job { writes: &[], plan, context: 1, reads: &[] })
 }
 
 /// Each job sees the writes of those before it and of none after it, in whatever order they are
 /// waited for.
-fn check_jobs_in_flight(setup: Setup) -> Option<()> {
-    let (mut device, job) = open(setup, 16)?;
+fn check_jobs_in_flight(setup: Setup) {
+    let (mut device, job) = open(setup, 16);
     let (last_card, before) = (device.cards().len() - 1, device.counters().waits);
     let tickets = [0, 1, 2].map(|offset| {
         let (words, reads) = ([offset as u32 + 7], [(last_card, BUFFER, 3)]);
@@ -39,21 +38,31 @@ fn check_jobs_in_flight(setup: Setup) -> Option<()> {
     let found = [second, third, first]
         .map(|ticket| block_on(device.wait(ticket, usual_deadline())).unwrap());
     assert_eq!(found, [[[7, 8, 0]], [[7, 8, 9]], [[7, 0, 0]]]);
-    Some(())
 }
 
 #[test]
-fn several_jobs_can_be_in_flight_on_every_backend() {
-    for setup in [Setup::CPU, Setup::CPU.across(2, 1), Setup::WGPU] {
-        check_jobs_in_flight(setup);
-    }
+fn cpu_jobs_in_flight() {
+    check_jobs_in_flight(Setup::CPU);
+    check_jobs_in_flight(Setup::CPU.across(2, 1));
+}
+
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn wgpu_jobs_in_flight() {
+    check_jobs_in_flight(Setup::WGPU);
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn cuda_jobs_in_flight() {
     on_emulator(&[], || check_jobs_in_flight(Setup::CUDA.across(2, 1)));
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn wgpu_gives_an_error_for_a_job_that_has_not_ended_by_its_deadline() {
     const BYTES: usize = 64 << 20;
-    let Some((mut device, job)) = open(Setup::WGPU, BYTES as u64) else { return };
+    let (mut device, job) = open(Setup::WGPU, BYTES as u64);
     // A driver cannot be made to hang, but it seldom copies this much before the host can ask.
     let missed = (0..50).find_map(|_| {
         let ticket = device.submit(Job { reads: &[(0, BUFFER, BYTES / 4)], ..job }).unwrap();
@@ -123,18 +132,19 @@ impl Device for Watched {
 
 /// Only the adapter is kept to WebGPU's limits, and the two have different tiles.
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn an_adapter_and_the_cpu_work_at_once_and_give_the_golden_logits() {
-    let folder = golden("w4a16-asym").unwrap();
+    let folder = golden("w4a16-asym");
     let expected = Tensors::expected(&folder);
     for (cards, (tensor, pipeline)) in
         [([Setup::PORTABLE, Setup::CPU], (2, 1)), ([Setup::CPU, Setup::PORTABLE], (1, 2))]
     {
         let (all_jobs, overlaps) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
-        let watch = |setup: Setup| -> Option<Box<dyn Device>> {
+        let watch = |setup: Setup| -> Box<dyn Device> {
             let (all_jobs, overlaps) = (Rc::clone(&all_jobs), Rc::clone(&overlaps));
-            Some(Box::new(Watched { device: setup.device()?, all_jobs, own_jobs: 0, overlaps }))
+            Box::new(Watched { device: setup.device(), all_jobs, own_jobs: 0, overlaps })
         };
-        let Some(devices) = cards.into_iter().map(watch).collect() else { return };
+        let devices = cards.map(watch).into();
         let mut engine =
             Setup::CPU.across(tensor, pipeline).engine_on(Rig::join(devices), &folder, None, |s| {
                 // The prefill kernels take the first chunk, and the decode kernels the rest.

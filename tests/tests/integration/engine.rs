@@ -21,16 +21,15 @@ fn mixed_requests(tokens: &[u32], count: usize) -> Vec<Request> {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn requests_that_share_steps_get_the_tokens_of_their_solo_runs() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let requests = mixed_requests(&Tensors::expected(&target).ids("input_ids"), 16);
     for setup in [Setup::CPU, Setup::WGPU] {
-        let Some(mut engine) = setup.engine(&target, Some(&drafter), |s| {
+        let mut engine = setup.engine(&target, Some(&drafter), |s| {
             (s.max_model_len, s.max_num_seqs, s.max_num_batched_tokens) = (Some(256), 8, 128);
             s.prefix_caching = false;
-        }) else {
-            continue;
-        };
+        });
         let solo: Vec<_> =
             requests.iter().flat_map(|request| generate(&mut engine, [request.clone()])).collect();
         let before = engine.device_counters().waits;
@@ -42,7 +41,7 @@ fn requests_that_share_steps_get_the_tokens_of_their_solo_runs() {
 
 #[test]
 fn a_cache_too_small_for_all_preempts_and_resumes() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let requests = mixed_requests(&Tensors::expected(&target).ids("input_ids"), 32);
     // With short chunks every row goes through the decode kernels, so resuming changes no bit.
     let tokens = |cache_tokens| {
@@ -50,9 +49,8 @@ fn a_cache_too_small_for_all_preempts_and_resumes() {
             (s.max_model_len, s.max_num_seqs, s.max_num_batched_tokens) = (Some(224), 8, 16);
             s.cache_tokens = Some(cache_tokens);
         });
-        let engine = engine.as_mut().unwrap();
         let tokens: Vec<_> =
-            generate(engine, requests.clone()).into_iter().map(|found| found.tokens).collect();
+            generate(&mut engine, requests.clone()).into_iter().map(|found| found.tokens).collect();
         (tokens, engine.load().preemptions)
     };
     let ((roomy, none), (cramped, some)) = (tokens(4096), tokens(224));
@@ -62,10 +60,9 @@ fn a_cache_too_small_for_all_preempts_and_resumes() {
 
 #[test]
 fn cancelling_at_any_moment_frees_every_page_and_harms_no_other_request() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let expected = Tensors::expected(&target);
-    let mut engine =
-        Setup::CPU.engine(&target, Some(&drafter), |s| s.max_num_batched_tokens = 20).unwrap();
+    let mut engine = Setup::CPU.engine(&target, Some(&drafter), |s| s.max_num_batched_tokens = 20);
     for steps in 0..6 {
         let doomed =
             [(); 3].map(|()| engine.submit(Request::new(expected.ids("input_ids"), 40)).unwrap());
@@ -78,12 +75,13 @@ fn cancelling_at_any_moment_frees_every_page_and_harms_no_other_request() {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn a_cached_prefix_gives_the_tokens_and_the_drafts_of_a_cold_run() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let (expected, counts) = (Tensors::expected(&target), Tensors::expected(&drafter));
     let (prompt, greedy) = (expected.ids("prompt_ids"), expected.ids("greedy_ids"));
     for setup in [Setup::CPU, Setup::WGPU] {
-        let Some(mut engine) = setup.engine(&target, Some(&drafter), |_| {}) else { continue };
+        let mut engine = setup.engine(&target, Some(&drafter), |_| {});
         // The second and the third share pages while both run.
         let cold = generate(&mut engine, [Request::new(prompt.clone(), 32)]);
         let warm = generate(&mut engine, vec![Request::new(prompt.clone(), 32); 2]);
@@ -100,7 +98,7 @@ fn a_cached_prefix_gives_the_tokens_and_the_drafts_of_a_cold_run() {
 
 #[test]
 fn requests_that_branch_from_one_another_in_a_small_cache_get_their_cold_tokens() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let mut rng = fastrand::Rng::with_seed(3);
     let mut prompts: Vec<Vec<u32>> = vec![vec![2]];
     for _ in 0..60 {
@@ -115,10 +113,8 @@ fn requests_that_branch_from_one_another_in_a_small_cache_get_their_cold_tokens(
             (s.max_model_len, s.max_num_seqs, s.max_num_batched_tokens) = (Some(224), 3, 16);
             (s.cache_tokens, s.prefix_caching) = (Some(320), prefix_caching);
         });
-        let found = generate(
-            engine.as_mut().unwrap(),
-            prompts.iter().map(|prompt| Request::new(prompt.clone(), 20)),
-        );
+        let found =
+            generate(&mut engine, prompts.iter().map(|prompt| Request::new(prompt.clone(), 20)));
         found
             .into_iter()
             .map(|found| (found.tokens, found.cached_tokens))
@@ -135,13 +131,12 @@ fn requests_that_branch_from_one_another_in_a_small_cache_get_their_cold_tokens(
 
 #[test]
 fn drafts_stop_at_the_end_of_the_context() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let expected = Tensors::expected(&target);
     let prompt = expected.ids("prompt_ids");
     for room in 1..=20 {
         let mut engine = Setup::CPU
-            .engine(&target, Some(&drafter), |s| s.max_model_len = Some(prompt.len() + room))
-            .unwrap();
+            .engine(&target, Some(&drafter), |s| s.max_model_len = Some(prompt.len() + room));
         let found = generate(&mut engine, [Request::new(prompt.clone(), usize::MAX)]).remove(0);
         assert_eq!(
             (&found.tokens[..], found.finish),
@@ -151,8 +146,9 @@ fn drafts_stop_at_the_end_of_the_context() {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn a_nan_fails_its_own_request_and_its_pages_spoil_no_later_one() {
-    let folder = golden("w4a16-asym").unwrap();
+    let folder = golden("w4a16-asym");
     let expected = Tensors::expected(&folder);
     let cursed = (0..).find(|token| !expected.ids("input_ids").contains(token)).unwrap();
     let broken = rewrite_tensors(&folder, |tensors| {
@@ -160,7 +156,7 @@ fn a_nan_fails_its_own_request_and_its_pages_spoil_no_later_one() {
         bytes.chunks_mut(2 * shape[1]).nth(cursed as usize).unwrap().fill(0xff);
     });
     for setup in [Setup::CPU, Setup::WGPU] {
-        let Some(mut engine) = setup.engine(broken.path(), None, |_| {}) else { continue };
+        let mut engine = setup.engine(broken.path(), None, |_| {});
         let good = Request::new(expected.ids("prompt_ids"), 32);
         let found = generate(&mut engine, [Request::new(vec![cursed; 20], 4), good.clone(), good]);
         assert_eq!((found[0].tokens.len(), found[0].finish), (0, Some(Finish::NotFinite)));
@@ -171,13 +167,11 @@ fn a_nan_fails_its_own_request_and_its_pages_spoil_no_later_one() {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn after_warm_up_a_step_creates_nothing_and_waits_once_for_each_model() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
-    let Some(mut engine) = Setup::WGPU
-        .engine(&target, Some(&drafter), |s| (s.max_model_len, s.max_num_seqs) = (Some(256), 4))
-    else {
-        return;
-    };
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
+    let mut engine = Setup::WGPU
+        .engine(&target, Some(&drafter), |s| (s.max_model_len, s.max_num_seqs) = (Some(256), 4));
     block_on(engine.warm_up()).unwrap();
     let objects = engine.device_counters().objects;
     for request in mixed_requests(&Tensors::expected(&target).ids("input_ids"), 8) {
@@ -242,10 +236,11 @@ fn chi_square_deviate(draws: &[u32], probabilities: &[f64]) -> f64 {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn the_sampler_draws_from_the_filtered_distribution() {
     /// Exceeded by chance once in 10,000 tests.
     const CRITICAL: f64 = 3.72;
-    let folder = golden("odd-shapes").unwrap();
+    let folder = golden("odd-shapes");
     let expected = Tensors::expected(&folder);
     let filters = [
         (1.0, 0, 1.0, 0.0),
@@ -255,9 +250,7 @@ fn the_sampler_draws_from_the_filtered_distribution() {
         (1.5, 40, 0.9, 0.1),
     ];
     for (setup, seeds) in [(Setup::CPU, 20_000), (Setup::WGPU, 3000)] {
-        let Some(mut engine) = setup.engine(&folder, None, |s| s.max_num_seqs = 64) else {
-            continue;
-        };
+        let mut engine = setup.engine(&folder, None, |s| s.max_num_seqs = 64);
         let logits = &expected.floats("logits")[..engine.limits().vocab_size];
         for filter in filters {
             let mut request = Request::new(expected.ids("input_ids")[..1].to_vec(), 1);

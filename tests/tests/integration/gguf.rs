@@ -1,5 +1,4 @@
 //! GGUF files: those that llama.cpp wrote, and conversions of the committed cases.
-#![cfg(test)]
 
 use std::path::Path;
 
@@ -9,24 +8,34 @@ use laguna_device::gpu::desktop;
 use laguna_runtime::{Blueprint, Request, Settings};
 use laguna_shaders::Tiling;
 use laguna_tests::checks::golden::{Fusion, check_exact, check_logits, check_long_prompts};
-use laguna_tests::checks::speculation::{EVERY_WIDTH, Pair, check_acceptance, check_draft_logits};
-use laguna_tests::{
-    Gguf, Setup, Tensors, exhaustive, generate, golden, logits, max_difference, on_emulator,
-};
+use laguna_tests::checks::speculation::{EVERY_COUNT, Pair, check_acceptance, check_draft_logits};
+use laguna_tests::{Gguf, Setup, Tensors, generate, golden, logits, max_difference, on_emulator};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 
-const DOWNLOADED: &[&str] =
-    &["gguf/mixed", "gguf/mixed-split", "gguf/small-types", "gguf/s-bf16", "fp8-block", "nvfp4"];
+/// With `MORE_TYPES` and the golden cases, these have every format of weights.
+const QUANTISED: &[&str] = &["gguf/mixed", "gguf/small-types", "fp8-block", "nvfp4"];
 /// The IQ1, IQ2 and IQ3 types, both FP4s, Q4_1, Q5_0 and Q5_1.
 const MORE_TYPES: &str = "gguf/more-types";
 const GGUF: Pair = ("gguf/s-bf16", "gguf/s-dflash", 15);
 
 #[test]
-fn cpu_downloaded_formats() {
-    check_exact(Setup::CPU, Fusion::On, DOWNLOADED);
+fn cpu_k_quants_fp8_and_nvfp4() {
+    check_exact(Setup::CPU, Fusion::On, QUANTISED);
     check_long_prompts(Setup::CPU, &["gguf/mixed"], &[50]);
+}
+
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn wgpu_k_quants_fp8_and_nvfp4() {
+    check_exact(Setup::WGPU, Fusion::On, QUANTISED);
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn cuda_k_quants_fp8_and_nvfp4() {
+    on_emulator(&[], || check_exact(Setup::CUDA, Fusion::On, QUANTISED));
 }
 
 #[test]
@@ -34,31 +43,33 @@ fn cpu_k_quants_split_by_tensor() {
     check_exact(Setup::CPU.across(2, 1), Fusion::On, &["gguf/mixed"]);
 }
 
-#[test]
-fn cpu_gguf_drafter() {
-    check_draft_logits(Setup::CPU, true, &[GGUF]);
-    check_acceptance(Setup::CPU, &[GGUF], EVERY_WIDTH, &[50]);
-}
-
-/// Each format's kernels are also checked singly, so a usual run takes only the smallest case.
-fn check_on_a_gpu(setup: Setup) -> Option<()> {
-    if !exhaustive() {
-        return check_exact(setup, Fusion::On, &["nvfp4"]);
-    }
-    check_exact(setup, Fusion::On, DOWNLOADED)?;
-    check_exact(setup.across(2, 1), Fusion::On, &["gguf/mixed"])?;
-    check_draft_logits(setup, true, &[GGUF])?;
-    check_acceptance(setup, &[GGUF], EVERY_WIDTH, &[50])
+/// What differs from the cases above is read on the host: files in parts, and a drafter's names.
+fn check_other_files(setup: Setup) {
+    check_exact(setup, Fusion::On, &["gguf/mixed-split", "gguf/s-bf16"]);
+    check_draft_logits(setup, true, &[GGUF]);
+    check_acceptance(setup, &[GGUF], EVERY_COUNT, &[50]);
 }
 
 #[test]
-fn wgpu_downloaded_formats() {
-    check_on_a_gpu(Setup::WGPU);
+#[ignore = "needs LAGUNA_TEST_DATA"]
+fn cpu_files_in_parts_and_a_drafter() {
+    check_other_files(Setup::CPU);
 }
 
 #[test]
-fn cuda_downloaded_formats() {
-    on_emulator(&[], || check_on_a_gpu(Setup::CUDA));
+#[ignore = "long; needs LAGUNA_TEST_DATA, a wgpu adapter"]
+fn wgpu_files_in_parts_a_drafter_and_two_cards() {
+    check_other_files(Setup::WGPU);
+    check_exact(Setup::WGPU.across(2, 1), Fusion::On, &["gguf/mixed"]);
+}
+
+#[test]
+#[ignore = "long; needs LAGUNA_TEST_DATA, the CUDA emulator"]
+fn cuda_files_in_parts_a_drafter_and_two_cards() {
+    on_emulator(&[], || {
+        check_other_files(Setup::CUDA);
+        check_exact(Setup::CUDA.across(2, 1), Fusion::On, &["gguf/mixed"]);
+    });
 }
 
 #[test]
@@ -70,21 +81,23 @@ fn cpu_more_types() {
 
 /// At WebGPU's limits, where the grids take one of only eight bindings.
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn wgpu_more_types() {
     check_logits(Setup::PORTABLE, MORE_TYPES, 1e-3);
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn cuda_more_types() {
     on_emulator(&[], || check_logits(Setup::CUDA, MORE_TYPES, 2e-3));
 }
 
 #[test]
 fn weights_take_within_a_tenth_of_their_files_on_a_device() {
-    for folder in DOWNLOADED
+    for folder in QUANTISED
         .iter()
-        .chain(&["s-w8a16", "w4a16-asym", MORE_TYPES])
-        .filter_map(|case| golden(case))
+        .chain(&["s-bf16", "s-w8a16", "w4a16-asym", MORE_TYPES])
+        .map(|case| golden(case))
     {
         let files = std::fs::read_dir(&folder).unwrap().map(Result::unwrap);
         let weights = files.filter(|file| file.file_name().to_string_lossy().starts_with("model"));
@@ -101,7 +114,7 @@ fn weights_take_within_a_tenth_of_their_files_on_a_device() {
 }
 
 fn converted(case: &str) -> Gguf {
-    Gguf::convert(&golden(case).unwrap())
+    Gguf::convert(&golden(case))
 }
 
 fn logits_of(gguf: &Gguf) -> Vec<f32> {
@@ -111,7 +124,7 @@ fn logits_of(gguf: &Gguf) -> Vec<f32> {
 
 #[test]
 fn a_target_and_a_drafter_may_each_be_in_either_container() {
-    let (target, drafter) = (golden("s-bf16").unwrap(), golden("s-dflash").unwrap());
+    let (target, drafter) = (golden("s-bf16"), golden("s-dflash"));
     let (expected, counts) = (Tensors::expected(&target), Tensors::expected(&drafter));
     let folder = tempdir().unwrap();
     let gguf = |case: &str| converted(case).write(folder.path().join(format!("{case}.gguf")));
@@ -119,9 +132,8 @@ fn a_target_and_a_drafter_may_each_be_in_either_container() {
     for (target, drafter) in
         [(&gguf_target, &gguf_drafter), (&gguf_target, &drafter), (&target, &gguf_drafter)]
     {
-        let mut engine = Setup::CPU
-            .engine(target, Some(drafter), |s| s.num_speculative_tokens = Some(7))
-            .unwrap();
+        let mut engine =
+            Setup::CPU.engine(target, Some(drafter), |s| s.num_speculative_tokens = Some(7));
         let found = generate(&mut engine, [Request::new(expected.ids("prompt_ids"), 32)]).remove(0);
         assert_eq!(found.tokens, expected.ids("greedy_ids"), "{target:?}");
         assert_eq!(found.accepted, counts.ids("spec.accepted_k7"), "{drafter:?}");
@@ -130,7 +142,7 @@ fn a_target_and_a_drafter_may_each_be_in_either_container() {
 
 #[test]
 fn what_writers_may_choose_changes_no_logit() {
-    let (usual, expected) = (converted("f16-overflow"), logits(&golden("f16-overflow").unwrap()));
+    let (usual, expected) = (converted("f16-overflow"), logits(&golden("f16-overflow")));
     let check = |what: &str, change: &dyn Fn(&mut Gguf)| {
         let mut gguf = usual.clone();
         change(&mut gguf);
@@ -222,7 +234,7 @@ fn nvfp4_is_multiplied_by_its_tensor_of_scales() {
 
 #[test]
 fn granite_gives_the_same_logits_as_a_gguf() {
-    let expected = logits(&golden("granite").unwrap());
+    let expected = logits(&golden("granite"));
     assert!(max_difference(&logits_of(&converted("granite")), &expected) < 1e-4);
 }
 

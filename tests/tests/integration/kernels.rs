@@ -4,44 +4,47 @@
 use fastrand::Rng;
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_device::check::Case;
+use laguna_device::gpu::Kind;
 use laguna_shaders::Tiling;
 use laguna_tests::checks::kernels::{
     assert_agree, check_each_format, check_random_shapes, random_case, random_config,
 };
-use laguna_tests::{Setup, best_adapter, exhaustive, report_skip, skip};
+use laguna_tests::{Setup, best_adapter, exhaustive};
 use serde_json::json;
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn random_shapes_in_the_adapters_own_tiles() {
     check_random_shapes(Setup::WGPU, 0, 6);
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn random_shapes_in_portable_tiles_of_a_real_gpu() {
     check_random_shapes(Setup::GPU_TILES, 102, 3);
 }
 
 #[test]
+#[ignore = "needs subgroups"]
 fn random_shapes_with_subgroups() {
-    let Some(adapter) = best_adapter() else { return };
-    let Some(size) = adapter.subgroup_size() else { return skip("the adapter has no subgroups") };
+    let adapter = best_adapter();
+    let size = adapter.subgroup_size().expect("this test needs subgroups");
     let tiling = Tiling { subgroups: true, lanes: size.min(Tiling::GPU.lanes), ..Tiling::GPU };
     check_random_shapes(Setup { tiling: Some(tiling), ..Setup::WGPU }, 210, 2);
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn each_weight_format_in_portable_tiles_of_a_real_gpu() {
     check_each_format(Setup::GPU_TILES, Family::Decode);
     check_each_format(Setup::GPU_TILES, Family::Prefill);
 }
 
-/// Debian 12's lavapipe has none, so this is no skip that `LAGUNA_NO_SKIP` would refuse.
 #[test]
+#[ignore = "needs cooperative matrices"]
 fn prefill_on_cooperative_matrices() {
-    let Some(adapter) = best_adapter() else { return };
-    let Some(matrix_size) = adapter.matrix_size() else {
-        return report_skip("the adapter has no cooperative matrices");
-    };
+    let adapter = best_adapter();
+    let matrix_size = adapter.matrix_size().expect("this test needs cooperative matrices");
     let largest_subgroup = adapter.tiling(false).largest_subgroup;
     let tiling = Tiling { matrix_size, largest_subgroup, ..Tiling::GPU };
     for seed in (2..).step_by(3).take(if exhaustive() { 8 } else { 1 }) {
@@ -55,6 +58,7 @@ fn prefill_on_cooperative_matrices() {
 
 /// With Laguna's groups of 6 and 9, a tile holds 8 rows, and the sliding layer takes it in halves.
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn attention_takes_a_tile_in_parts_in_portable_tiles_of_a_real_gpu() {
     let mut config = random_config(&mut Rng::with_seed(1));
     for (key, value) in [("head_dim", 16), ("num_key_value_heads", 1), ("num_hidden_layers", 2)] {
@@ -69,6 +73,7 @@ fn attention_takes_a_tile_in_parts_in_portable_tiles_of_a_real_gpu() {
 
 /// Past the 65,535 loop iterations after which Debian's lavapipe stops an invocation.
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn attention_over_a_long_context_goes_in_several_passes() {
     let mut config = random_config(&mut Rng::with_seed(1));
     for (key, value) in [("head_dim", 8), ("num_key_value_heads", 1), ("num_attention_heads", 2)] {
@@ -76,7 +81,10 @@ fn attention_over_a_long_context_goes_in_several_passes() {
     }
     config["layer_types"] = json!(["full_attention"]);
     let case = Case::new("a long context", config, Family::Decode, [400_000..400_002, 5..6]);
-    let case = Case { checks: |kernel| matches!(kernel, Kernel::Attention(_)), ..case };
+    // A real GPU has no such limit, and gets as many passes through this one.
+    let submission_flops = if best_adapter().kind() == Kind::Software { u64::MAX } else { 1 << 24 };
+    let case =
+        Case { checks: |kernel| matches!(kernel, Kernel::Attention(_)), submission_flops, ..case };
     let passes = assert_agree(Setup { tiling: Some(Tiling::SOFTWARE), ..Setup::WGPU }, &case);
-    assert!(passes.is_none_or(|passes| passes.len() >= 3));
+    assert!(passes.len() >= 3);
 }

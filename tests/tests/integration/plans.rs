@@ -49,24 +49,29 @@ fn a_one_row_step_of_s_takes_eight_launches_a_layer() {
     assert_eq!((weight_bytes_read(&plan) / 1e7).round(), 1212.0);
 }
 
+fn parameters(target: &Path, drafter: Option<&Path>, role: Role) -> u64 {
+    let (blueprint, _) = Blueprint::from_configs(target, drafter).unwrap();
+    let tensors = blueprint.model.tensors();
+    let matrices = tensors.matrices.iter().filter(|matrix| matrix.role == role);
+    let vectors = tensors.vectors.iter().filter(|vector| vector.role == role);
+    let sizes = matrices
+        .map(|matrix| matrix.row_count() * matrix.columns)
+        .chain(vectors.map(|vector| vector.len));
+    sizes.map(u64::from).sum::<u64>()
+}
+
 #[test]
 fn the_real_dimensions_give_the_published_parameter_counts() {
-    let parameters = |target: &Path, drafter: Option<&Path>, role| {
-        let (blueprint, _) = Blueprint::from_configs(target, drafter).unwrap();
-        let tensors = blueprint.model.tensors();
-        let matrices = tensors.matrices.iter().filter(|matrix| matrix.role == role);
-        let vectors = tensors.vectors.iter().filter(|vector| vector.role == role);
-        let sizes = matrices
-            .map(|matrix| matrix.row_count() * matrix.columns)
-            .chain(vectors.map(|vector| vector.len));
-        sizes.map(u64::from).sum::<u64>()
-    };
     let (s, drafter) = (config("s-2.1-w8a16"), config("s-2.1-dflash"));
     assert_eq!(parameters(&config("xs-2.1"), None, Role::Target), 33_442_617_088);
     assert_eq!(parameters(&s, None, Role::Target), 117_561_977_600);
     assert_eq!(parameters(&s, Some(&drafter), Role::Drafter), 1_114_977_792);
+}
 
-    let Some(real) = published("configs") else { return };
+#[test]
+#[ignore = "needs LAGUNA_TEST_DATA"]
+fn the_published_configs_give_them_too() {
+    let real = published("configs");
     for (model, target, drafter) in
         [("S", 117_561_977_600, 1_114_977_792), ("XS", 33_442_617_088, 462_064_896)]
     {
@@ -182,7 +187,7 @@ fn only_a_card_with_a_watchdog_has_its_attention_cut_into_passes() {
 #[test]
 fn a_low_binding_limit_cuts_the_experts_the_head_and_the_cache() {
     let device = webgpu(Tiling::GPU).split_at(16 << 10);
-    let program = program(&golden("w4a16-asym").unwrap(), None, device, &[1], |s| {
+    let program = program(&golden("w4a16-asym"), None, device, &[1], |s| {
         (s.max_model_len, s.max_num_seqs, s.precision) = (Some(128), 1, Precision::Exact);
     });
     let is_cut = |(id, _): &(&BufferId, _)| matches!(id, BufferId::Weights(_) | BufferId::Cache(_));
@@ -192,8 +197,8 @@ fn a_low_binding_limit_cuts_the_experts_the_head_and_the_cache() {
 
 #[test]
 fn printed_graphs_and_plans() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
-    let (blueprint, _) = Blueprint::from_configs(&golden("w4a16-asym").unwrap(), None).unwrap();
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
+    let (blueprint, _) = Blueprint::from_configs(&golden("w4a16-asym"), None).unwrap();
     insta::assert_snapshot!("graph", blueprint.model.print());
     let plans = program(&target, Some(&drafter), desktop(Tiling::GPU), &[8, 64], |s| {
         s.max_model_len = Some(4096)
@@ -282,12 +287,12 @@ fn naga_translates_every_kernel_to_spir_v_msl_and_hlsl() {
             true,
             Precision::Fast,
         ),
-        (golden("w4a16-asym").unwrap(), None, with_matrices, true, Precision::Fast),
-        (golden("resaved").unwrap(), None, portable, true, Precision::Exact),
-        (golden("odd-shapes").unwrap(), golden("odd-dflash"), portable, false, Precision::Fast),
-        (golden("w4a16-asym").unwrap(), None, software, true, Precision::Exact),
-        (golden("granite").unwrap(), None, portable, true, Precision::Fast),
-        (golden("gguf/more-types").unwrap(), None, portable, true, Precision::Fast),
+        (golden("w4a16-asym"), None, with_matrices, true, Precision::Fast),
+        (golden("resaved"), None, portable, true, Precision::Exact),
+        (golden("odd-shapes"), Some(golden("odd-dflash")), portable, false, Precision::Fast),
+        (golden("w4a16-asym"), None, software, true, Precision::Exact),
+        (golden("granite"), None, portable, true, Precision::Fast),
+        (golden("gguf/more-types"), None, portable, true, Precision::Fast),
     ];
     for (target, drafter, (device, tiling), fuse, precision) in variants {
         let program = program(&target, drafter.as_deref(), device, &[1, 16, 512], |s| {
@@ -301,7 +306,7 @@ fn naga_translates_every_kernel_to_spir_v_msl_and_hlsl() {
 
 #[test]
 fn rotary_tables_match_the_reference() {
-    let expected = Tensors::expected(&golden("vectors").unwrap());
+    let expected = Tensors::expected(&golden("vectors"));
     let positions = expected.ids("rope.positions");
     for (model, layer, table) in
         [("xs-2.1", 0, "xs_full"), ("s-2.1-w8a16", 0, "s_full"), ("s-2.1-w8a16", 1, "sliding")]

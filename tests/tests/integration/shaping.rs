@@ -1,11 +1,11 @@
 //! Penalties, biases, constraints and log-probabilities.
-#![cfg(test)]
 
 use laguna_runtime::{Constraint, Finish, Request};
 use laguna_tests::checks::shaping::{Cycle, check_logprobs, check_shaping};
 use laguna_tests::{Setup, Tensors, generate, golden};
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn shaping_follows_its_definition_and_drafting_changes_no_token() {
     check_shaping(Setup::CPU, &[Some(1), Some(11), None]);
     check_shaping(Setup::CPU.across(1, 2), &[Some(7)]);
@@ -13,6 +13,7 @@ fn shaping_follows_its_definition_and_drafting_changes_no_token() {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn logprobs_are_those_of_the_golden_logits() {
     for setup in [Setup::CPU, Setup::WGPU] {
         check_logprobs(setup);
@@ -50,10 +51,10 @@ impl Constraint for GivesUp {
 
 #[test]
 fn a_failing_constraint_ends_only_its_own_request() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let expected = Tensors::expected(&target);
     let greedy = expected.ids("greedy_ids");
-    let mut engine = Setup::CPU.engine(&target, Some(&drafter), |_| {}).unwrap();
+    let mut engine = Setup::CPU.engine(&target, Some(&drafter), |_| {});
     for (after, quietly, message) in [(0, false, "fuel"), (9, false, "fuel"), (9, true, "no token")]
     {
         let good = Request::new(expected.ids("prompt_ids"), 32);
@@ -71,8 +72,8 @@ fn a_failing_constraint_ends_only_its_own_request() {
 
 #[test]
 fn a_constraint_that_allows_only_the_end_outranks_min_tokens() {
-    let target = golden("odd-shapes").unwrap();
-    let mut engine = Setup::CPU.engine(&target, None, |_| {}).unwrap();
+    let target = golden("odd-shapes");
+    let mut engine = Setup::CPU.engine(&target, None, |_| {});
     let mut request = Request::new(vec![2], 8);
     (request.min_tokens, request.stop_tokens) =
         (5, (0..389).filter(|token| token % 3 != 0).collect());
@@ -83,9 +84,9 @@ fn a_constraint_that_allows_only_the_end_outranks_min_tokens() {
 
 #[test]
 fn requests_whose_edits_overfill_a_step_take_turns() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let expected = Tensors::expected(&target);
-    let mut engine = Setup::CPU.engine(&target, Some(&drafter), |s| s.max_num_seqs = 8).unwrap();
+    let mut engine = Setup::CPU.engine(&target, Some(&drafter), |s| s.max_num_seqs = 8);
     let mut request = Request::new(expected.ids("prompt_ids"), 32);
     request.logit_bias = (0..389).map(|token| (token, 0.0)).collect();
     let found = generate(&mut engine, vec![request; 8]);
@@ -94,7 +95,7 @@ fn requests_whose_edits_overfill_a_step_take_turns() {
 
 #[test]
 fn values_out_of_range_are_refused_by_name() {
-    let mut engine = Setup::CPU.engine(&golden("odd-shapes").unwrap(), None, |_| {}).unwrap();
+    let mut engine = Setup::CPU.engine(&golden("odd-shapes"), None, |_| {});
     type Spoil = fn(&mut Request);
     let cases: [(&str, Spoil); 6] = [
         ("389", |request| request.logit_bias = vec![(389, 1.0)]),

@@ -24,17 +24,24 @@ fn cpu_layouts() {
     check_exact(Setup::CPU.across(2, 2), Fusion::Off, &["s-bf16"]);
 }
 
-/// Cuts inside groups of 128, with zero points, of widths that are multiples of nothing, and
-/// through a shared expert of another width.
+/// Cuts with zero points, and of widths that are multiples of nothing.
 #[test]
 fn cpu_awkward_cuts() {
-    check_exact(Setup::CPU.across(2, 2), Fusion::On, &["mixed-int4", "w4a16-asym", "wide-router"]);
+    check_exact(Setup::CPU.across(2, 2), Fusion::On, &["w4a16-asym"]);
     check_exact(Setup::CPU.across(3, 3), Fusion::On, &["odd-shapes"]);
     check_exact(Setup::CPU.across(2, 2), Fusion::On, &["granite"]);
+}
+
+/// Inside groups of 128, and through a shared expert of another width.
+#[test]
+#[ignore = "needs LAGUNA_TEST_DATA"]
+fn cpu_awkward_cuts_of_larger_cases() {
+    check_exact(Setup::CPU.across(2, 2), Fusion::On, &["mixed-int4", "wide-router"]);
     check_drafting(Setup::CPU.across(2, 4), XS);
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn wgpu_layouts() {
     for (tensor, pipeline) in [(2, 1), (1, 3)] {
         check_exact(Setup::WGPU.across(tensor, pipeline), Fusion::On, &["s-w8a16", "s-bf16"]);
@@ -48,29 +55,27 @@ fn load(
     sizes: Option<(usize, usize)>,
     case: &str,
     drafter: Option<&str>,
-) -> Option<Result<Engine, String>> {
-    let rig = Rig::join(cards.iter().map(|setup| setup.device()).collect::<Option<_>>()?);
+) -> Result<Engine, String> {
+    let rig = Rig::join(cards.iter().map(|setup| setup.device()).collect());
     let mut settings = Settings::default();
     (settings.precision, settings.max_model_len) = (Precision::Exact, Some(128));
     (settings.tensor_parallel_size, settings.pipeline_parallel_size) = sizes.unzip();
-    let open = |case| Checkpoint::open(&golden(case)?).ok();
+    let open = |case| Checkpoint::open(&golden(case)).expect("the checkpoint opens");
     let (device, target, drafter) =
-        (DeviceSettings::default().adopt(rig), open(case)?, drafter.and_then(open));
-    Some(
-        block_on(Engine::new(device, &target, drafter.as_ref(), &settings, |_| {}))
-            .map_err(|error| error.to_string()),
-    )
+        (DeviceSettings::default().adopt(rig), open(case), drafter.map(open));
+    block_on(Engine::new(device, &target, drafter.as_ref(), &settings, |_| {}))
+        .map_err(|error| error.to_string())
 }
 
-fn check_greedy(cards: &[Setup], sizes: Option<(usize, usize)>) -> Option<()> {
-    let expected = Tensors::expected(&golden("w4a16-asym")?);
-    let mut engine = load(cards, sizes, "w4a16-asym", None)?.expect("the model loads");
+fn check_greedy(cards: &[Setup], sizes: Option<(usize, usize)>) {
+    let expected = Tensors::expected(&golden("w4a16-asym"));
+    let mut engine = load(cards, sizes, "w4a16-asym", None).expect("the model loads");
     let found = generate(&mut engine, [Request::new(expected.ids("prompt_ids"), 32)]);
     assert_eq!(found[0].tokens, expected.ids("greedy_ids"));
-    Some(())
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn cards_of_different_kinds_share_a_model() {
     check_greedy(&[Setup::CPU, Setup::WGPU], Some((2, 1)));
 }
@@ -83,7 +88,7 @@ fn without_a_layout_one_is_chosen_that_works() {
 #[test]
 fn a_layout_that_cannot_be_cut_is_refused_with_those_that_can() {
     let refusal = |case, drafter, cards, sizes| {
-        load(&vec![Setup::CPU; cards], Some(sizes), case, drafter).unwrap().err().unwrap()
+        load(&vec![Setup::CPU; cards], Some(sizes), case, drafter).err().unwrap()
     };
     let message = refusal("s-bf16", None, 3, (3, 1));
     assert!(

@@ -1,5 +1,4 @@
 //! What the engine tells the trace, against the golden data.
-#![cfg(test)]
 
 use laguna_runtime::trace::{Ending, Reason, Sequence, Step};
 use laguna_runtime::{Engine, Request};
@@ -28,15 +27,13 @@ fn emitted(steps: &[Step]) -> Vec<u32> {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn the_experts_are_the_golden_ones() {
-    let folder = golden("s-bf16").unwrap();
+    let folder = golden("s-bf16");
     let expected = Tensors::expected(&folder);
     for setup in [Setup::CPU, Setup::CPU.across(2, 2), Setup::WGPU] {
         // A prefill step, and then a decode step for the rest.
-        let Some(mut engine) = setup.engine(&folder, None, |s| s.max_num_batched_tokens = 60)
-        else {
-            continue;
-        };
+        let mut engine = setup.engine(&folder, None, |s| s.max_num_batched_tokens = 60);
         let steps = traced(&mut engine, Request::new(expected.ids("input_ids"), 1));
         let target = engine.trace_header().target;
         let mut found = Vec::new();
@@ -58,11 +55,12 @@ fn the_experts_are_the_golden_ones() {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn the_acceptance_is_the_golden_one_and_timing_launches_changes_nothing() {
-    let (target, drafter) = (golden("s-bf16").unwrap(), golden("s-dflash").unwrap());
+    let (target, drafter) = (golden("s-bf16"), golden("s-dflash"));
     let (expected, counts) = (Tensors::expected(&target), Tensors::expected(&drafter));
     for setup in [Setup::CPU, Setup::WGPU] {
-        let Some(mut engine) = setup.engine(&target, Some(&drafter), |_| {}) else { continue };
+        let mut engine = setup.engine(&target, Some(&drafter), |_| {});
         let steps = traced(&mut engine, Request::new(expected.ids("prompt_ids"), 32));
         assert_eq!(emitted(&steps), expected.ids("greedy_ids"));
         let verifies: Vec<&Sequence> = sequences(&steps).skip(1).collect();
@@ -93,11 +91,11 @@ fn the_acceptance_is_the_golden_one_and_timing_launches_changes_nothing() {
 
 #[test]
 fn a_reader_that_joins_late_is_told_the_history_and_with_none_nothing_is_kept() {
-    let (target, drafter) = (golden("odd-shapes").unwrap(), golden("odd-dflash").unwrap());
+    let (target, drafter) = (golden("odd-shapes"), golden("odd-dflash"));
     let expected = Tensors::expected(&target);
     let (prompt, greedy) = (expected.ids("prompt_ids"), expected.ids("greedy_ids"));
     let mut engine =
-        Setup::CPU.engine(&target, Some(&drafter), |s| s.num_speculative_tokens = None).unwrap();
+        Setup::CPU.engine(&target, Some(&drafter), |s| s.num_speculative_tokens = None);
     engine.submit(Request::new(prompt.clone(), 32)).unwrap();
     let mut tokens = prompt.clone();
     for step in 0.. {

@@ -7,42 +7,44 @@ use laguna_tests::{Setup, Tensors, best_adapter, exhaustive, golden, max_differe
 use pollster::block_on;
 
 /// The logits of a prefill step, and then of a decode step of seven rows.
-fn logits(tiling: Tiling) -> Option<Vec<f32>> {
+fn logits(tiling: Tiling) -> Vec<f32> {
     const CHUNK: usize = 40;
-    let folder = golden("w4a16-asym")?;
+    let folder = golden("w4a16-asym");
     let tokens = Tensors::expected(&folder).ids("input_ids").repeat(2);
     let mut engine = Setup { tiling: Some(tiling), ..Setup::WGPU }
-        .engine(&folder, None, |s| (s.inspect, s.max_num_batched_tokens) = (true, CHUNK))?;
+        .engine(&folder, None, |s| (s.inspect, s.max_num_batched_tokens) = (true, CHUNK));
     let mut inspect =
         |count| block_on(engine.inspect(&tokens[..count], &[])).expect("valid tokens");
-    Some([inspect(CHUNK + 7).logits, inspect(1).logits].concat())
+    [inspect(CHUNK + 7).logits, inspect(1).logits].concat()
 }
 
 /// With all the knobs turned at once, to their first other value and to their last.
-fn check_no_bit_changes(usual: Tiling) -> Option<()> {
-    let expected = logits(usual)?;
+fn check_no_bit_changes(usual: Tiling) {
+    let expected = logits(usual);
     for pick in [<[u32]>::first, <[u32]>::last].into_iter().take(1 + usize::from(exhaustive())) {
         let turned = knobs(usual, None)
             .iter()
-            .try_fold(usual, |tiling, knob| Some(knob.set(tiling, *pick(&knob.values)?)))?;
-        assert_eq!(max_difference(&logits(turned)?, &expected), 0.0, "{turned:?}");
+            .fold(usual, |tiling, knob| knob.set(tiling, *pick(&knob.values).unwrap()));
+        assert_eq!(max_difference(&logits(turned), &expected), 0.0, "{turned:?}");
     }
-    Some(())
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn no_choice_for_a_software_driver_changes_a_bit() {
     check_no_bit_changes(Tiling::SOFTWARE);
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn no_choice_for_a_real_gpu_changes_a_bit() {
     check_no_bit_changes(Tiling::GPU);
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
 fn tuning_is_done_once_and_again_if_its_file_is_damaged() {
-    let Some(adapter) = best_adapter() else { return };
+    let adapter = best_adapter();
     let folder = tempfile::tempdir().unwrap();
     let tuned = || block_on(adapter.tuned(false, &DiskCache::at(folder.path())));
     let first = tuned();

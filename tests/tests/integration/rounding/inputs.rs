@@ -180,7 +180,7 @@ fn fast(settings: &mut Settings) {
 
 /// Checks each product of an unfused run, and that a fused run gives the same logits.
 fn audited(case: &str, instructions: Instructions, tokens: usize) -> Seen {
-    let (folder, seen) = (golden(case).expect("it is committed"), Rc::<RefCell<Seen>>::default());
+    let (folder, seen) = (golden(case), Rc::<RefCell<Seen>>::default());
     let tokens = &Tensors::expected(&folder).ids("input_ids")[..tokens];
     let cpu = Cpu::with(instructions).expect("the processor has them");
     let device = Audited { cpu, sizes: BTreeMap::new(), plans: Vec::new(), seen: seen.clone() };
@@ -188,7 +188,7 @@ fn audited(case: &str, instructions: Instructions, tokens: usize) -> Seen {
         fast(s);
         s.fuse = false;
     });
-    let fused = Setup::CPU.using(instructions).engine(&folder, None, fast).expect("there is a CPU");
+    let fused = Setup::CPU.using(instructions).engine(&folder, None, fast);
     let [unfused, fused] = [unfused, fused]
         .map(|mut engine| block_on(engine.inspect(tokens, &[])).expect("valid tokens"));
     assert_eq!(max_difference(&unfused.logits, &fused.logits), 0.0, "{case}");
@@ -197,7 +197,7 @@ fn audited(case: &str, instructions: Instructions, tokens: usize) -> Seen {
 
 #[test]
 fn activations_beyond_f16_give_the_products_of_their_rounded_values() {
-    let config = std::fs::read(golden("f16-overflow").unwrap().join("config.json")).unwrap();
+    let config = std::fs::read(golden("f16-overflow").join("config.json")).unwrap();
     let experts =
         serde_json::from_slice::<serde_json::Value>(&config).unwrap()["num_experts"].clone();
     for instructions in with_integers() {
@@ -225,14 +225,13 @@ fn interleaved_weights_stay_near_the_exact_logits_however_they_are_cut() {
         .iter()
         .flat_map(|case| cut.map(|setup| (case, setup)))
     {
-        let folder = golden(case).unwrap();
+        let folder = golden(case);
         let expected = Tensors::expected(&folder);
         let mut engine = setup.engine(&folder, None, |s| {
             fast(s);
             s.kv_cache_dtype = CacheType::F32;
         });
-        let found =
-            block_on(engine.as_mut().unwrap().inspect(&expected.ids("input_ids"), &[])).unwrap();
+        let found = block_on(engine.inspect(&expected.ids("input_ids"), &[])).unwrap();
         let (exact, median) = (expected.floats("logits"), |mut sizes: Vec<f32>| {
             sizes.sort_by(f32::total_cmp);
             sizes[sizes.len() / 2]
@@ -255,15 +254,15 @@ fn neither_drafting_nor_a_batch_changes_a_token_with_any_instructions() {
 
 #[test]
 fn a_row_has_the_same_bits_in_a_step_of_any_size_with_any_instructions() {
-    let folder = golden("gguf/more-types").unwrap();
+    let folder = golden("gguf/more-types");
     let tokens = Tensors::expected(&folder).ids("input_ids").repeat(2);
     for instructions in Instructions::available() {
         let logits = |chunk| {
-            let engine = Setup::CPU.using(instructions).engine(&folder, None, |s| {
+            let mut engine = Setup::CPU.using(instructions).engine(&folder, None, |s| {
                 fast(s);
                 s.max_num_batched_tokens = chunk;
             });
-            block_on(engine.unwrap().inspect(&tokens, &[])).unwrap().logits
+            block_on(engine.inspect(&tokens, &[])).unwrap().logits
         };
         let one_by_one = logits(1);
         for chunk in [3, 9, 16] {

@@ -1,6 +1,5 @@
 //! Rounding to 8 bits: of float matrices as they are loaded, and of the CPU's inputs to a matmul.
 
-#[path = "rounding/inputs.rs"]
 mod inputs;
 
 use std::path::Path;
@@ -42,13 +41,13 @@ fn inspect(
     drafter: Option<&Path>,
     adjust: impl FnOnce(&mut Settings),
 ) -> Inspection {
-    let engine = setup.engine(target, drafter, |settings| {
+    let mut engine = setup.engine(target, drafter, |settings| {
         (settings.inspect, settings.kv_cache_dtype) = (true, CacheType::F32);
         adjust(settings);
     });
     let tokens: Vec<u32> = (0..40).map(|position| position * 37 % 300).collect();
     let draft_at = if drafter.is_some() { &[7, 30][..] } else { &[] };
-    block_on(engine.expect("there is a CPU").inspect(&tokens, draft_at)).expect("valid tokens")
+    block_on(engine.inspect(&tokens, draft_at)).expect("valid tokens")
 }
 
 fn int8(settings: &mut Settings) {
@@ -57,7 +56,7 @@ fn int8(settings: &mut Settings) {
 
 #[test]
 fn all_but_the_router_and_the_embedding_are_rounded() {
-    let folder = golden("s-bf16").unwrap();
+    let folder = golden("s-bf16");
     let logits = |folder| inspect(Setup::CPU, folder, None, |_| {}).logits;
     let rounded = rounded_beforehand(&folder);
     let expected = logits(rounded.path());
@@ -73,7 +72,7 @@ fn all_but_the_router_and_the_embedding_are_rounded() {
 #[test]
 fn a_rounded_model_can_be_cut_wherever_its_floats_could() {
     for (case, tensor) in [("s-bf16", 8), ("s-w8a16", 2), ("odd-shapes", 3)] {
-        let folder = golden(case).unwrap();
+        let folder = golden(case);
         let exact = inspect(Setup::CPU, &folder, None, |_| {}).logits;
         // The median, since a few rows pick other experts.
         let [whole, cut] = [1, tensor].map(|tensor| {
@@ -89,7 +88,7 @@ fn a_rounded_model_can_be_cut_wherever_its_floats_could() {
 
 #[test]
 fn a_drafter_is_rounded_unless_precision_is_exact() {
-    let [target, drafter] = ["s-bf16", "s-dflash"].map(|case| golden(case).unwrap());
+    let [target, drafter] = ["s-bf16", "s-dflash"].map(|case| golden(case));
     let run = |drafter, precision| {
         // With no integer products, only the weights are rounded.
         let setup = Setup::CPU.using(Instructions::Baseline);
@@ -104,17 +103,26 @@ fn a_drafter_is_rounded_unless_precision_is_exact() {
     assert!(max_difference(&fast.logits, &exact.logits) <= 1e-3);
 }
 
+fn check_rounding_costs_few_drafts(pair: [&str; 2]) {
+    let [target, drafter] = pair.map(golden);
+    let mut engine = Setup::CPU.engine(&target, Some(&drafter), |s| {
+        (s.precision, s.kv_cache_dtype) = (Precision::Fast, CacheType::F32);
+    });
+    let request = Request::new(Tensors::expected(&target).ids("prompt_ids"), 32);
+    let steps = generate(&mut engine, [request])[0].accepted.len();
+    let as_stored = Tensors::expected(&drafter).ids("spec.accepted_k7").len();
+    println!("{}: {steps} steps in 8 bits, {as_stored} as stored", pair[1]);
+    assert!(steps <= as_stored + 1);
+}
+
 #[test]
 fn rounding_a_golden_drafter_costs_few_drafts() {
-    for pair in [["s-bf16", "s-dflash"], ["xs-bf16", "xs-dflash"], ["odd-shapes", "odd-dflash"]] {
-        let [Some(target), Some(drafter)] = pair.map(golden) else { continue };
-        let engine = Setup::CPU.engine(&target, Some(&drafter), |s| {
-            (s.precision, s.kv_cache_dtype) = (Precision::Fast, CacheType::F32);
-        });
-        let request = Request::new(Tensors::expected(&target).ids("prompt_ids"), 32);
-        let steps = generate(&mut engine.unwrap(), [request])[0].accepted.len();
-        let as_stored = Tensors::expected(&drafter).ids("spec.accepted_k7").len();
-        println!("{}: {steps} steps in 8 bits, {as_stored} as stored", pair[1]);
-        assert!(steps <= as_stored + 1);
-    }
+    check_rounding_costs_few_drafts(["s-bf16", "s-dflash"]);
+    check_rounding_costs_few_drafts(["odd-shapes", "odd-dflash"]);
+}
+
+#[test]
+#[ignore = "needs LAGUNA_TEST_DATA"]
+fn rounding_the_drafter_of_xs_costs_few_drafts() {
+    check_rounding_costs_few_drafts(["xs-bf16", "xs-dflash"]);
 }

@@ -1,0 +1,23 @@
+//! The tests that cross crates, as one binary: it is linked once, and keeps every core busy.
+#![cfg(test)]
+
+mod builtin;
+mod bytes_read;
+mod checkpoints;
+mod cuda;
+mod cuda_device;
+mod cuda_emulator;
+mod cuda_sass;
+mod cuda_shapes;
+mod devices;
+mod engine;
+mod gguf;
+mod golden;
+mod kernels;
+mod plans;
+mod rounding;
+mod shaping;
+mod sharding;
+mod speculation;
+mod trace;
+mod tuning;
