@@ -4,9 +4,9 @@ use std::io::{self, Write, stdout};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use laguna_chat::TextSummary;
 use laguna_compiler::config::{Config, Gate, Layer, Mlp};
 use laguna_runtime::{Summary, TensorGroup, human_bytes};
-use laguna_server::TextSummary;
 use serde_json::{Value, json};
 use tracing::Level;
 

@@ -51,7 +51,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse_from(aliases::arguments());
-    let ours = "laguna_rt=info,laguna_server=info,laguna_runtime=info,laguna_compiler=info,laguna_cuda=info";
+    let ours = "laguna_rt=info,laguna_server=info,laguna_chat=info,laguna_runtime=info,laguna_compiler=info,laguna_cuda=info";
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(ours));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(stderr).with_ansi(stderr().is_terminal()).init();

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::anyhow;
-use laguna_server::BoxError;
+use laguna_chat::BoxError;
 use laguna_viewer::Viewer;
 
 use crate::model::EngineArgs;

@@ -4,8 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Any error from a [`ModelSource`](crate::ModelSource).
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+use laguna_chat::{BoxError, SetupError};
 
 /// Why a server or a conversation could not start or go on.
 #[derive(Debug, thiserror::Error)]
@@ -35,4 +34,13 @@ pub enum Error {
     Request(String),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl From<SetupError> for Error {
+    fn from(error: SetupError) -> Self {
+        match error {
+            SetupError::File { path, reason } => Self::File { path, reason },
+            SetupError::Load(error) => Self::Load(error),
+        }
+    }
 }

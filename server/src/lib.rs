@@ -1,35 +1,24 @@
-//! Text in, text out: the part of laguna-rt between a client and the engine.
+//! The part of laguna-rt between a client and a chat session.
 //!
 //! [`Server`] answers HTTP requests and [`Conversation`] chats without a network. Both only
-//! translate: they turn their input into a `generation::Job` of token ids, and read back one stream
-//! of `generation::Event`s. Under them, `chat` renders prompts, `text` maps between text and tokens,
-//! `parser` finds reasoning and tool calls, `guide` holds the model to a budget or a grammar, and
-//! `worker` drives the engine on a thread of its own.
+//! translate: they turn their input into a request of `laguna-chat`, and read back one stream of
+//! its events. Under them, `worker` polls the session on a thread of its own, and `host` gives it
+//! the time.
 
-mod chat;
 mod conversation;
 mod error;
-mod generation;
-mod guide;
+mod events;
+mod host;
 mod http;
 mod metrics;
-mod model;
-mod pairing;
-mod parser;
-mod queue;
+mod record;
 mod recorder;
-mod sampling;
 #[cfg(test)]
 mod test_data;
-mod text;
-mod vocabulary;
 mod watchdog;
 mod worker;
 
 pub use conversation::{Conversation, ConversationOptions, Reply};
-pub use error::{BoxError, Error};
+pub use error::Error;
 pub use http::{ReasoningField, Server, ServerOptions};
-pub use model::ModelSource;
-pub use sampling::SamplingOptions;
-#[doc(hidden)]
-pub use text::TextSummary;
+pub use laguna_chat::{BoxError, ModelSource, SamplingOptions};

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use laguna_chat::Notice;
 use laguna_runtime::{Load, Update};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -118,10 +119,10 @@ impl Metrics {
     }
 
     /// Makes every labelled series exist from the start, so that rates over it are defined.
-    pub(crate) fn announce(&self, draft_width: usize, cache_tokens: usize) {
+    pub(crate) fn announce(&self, max_drafts: usize, cache_tokens: usize) {
         let size = [("block_size", PAGE_TOKENS), ("num_gpu_blocks", cache_tokens / PAGE_TOKENS)];
         self.cache_config.get_or_create(&size).set(1);
-        for position in 0..draft_width {
+        for position in 0..max_drafts {
             self.accepted_by_position.get_or_create(&[("position", position)]).inc_by(0);
         }
         for reason in ["stop", "length"] {
@@ -129,15 +130,23 @@ impl Metrics {
         }
     }
 
-    pub(crate) fn record_load(&self, load: Load) {
+    pub(crate) fn record(&self, notice: Notice<'_>) {
+        match notice {
+            Notice::Load(load) => self.record_load(load),
+            Notice::Started(waited) => self.queue_time.observe(waited.as_secs_f64()),
+            Notice::Prefilled(took) => self.prefill_time.observe(took.as_secs_f64()),
+            Notice::Update { update, prompt_tokens } => self.record_update(update, prompt_tokens),
+        }
+    }
+
+    fn record_load(&self, load: Load) {
         self.running.set(load.running as i64);
         self.waiting.set(load.waiting as i64);
         self.cache_usage.set(load.cache_usage);
         self.preemptions.inc_by(load.preemptions.saturating_sub(self.preemptions.get()));
     }
 
-    /// `prompt_tokens` is the prompt's length with a sequence's first update, and 0 afterwards.
-    pub(crate) fn record_update(&self, update: &Update, prompt_tokens: usize) {
+    fn record_update(&self, update: &Update, prompt_tokens: usize) {
         self.prompt_tokens.inc_by(prompt_tokens as u64);
         let cached_tokens = update.cached_tokens.min(prompt_tokens) as u64;
         self.cached_tokens.inc_by(cached_tokens);
@@ -150,14 +159,6 @@ impl Metrics {
         for position in 0..update.accepted {
             self.accepted_by_position.get_or_create(&[("position", position)]).inc();
         }
-    }
-
-    pub(crate) fn record_queueing(&self, waited: Duration) {
-        self.queue_time.observe(waited.as_secs_f64());
-    }
-
-    pub(crate) fn record_prefill(&self, took: Duration) {
-        self.prefill_time.observe(took.as_secs_f64());
     }
 
     pub(crate) fn record_first_token(&self, waited: Duration) {

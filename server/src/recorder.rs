@@ -12,15 +12,14 @@ use std::thread;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use laguna_runtime::Engine;
+use laguna_chat::Session;
 use laguna_runtime::trace::{Event, Header, Lost, Step};
-use llguidance::toktrie::TokTrie;
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use crate::text::TextModel;
-use crate::{Error, ModelSource};
+use crate::error::Error;
 
-/// How many steps may wait in each queue. A full-width step of Laguna S is about 80 kB a request.
+/// How many steps may wait in each queue. With all drafts, one of Laguna S is about 80 kB a
+/// request.
 const BACKLOG: usize = 256;
 /// How long the end of the file may delay the exit.
 const FILE_PATIENCE: Duration = Duration::from_secs(3);
@@ -91,27 +90,6 @@ impl Recorder {
     }
 }
 
-/// The engine's header, with what only the server knows.
-pub(crate) fn header(engine: &Engine, text: &TextModel, source: &impl ModelSource) -> Header {
-    let mut header = engine.trace_header();
-    header.target.name = source.name().to_owned();
-    if let Some(drafter) = &mut header.drafter {
-        drafter.name = source.drafter_name().unwrap_or("a drafter").to_owned();
-    }
-    header.run = format!("{:016x}", fastrand::u64(..));
-    match text.tokenizer.token_bytes() {
-        Ok(tokens) => {
-            let unmarked = |bytes: Vec<u8>| match bytes[..] {
-                [TokTrie::SPECIAL_TOKEN_MARKER, _, ..] => bytes[1..].to_vec().into(),
-                _ => bytes.into(),
-            };
-            header.vocabulary = tokens.into_iter().map(unmarked).collect();
-        }
-        Err(reason) => tracing::warn!("the trace will have token ids without their text: {reason}"),
-    }
-    header
-}
-
 /// The trace holds users' text, so only the file's owner may read it.
 fn create_private(path: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();
@@ -131,14 +109,14 @@ pub(crate) struct Tap {
 }
 
 impl Tap {
-    pub(crate) fn before_step(&mut self, engine: &mut Engine) {
+    pub(crate) fn before_step(&mut self, session: &mut Session) {
         if let Some(is_on) = self.news() {
-            engine.set_tracing(is_on);
+            session.set_tracing(is_on);
         }
     }
 
-    pub(crate) fn after_step(&self, engine: &mut Engine) {
-        if let Some(step) = engine.take_trace() {
+    pub(crate) fn after_step(&self, session: &mut Session) {
+        if let Some(step) = session.take_trace() {
             self.hand_over(step);
         }
     }

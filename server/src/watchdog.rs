@@ -34,16 +34,13 @@ impl Watchdog {
         change(&mut self.0.lock().expect("nothing panics under this lock"))
     }
 
-    /// Runs a step, which gives its updates.
-    pub(crate) fn watch<T, E>(
-        &self,
-        step: impl FnOnce() -> Result<Vec<T>, E>,
-    ) -> Result<Vec<T>, E> {
+    /// Runs a step, which gives how many sequences have gained tokens.
+    pub(crate) fn watch<E>(&self, step: impl FnOnce() -> Result<usize, E>) -> Result<usize, E> {
         self.with(|state| state.watched = Some(Duration::ZERO));
         let started = Instant::now();
         let result = step();
         let (took, gave_tokens) =
-            (started.elapsed(), result.as_ref().is_ok_and(|it| !it.is_empty()));
+            (started.elapsed(), result.as_ref().is_ok_and(|&count| count > 0));
         self.with(|state| {
             state.watched = None;
             if gave_tokens {

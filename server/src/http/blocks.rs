@@ -5,13 +5,13 @@ use std::convert::Infallible;
 use axum::response::sse::{self, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
+use laguna_chat::{End, Event, Piece};
 use serde_json::Value;
 
 use super::error::ApiError;
-use super::{PING_INTERVAL, new_id};
-use crate::generation::{End, Event};
-use crate::model::Events;
-use crate::parser::Piece;
+use super::ids::new_id;
+use super::limits::PING_INTERVAL;
+use crate::events::Events;
 
 #[derive(PartialEq)]
 pub(super) enum Kind {

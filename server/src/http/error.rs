@@ -3,10 +3,9 @@
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use laguna_chat::{ChatError, ChatErrorKind};
 use laguna_runtime::RequestError;
 use serde_json::{Value, json};
-
-use crate::chat::ChatError;
 
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("5");
 
@@ -33,10 +32,6 @@ impl ApiError {
     /// A field that would change the result, were it implemented.
     pub(super) fn unsupported(param: &str, message: impl Into<String>) -> Self {
         Self { code: Some("unsupported_parameter"), ..Self::invalid(param, message) }
-    }
-
-    pub(super) fn cannot_apply(param: &str, reason: &str) -> Self {
-        Self::invalid(param, format!("`{param}` cannot be applied: {reason}"))
     }
 
     pub(super) fn wrong_key() -> Self {
@@ -87,8 +82,13 @@ impl ApiError {
 }
 
 impl From<ChatError> for ApiError {
-    fn from(error: ChatError) -> Self {
-        Self::invalid(error.param, error.message)
+    fn from(ChatError { param, message, kind }: ChatError) -> Self {
+        match kind {
+            ChatErrorKind::Invalid => Self::invalid(param, message),
+            ChatErrorKind::Unsupported => Self::unsupported(&param, message),
+            ChatErrorKind::Engine(error) => Self::refused(&error, &param),
+            ChatErrorKind::Busy => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),
+        }
     }
 }
 

@@ -1,10 +1,12 @@
-//! The bounds on what one request can make the server do.
+//! The bounds on what one request can make the server do, and on how long it is left in silence.
+
+use std::time::Duration;
 
 use axum::http::StatusCode;
+use laguna_chat::Model;
 use laguna_runtime::RequestError;
 
 use super::error::ApiError;
-use crate::model::Model;
 
 /// Room for a context of a million tokens, as text or as ids.
 pub(super) const MAX_BODY_BYTES: usize = 64 << 20;
@@ -23,11 +25,8 @@ pub(super) const MAX_TOP_LOGPROBS: usize = 20;
 /// For the echoed prompts of all choices, the likeliest tokens' included. They make one reply.
 pub(super) const MAX_PROMPT_LOGPROBS: usize = 1 << 21;
 
-/// Tokenising takes a hundred times a text's size in memory, so a text that is longer than this,
-/// and than any usual prompt that fills the context, is first measured piece by piece.
-const MODEST_TEXT_BYTES: usize = 1 << 20;
-const USUAL_BYTES_PER_TOKEN: usize = 8;
-const PIECE_BYTES: usize = 64 << 10;
+/// A long prompt can take minutes, and proxies close connections that stay silent.
+pub(super) const PING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// `what` names the things counted, in the plural.
 pub(super) fn at_most(param: &str, what: &str, count: usize, limit: usize) -> Result<(), ApiError> {
@@ -76,38 +75,6 @@ pub(super) fn check_shape(json: &[u8]) -> Result<(), ApiError> {
         }
     }
     Ok(())
-}
-
-/// The tokens of the text in the field `param`. One that is far too long for the context is
-/// refused early, with an estimate of its length.
-pub(super) fn tokenize(
-    model: &Model,
-    text: &str,
-    add_special_tokens: bool,
-    param: &str,
-) -> Result<Vec<u32>, ApiError> {
-    let encode = |text, add_special_tokens| {
-        let tokens = model.text.tokenizer.encode(text, add_special_tokens);
-        tokens.map_err(|reason| ApiError::invalid(param, reason))
-    };
-    let limit = model.limits.max_model_len;
-    if text.len() > MODEST_TEXT_BYTES.max(USUAL_BYTES_PER_TOKEN * limit) {
-        let (mut read, mut tokens) = (0, 0);
-        while read < text.len() {
-            let end = text.floor_char_boundary(read + PIECE_BYTES);
-            tokens += encode(&text[read..end], false)?.len();
-            read = end;
-            // Cutting the text adds a few tokens, but never as many again.
-            if tokens > 2 * limit {
-                let prompt = (tokens as f64 * text.len() as f64 / read as f64) as usize;
-                return Err(ApiError::refused(
-                    &RequestError::PromptTooLong { prompt, limit },
-                    param,
-                ));
-            }
-        }
-    }
-    encode(text, add_special_tokens)
 }
 
 #[cfg(test)]

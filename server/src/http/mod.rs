@@ -2,11 +2,11 @@
 
 mod access;
 mod anthropic;
+mod app;
 mod blocks;
-mod chat_request;
 mod error;
 mod fields;
-mod format;
+mod ids;
 mod limits;
 mod openai;
 mod options;
@@ -25,19 +25,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::ListenerExt;
+use laguna_chat::{ModelSource, Overrides};
 use tokio::sync::oneshot;
 
-use crate::text::Overrides;
+use crate::error::Error;
 use crate::worker::Worker;
-use crate::{Error, ModelSource};
-#[cfg(test)]
-pub(crate) use openai::chat_from_request;
-use routes::App;
+use app::App;
 pub use server_options::{ReasoningField, ServerOptions};
 use signals::{Signal, Signals};
-
-/// A long prompt can take minutes, and proxies close connections that stay silent.
-const PING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How long the engine's last step and the last replies may delay the exit.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
@@ -144,17 +139,12 @@ fn load_into(
     overrides: Overrides,
     address: SocketAddr,
 ) -> Result<Worker, Error> {
-    Worker::spawn(source, overrides, app.metrics.clone(), app.recorder.clone(), move |model| {
-        let context = model.limits.max_model_len;
-        app.set_model(model);
+    Worker::spawn(source, overrides, app.metrics.clone(), app.recorder.clone(), move |intake| {
+        let context = intake.model.limits.max_model_len;
+        app.set_intake(intake);
         tracing::info!("ready: {} at http://{address}/v1, with a context of {context}", app.name());
         welcome::log(&app, address);
     })
-}
-
-/// A name for a reply or a part of one, which no other has.
-fn new_id(prefix: &str) -> String {
-    format!("{prefix}{:032x}", fastrand::u128(..))
 }
 
 #[cfg(test)]
@@ -163,8 +153,9 @@ mod tests {
     use std::net::TcpStream;
     use std::sync::mpsc;
 
+    use laguna_chat::BoxError;
+
     use super::*;
-    use crate::BoxError;
 
     /// Loads until its channel is closed, and then fails.
     struct SlowFailure(mpsc::Receiver<()>);
@@ -175,7 +166,7 @@ mod tests {
         }
 
         fn files(&self) -> Result<laguna_runtime::ModelFiles, BoxError> {
-            Ok(laguna_runtime::ModelFiles::at(&crate::test_data::golden())?)
+            Ok(laguna_runtime::ModelFiles::locate(laguna_runtime::builtin::NAME)?)
         }
 
         fn load(&self) -> Result<laguna_runtime::Engine, BoxError> {

@@ -4,9 +4,9 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::chat::{ChatTemplate, Json};
-use crate::text::Overrides;
-use crate::{Error, SamplingOptions};
+use laguna_chat::{ChatTemplate, Json, Overrides, SamplingOptions};
+
+use crate::error::Error;
 
 /// The settings of a [`Server`](crate::Server). Its defaults for requests win over the checkpoint's.
 #[derive(Clone)]
@@ -93,11 +93,7 @@ impl ServerOptions {
                 "an origin is * or has the form http://localhost:3000, with no path, but one is {text}"
             )));
         }
-        let sampling = self.sampling;
-        sampling
-            .resolve(&sampling, 0)
-            .validate()
-            .map_err(|error| Error::Option(error.to_string()))?;
+        self.sampling.validate().map_err(|error| Error::Option(error.to_string()))?;
 
         let kwargs = self.chat_template_kwargs.as_deref().unwrap_or("{}");
         let variables = serde_json::from_str::<Json>(kwargs).ok().and_then(|json| json.entries());
@@ -114,6 +110,11 @@ impl ServerOptions {
             ChatTemplate::new(source, Vec::new()).map_err(|error| invalid(error.to_string()))?;
             Ok::<_, Error>(source.to_owned())
         });
-        Ok(Overrides { chat_template: chat_template.transpose()?, template_variables, sampling })
+        Ok(Overrides {
+            chat_template: chat_template.transpose()?,
+            template_variables,
+            sampling: self.sampling,
+            thinking_budget: self.thinking_token_budget,
+        })
     }
 }

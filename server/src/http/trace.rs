@@ -11,9 +11,9 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
 
-use super::PING_INTERVAL;
+use super::app::App;
 use super::error::ApiError;
-use super::routes::App;
+use super::limits::PING_INTERVAL;
 
 pub(super) async fn follow(
     State(app): State<Arc<App>>,

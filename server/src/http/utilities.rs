@@ -4,19 +4,16 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use laguna_chat::{ChatRequest, Close, End, Markup, Schemas, Tool, ToolChoice, Turn};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::chat_request::{ChatRequest, ToolChoice};
+use super::app::App;
 use super::error::ApiError;
 use super::fields::{Body, Fields};
 use super::limits;
-use super::openai::{read_chat, read_tool_choice};
-use super::routes::App;
-use crate::chat::Tool;
-use crate::generation::End;
-use crate::parser::{Close, Markup, Parser, Schemas, Turn};
+use super::openai::{read_chat, read_function_choice};
 
 pub(super) async fn tokenize(
     State(app): State<Arc<App>>,
@@ -44,7 +41,7 @@ fn read_tokens(fields: &Fields<'_>, app: &App) -> Result<Vec<u32>, ApiError> {
     for (name, adds_by_default) in [("prompt", true), ("content", false)] {
         if let Some(text) = fields.get::<String>(name)? {
             let adds = add_special_tokens.unwrap_or(adds_by_default);
-            return limits::tokenize(app.model()?, &text, adds, name);
+            return Ok(app.model()?.tokenize(&text, adds, name)?);
         }
     }
     if fields.get::<&RawValue>("messages")?.is_none() {
@@ -98,7 +95,7 @@ fn parse_output(fields: &Fields<'_>) -> Result<Parsed, ApiError> {
         Some(other) => return Err(fields.unknown("engine_finish", other, "`stop` or `length`")),
     };
     let tools: Vec<Tool> = fields.get("tools")?.unwrap_or_default();
-    let choice = read_tool_choice(fields)?;
+    let choice = read_function_choice(fields)?;
     let has_tools = !tools.is_empty() && choice != ToolChoice::None;
     let markup = Markup {
         prompt_opens_think: Some(fields.get("prompt_opens_think")?.unwrap_or(false)),
@@ -106,11 +103,8 @@ fn parse_output(fields: &Fields<'_>) -> Result<Parsed, ApiError> {
         single_call: !fields.get("parallel_tool_calls")?.unwrap_or(true),
         calls_come_first: false,
     };
-    let (mut parser, mut pieces) = (Parser::new(&markup, [].into()), Vec::new());
-    parser.push(&fields.require::<String>("output")?, &mut pieces);
-    parser.finish(close, &mut pieces);
-
-    let Turn { reasoning, content, calls } = Turn::new(&pieces);
+    let Turn { reasoning, content, calls } =
+        Turn::parse(&markup, &fields.require::<String>("output")?, close);
     let finish_reason =
         end.finish_reason(!calls.is_empty() && !matches!(choice, ToolChoice::Named(_)));
     let calls = calls.into_iter().map(|call| ParsedCall {

@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, header};
 use laguna_runtime::builtin;
 use serde_json::json;
 
-use super::routes::App;
+use super::app::App;
 
 const TOY: &str = "\
 This is the built-in model, a toy. It writes a few small functions and knows nothing else.

@@ -1,11 +1,11 @@
 //! A turn as a message, or as the events that build one.
 
+use laguna_chat::End;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::Error;
-use crate::generation::End;
+use super::error::Error;
 use crate::http::blocks::{Block, Change, Dialect, Kind, Transcript};
 use crate::http::error::ApiError;
 
@@ -101,7 +101,7 @@ impl Dialect for Reply {
     }
 
     fn failure(&self, _: &Transcript, message: String) -> Value {
-        Error(ApiError::internal(message)).body()
+        Error::from(ApiError::internal(message)).body()
     }
 }
 
@@ -142,8 +142,9 @@ fn usage(turn: &Transcript) -> Value {
 
 #[cfg(test)]
 mod tests {
+    use laguna_chat::Event;
+
     use super::*;
-    use crate::generation::Event;
     use crate::http::blocks::streamed;
     use crate::test_data::eventful_turn;
 

@@ -1,12 +1,11 @@
 //! From a Messages request to a chat.
 
+use laguna_chat::{Chat, ChatRequest, Ending, Message, Tool, ToolChoice};
 use serde_json::value::RawValue;
 
-use crate::chat::{Chat, Ending, Message, Tool};
-use crate::http::chat_request::{ChatRequest, ToolChoice};
 use crate::http::error::ApiError;
 use crate::http::fields::{Fields, TextOrList};
-use crate::http::format::ResponseFormat;
+use crate::http::options::read_format;
 
 pub(super) fn read_request(fields: &Fields<'_>) -> Result<ChatRequest, ApiError> {
     let mut chat = Chat::new(Vec::new());
@@ -34,9 +33,9 @@ pub(super) fn read_request(fields: &Fields<'_>) -> Result<ChatRequest, ApiError>
 
     let mut request = ChatRequest::new(chat, ToolChoice::Auto);
     // The field's name while it was in beta.
-    request.format = ResponseFormat::read(fields, "output_format", true)?;
+    request.format = read_format(fields, "output_format", true)?;
     if let Some(output) = fields.object("output_config")? {
-        request.format = ResponseFormat::read(&output, "format", true)?.or(request.format);
+        request.format = read_format(&output, "format", true)?.or(request.format);
         if let Some(effort) = output.get::<String>("effort")? {
             request.chat.set_effort(&effort);
         }

@@ -1,18 +1,20 @@
 //! `POST /v1/chat/completions`.
 
+use laguna_chat::{
+    Chat, ChatRequest, Ending, Event, Generation, Json, Piece, Score, ToolChoice, Turn, Vocabulary,
+};
 use serde_json::{Value, json};
 
-use super::options::{Delivery, read_max_tokens};
-use super::{ApiError, Endpoint, Fields, logprobs};
-use crate::ReasoningField;
-use crate::chat::{Chat, Ending, Json};
-use crate::generation::{Event, Job, Score};
-use crate::http::chat_request::{ChatRequest, ToolChoice};
-use crate::http::format::ResponseFormat;
-use crate::http::new_id;
-use crate::http::routes::App;
-use crate::parser::{Piece, Turn};
-use crate::vocabulary::Vocabulary;
+use super::delivery::Delivery;
+use super::endpoint::Endpoint;
+use super::logprobs;
+use super::options::read_max_tokens;
+use crate::http::app::App;
+use crate::http::error::ApiError;
+use crate::http::fields::Fields;
+use crate::http::ids::new_id;
+use crate::http::options::{read_format, read_tool_choice};
+use crate::http::server_options::ReasoningField;
 
 pub(super) struct ChatCompletions;
 
@@ -23,7 +25,7 @@ impl Endpoint for ChatCompletions {
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const PROMPT_IDS_IN_CHOICES: bool = false;
 
-    fn job(fields: &Fields<'_>, app: &App) -> Result<Job, ApiError> {
+    fn generation(fields: &Fields<'_>, app: &App) -> Result<Generation, ApiError> {
         if fields.get("echo")? == Some(true) {
             return Err(ApiError::unsupported(
                 "echo",
@@ -41,13 +43,17 @@ impl Endpoint for ChatCompletions {
             }
         };
         let request = ChatRequest {
-            format: ResponseFormat::read(fields, "response_format", false)?,
+            format: read_format(fields, "response_format", false)?,
             parallel_calls: fields.get("parallel_tool_calls")?.unwrap_or(true),
             thinking_budget: fields.get("thinking_token_budget")?,
             add_special_tokens: fields.get("add_special_tokens")?.unwrap_or(false),
-            ..ChatRequest::new(read_chat(fields)?, read_tool_choice(fields)?)
+            ..ChatRequest::new(read_chat(fields)?, read_function_choice(fields)?)
         };
-        Ok(Job { max_tokens: read_max_tokens(fields)?, logprobs, ..request.job(app)? })
+        Ok(Generation {
+            max_tokens: read_max_tokens(fields)?,
+            logprobs,
+            ..request.generation(app.model()?)?
+        })
     }
 
     fn output(whole: &Event, delivery: Delivery) -> (&'static str, Value) {
@@ -100,8 +106,8 @@ fn write_reasoning(holder: &mut Value, text: Option<&str>, delivery: Delivery) {
     }
 }
 
-pub(in crate::http) fn read_tool_choice(fields: &Fields<'_>) -> Result<ToolChoice, ApiError> {
-    ToolChoice::read(fields, |choice| {
+pub(in crate::http) fn read_function_choice(fields: &Fields<'_>) -> Result<ToolChoice, ApiError> {
+    read_tool_choice(fields, |choice| {
         choice.object("function")?.ok_or_else(|| choice.missing("function"))?.require("name")
     })
 }
@@ -130,9 +136,4 @@ pub(in crate::http) fn read_chat(fields: &Fields<'_>) -> Result<Chat, ApiError> 
         }
     };
     Ok(chat)
-}
-
-#[cfg(test)]
-pub(crate) fn chat_from_request(body: &str) -> Chat {
-    read_chat(&Fields::parse(body.as_bytes()).unwrap()).unwrap()
 }

@@ -1,26 +1,26 @@
 //! `POST /v1/completions`.
 
+use laguna_chat::{Event, Generation, Guide, Model, Piece, Score, Vocabulary};
 use laguna_runtime::Request;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::options::{Delivery, read_max_tokens};
-use super::{ApiError, Endpoint, Fields, logprobs};
-use crate::generation::{Event, Job, Score};
-use crate::guide::Guide;
-use crate::http::format::{self, ResponseFormat};
-use crate::http::limits::{MAX_CHOICES, at_most, tokenize};
-use crate::http::routes::App;
-use crate::model::Model;
-use crate::parser::Piece;
-use crate::vocabulary::Vocabulary;
+use super::delivery::Delivery;
+use super::endpoint::Endpoint;
+use super::logprobs;
+use super::options::read_max_tokens;
+use crate::http::app::App;
+use crate::http::error::ApiError;
+use crate::http::fields::Fields;
+use crate::http::limits::{MAX_CHOICES, at_most};
+use crate::http::options::read_format;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub(super) struct Completions;
 
-/// A job with the prompts, which are a string, a list of token ids, or a list of either.
-fn read_prompts(fields: &Fields<'_>, model: &Model) -> Result<Job, ApiError> {
+/// A generation with the prompts, which are a string, a list of token ids, or a list of either.
+fn read_prompts(fields: &Fields<'_>, model: &Model) -> Result<Generation, ApiError> {
     const PARAM: &str = Completions::PROMPT_FIELD;
     let add_special_tokens = fields.get("add_special_tokens")?.unwrap_or(true);
     let echoes = fields.get("echo")?.unwrap_or(false);
@@ -30,11 +30,11 @@ fn read_prompts(fields: &Fields<'_>, model: &Model) -> Result<Job, ApiError> {
     let sent: Vec<&RawValue> = if is_list { fields.require(PARAM)? } else { vec![whole] };
     at_most(PARAM, "choices", sent.len(), MAX_CHOICES)?;
 
-    let mut job = Job::new(Vec::new());
+    let mut generation = Generation::new(Vec::new());
     for prompt in sent {
         let text = serde_json::from_str::<String>(prompt.get()).ok();
         let tokens = match &text {
-            Some(text) => tokenize(model, text, add_special_tokens, PARAM)?,
+            Some(text) => model.tokenize(text, add_special_tokens, PARAM)?,
             None => serde_json::from_str(prompt.get()).map_err(|_| {
                 let message =
                     "`prompt` must be a string, a list of token ids, or a list of either.";
@@ -46,19 +46,17 @@ fn read_prompts(fields: &Fields<'_>, model: &Model) -> Result<Job, ApiError> {
         model.limits.check(&request).map_err(|error| ApiError::refused(&error, PARAM))?;
         if echoes {
             let text = text.map_or_else(|| model.text.tokenizer.decode(&request.prompt), Ok);
-            job.echoes.push(text.map_err(|reason| ApiError::invalid(PARAM, reason))?);
+            generation.echoes.push(text.map_err(|reason| ApiError::invalid(PARAM, reason))?);
         }
-        job.prompts.push(request.prompt);
+        generation.prompts.push(request.prompt);
     }
-    Ok(job)
+    Ok(generation)
 }
 
 fn read_guide(fields: &Fields<'_>, model: &Model) -> Result<Option<Guide>, ApiError> {
     const PARAM: &str = "response_format";
-    let format = ResponseFormat::read(fields, PARAM, false)?;
-    let Some(grammar) = format::compile(model, format.as_ref(), None)? else { return Ok(None) };
-    let vocabulary = model.vocabulary().map_err(|why| ApiError::cannot_apply(PARAM, &why))?;
-    Ok(Some(Guide::new(vocabulary, false, None, Some(grammar))))
+    let format = read_format(fields, PARAM, false)?;
+    Ok(format.map(|asked| model.guide(&asked.format, PARAM)).transpose()?)
 }
 
 impl Endpoint for Completions {
@@ -68,27 +66,27 @@ impl Endpoint for Completions {
     const CHUNK_OBJECT: &str = "text_completion";
     const PROMPT_IDS_IN_CHOICES: bool = true;
 
-    fn job(fields: &Fields<'_>, app: &App) -> Result<Job, ApiError> {
+    fn generation(fields: &Fields<'_>, app: &App) -> Result<Generation, ApiError> {
         if fields.get::<Value>("thinking_token_budget")?.is_some() {
             let message = "`thinking_token_budget` is not implemented for plain completions.";
             return Err(ApiError::unsupported("thinking_token_budget", message));
         }
         let model = app.model()?;
-        let job = read_prompts(fields, model)?;
+        let generation = read_prompts(fields, model)?;
         // Evaluation tools ask for no tokens when they only score a prompt.
         let max_tokens = match fields.get::<i64>("max_tokens")? {
-            Some(0) if !job.echoes.is_empty() => 0,
+            Some(0) if !generation.echoes.is_empty() => 0,
             _ => read_max_tokens(fields)?.unwrap_or(DEFAULT_MAX_TOKENS),
         };
         let top = match fields.get::<bool>("logprobs") {
             Ok(is_asked) => (is_asked == Some(true)).then_some(0),
             Err(_) => fields.get("logprobs")?,
         };
-        Ok(Job {
+        Ok(Generation {
             max_tokens: Some(max_tokens),
             logprobs: top.map(|top| logprobs::request(model, "logprobs", top)).transpose()?,
             guide: read_guide(fields, model)?,
-            ..job
+            ..generation
         })
     }
 

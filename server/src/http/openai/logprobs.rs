@@ -1,12 +1,10 @@
 //! Logprobs, as chat and completions ask for them and show them.
 
+use laguna_chat::{LogprobsRequest, Model, Score, Vocabulary};
 use serde_json::{Map, Value, json};
 
-use super::ApiError;
-use crate::generation::{LogprobsRequest, Score};
+use crate::http::error::ApiError;
 use crate::http::limits::MAX_TOP_LOGPROBS;
-use crate::model::Model;
-use crate::vocabulary::Vocabulary;
 
 /// `param` is the field that gave `top`.
 pub(super) fn request(model: &Model, param: &str, top: usize) -> Result<LogprobsRequest, ApiError> {
@@ -14,8 +12,7 @@ pub(super) fn request(model: &Model, param: &str, top: usize) -> Result<Logprobs
         let message = format!("{param} must be from 0 to {MAX_TOP_LOGPROBS}, but is {top}.");
         return Err(ApiError::invalid(param, message));
     }
-    let vocabulary = model.vocabulary().map_err(|why| ApiError::cannot_apply("logprobs", &why))?;
-    Ok(LogprobsRequest { top, vocabulary })
+    Ok(LogprobsRequest { top, vocabulary: model.vocabulary("logprobs")? })
 }
 
 pub(super) fn of_chat(scores: &[Score], vocabulary: &Vocabulary) -> Value {

@@ -2,9 +2,13 @@
 
 mod chat;
 mod completions;
+mod delivery;
+mod endpoint;
 mod logprobs;
 mod options;
 mod reply;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -12,47 +16,18 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::response::Response;
+use laguna_chat::Generation;
 use serde_json::{Value, json};
 
+use super::app::App;
 use super::error::ApiError;
-use super::fields::{Body, Fields};
-use super::new_id;
-use super::routes::App;
-use crate::generation::{Event, Job, Score};
-use crate::parser::Piece;
-use crate::vocabulary::Vocabulary;
-#[cfg(test)]
-pub(crate) use chat::chat_from_request;
-pub(super) use chat::{read_chat, read_tool_choice};
-use options::{Delivery, read_job};
+use super::fields::Body;
+use super::ids::new_id;
+pub(super) use chat::{read_chat, read_function_choice};
+use delivery::Delivery;
+use endpoint::Endpoint;
+use options::read_generation;
 use reply::Reply;
-
-/// What differs between the endpoints that generate.
-trait Endpoint: 'static {
-    /// The field to blame for a prompt that the engine refuses.
-    const PROMPT_FIELD: &str;
-    const ID_PREFIX: &str;
-    /// The `object` of a whole reply, and of a chunk.
-    const OBJECT: &str;
-    const CHUNK_OBJECT: &str;
-    /// Whether `prompt_token_ids` goes in each choice rather than beside `choices`.
-    const PROMPT_IDS_IN_CHOICES: bool;
-
-    /// A job with the request's prompts and `max_tokens`, and what else only this endpoint has.
-    fn job(fields: &Fields<'_>, app: &App) -> Result<Job, ApiError>;
-
-    /// The member of a choice that holds all its output.
-    fn output(whole: &Event, delivery: Delivery) -> (&'static str, Value);
-
-    /// The member of a streamed choice that holds a piece, or nothing. `calls` have begun so far.
-    fn delta(piece: Option<&Piece>, calls: usize, delivery: Delivery) -> (&'static str, Value);
-
-    /// A choice's `logprobs`.
-    fn logprobs(scores: &[Score], vocabulary: &Vocabulary) -> Value;
-
-    /// The member with the output in a chunk that opens each streamed choice, if there is one.
-    fn opening() -> Option<(&'static str, Value)>;
-}
 
 pub(super) async fn chat_completions(
     State(app): State<Arc<App>>,
@@ -88,10 +63,11 @@ async fn generate<E: Endpoint>(app: Arc<App>, body: Bytes) -> Result<Response, A
     let started = app.read(body, |fields, app| {
         app.check_model_name(fields)?;
         let delivery = Delivery::read(fields, app)?;
-        let job = Job { id: Some(new_id(E::ID_PREFIX)), ..read_job::<E>(fields, app)? };
-        let events = app.model()?.start(&job);
+        let generation =
+            Generation { id: Some(new_id(E::ID_PREFIX)), ..read_generation::<E>(fields, app)? };
+        let events = app.intake()?.start(&generation);
         let events = events.map_err(|error| ApiError::refused(&error, E::PROMPT_FIELD))?;
-        Ok((Reply::new::<E>(app.name(), job, delivery), events))
+        Ok((Reply::new::<E>(app.name(), generation, delivery), events))
     });
     let (reply, events) = started.await?;
     reply.send::<E>(events).await

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use laguna_chat::Generation;
 use serde_json::Value;
 
-use super::{ApiError, Endpoint, Fields};
-use crate::ReasoningField;
-use crate::generation::Job;
+use super::endpoint::Endpoint;
+use crate::http::app::App;
+use crate::http::error::ApiError;
+use crate::http::fields::Fields;
 use crate::http::limits::{
     MAX_BIASES, MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_PROMPT_TOKENS, MAX_STOPS, at_most, check_ids,
 };
 use crate::http::options::{positive, read_penalties, read_sampling, read_stop_strings};
-use crate::http::routes::App;
 
 /// Fields that would change the result, each with the JSON of the value that does not, if any.
 const UNSUPPORTED: [(&str, Option<&str>); 18] = [
@@ -36,76 +36,49 @@ const UNSUPPORTED: [(&str, Option<&str>); 18] = [
     ("modalities", Some(r#"["text"]"#)),
 ];
 
-/// How the reply is sent.
-#[derive(Clone, Copy)]
-pub(super) struct Delivery {
-    pub(super) stream: bool,
-    /// Whether a stream ends with a chunk that holds `usage`.
-    pub(super) include_usage: bool,
-    pub(super) token_ids: bool,
-    pub(super) include_reasoning: bool,
-    pub(super) reasoning_field: ReasoningField,
-    /// Whether the request names the tool to call, in which case a call finishes with `stop`.
-    pub(super) names_tool: bool,
-}
-
-impl Delivery {
-    pub(super) fn read(fields: &Fields<'_>, app: &App) -> Result<Self, ApiError> {
-        #[derive(Default, Deserialize)]
-        #[serde(expecting = "an object")]
-        struct StreamOptions {
-            include_usage: Option<bool>,
-        }
-        let options: StreamOptions = fields.get("stream_options")?.unwrap_or_default();
-        Ok(Self {
-            stream: fields.get("stream")?.unwrap_or(false),
-            include_usage: options.include_usage.unwrap_or(false),
-            token_ids: fields.get("return_token_ids")?.unwrap_or(false),
-            include_reasoning: fields.get("include_reasoning")?.unwrap_or(true),
-            reasoning_field: app.options.reasoning_field,
-            names_tool: fields.get::<Value>("tool_choice")?.is_some_and(|it| it.is_object()),
-        })
-    }
-}
-
 pub(super) fn read_max_tokens(fields: &Fields<'_>) -> Result<Option<usize>, ApiError> {
     Ok(positive(fields, "max_completion_tokens")?.or(positive(fields, "max_tokens")?))
 }
 
-pub(super) fn read_job<E: Endpoint>(fields: &Fields<'_>, app: &App) -> Result<Job, ApiError> {
+pub(super) fn read_generation<E: Endpoint>(
+    fields: &Fields<'_>,
+    app: &App,
+) -> Result<Generation, ApiError> {
     refuse_unsupported(fields)?;
     let logit_bias: BTreeMap<u32, f32> = fields.get("logit_bias")?.unwrap_or_default();
-    let job = Job {
+    let generation = Generation {
         choices_per_prompt: positive(fields, "n")?.unwrap_or(1),
         min_tokens: fields.get("min_tokens")?.unwrap_or(0),
         sampling: read_sampling(fields)?,
         penalties: read_penalties(fields)?,
         logit_bias: logit_bias.into_iter().collect(),
-        draft_width: fields.get("num_speculative_tokens")?,
+        draft_count: fields.get("num_speculative_tokens")?,
         stop_strings: read_stop_strings(fields, "stop")?,
         stop_tokens: fields.get("stop_token_ids")?.unwrap_or_default(),
         ignore_eos: fields.get("ignore_eos")?.unwrap_or(false),
         skip_special_tokens: fields.get("skip_special_tokens")?.unwrap_or(true),
-        ..E::job(fields, app)?
+        ..E::generation(fields, app)?
     };
-    let choices = job.prompts.len().saturating_mul(job.choices_per_prompt);
-    let choices_param = if job.choices_per_prompt > 1 { "n" } else { E::PROMPT_FIELD };
+    let choices = generation.prompts.len().saturating_mul(generation.choices_per_prompt);
+    let choices_param = if generation.choices_per_prompt > 1 { "n" } else { E::PROMPT_FIELD };
     at_most(choices_param, "choices", choices, MAX_CHOICES)?;
-    let prompt_tokens = job.prompts.iter().map(Vec::len).sum::<usize>() * job.choices_per_prompt;
+    let prompt_tokens =
+        generation.prompts.iter().map(Vec::len).sum::<usize>() * generation.choices_per_prompt;
     at_most(choices_param, "prompt tokens over all choices", prompt_tokens, MAX_PROMPT_TOKENS)?;
-    at_most("stop_token_ids", "stop tokens", job.stop_tokens.len(), MAX_STOPS)?;
-    at_most("logit_bias", "biases", job.logit_bias.len(), MAX_BIASES)?;
-    if let Some(asked) = job.logprobs.as_ref().filter(|_| !job.echoes.is_empty()) {
+    at_most("stop_token_ids", "stop tokens", generation.stop_tokens.len(), MAX_STOPS)?;
+    at_most("logit_bias", "biases", generation.logit_bias.len(), MAX_BIASES)?;
+    if let Some(asked) = generation.logprobs.as_ref().filter(|_| !generation.echoes.is_empty()) {
         let count = prompt_tokens * (1 + asked.top);
         at_most("logprobs", "logprobs of prompt tokens", count, MAX_PROMPT_LOGPROBS)?;
     }
-    check_ids(app.model()?, "stop_token_ids", job.stop_tokens.iter().copied())?;
-    check_ids(app.model()?, "logit_bias", job.logit_bias.iter().map(|&(token, _)| token))?;
-    if let Some(most) = job.max_tokens.filter(|&most| most < job.min_tokens) {
-        let message = format!("min_tokens is {}, more than max_tokens, {most}.", job.min_tokens);
+    check_ids(app.model()?, "stop_token_ids", generation.stop_tokens.iter().copied())?;
+    check_ids(app.model()?, "logit_bias", generation.logit_bias.iter().map(|&(token, _)| token))?;
+    if let Some(most) = generation.max_tokens.filter(|&most| most < generation.min_tokens) {
+        let message =
+            format!("min_tokens is {}, more than max_tokens, {most}.", generation.min_tokens);
         return Err(ApiError::invalid("min_tokens", message));
     }
-    Ok(job)
+    Ok(generation)
 }
 
 fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {

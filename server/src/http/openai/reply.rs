@@ -1,4 +1,4 @@
-//! A job's events as one JSON body, or as server-sent chunks.
+//! A generation's events as one JSON body, or as server-sent chunks.
 
 use std::convert::Infallible;
 
@@ -6,14 +6,14 @@ use axum::http::header;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, Stream, StreamExt};
+use laguna_chat::{End, Event, Generation, Piece};
 use serde_json::{Value, json};
 
-use super::options::Delivery;
-use super::{ApiError, Endpoint};
-use crate::generation::{End, Event, Job};
-use crate::http::PING_INTERVAL;
-use crate::model::Events;
-use crate::parser::Piece;
+use super::delivery::Delivery;
+use super::endpoint::Endpoint;
+use crate::events::Events;
+use crate::http::error::ApiError;
+use crate::http::limits::PING_INTERVAL;
 
 /// More scores than this take milliseconds to write, which other streams should not wait for.
 const FEW_SCORES: usize = 64;
@@ -21,7 +21,7 @@ const FEW_SCORES: usize = 64;
 pub(super) struct Reply {
     /// The members that every body and chunk of this reply starts with.
     head: Value,
-    job: Job,
+    generation: Generation,
     delivery: Delivery,
     /// For each choice, whether a chunk of it has been written.
     begun: Vec<bool>,
@@ -34,19 +34,23 @@ pub(super) struct Reply {
 }
 
 impl Reply {
-    pub(super) fn new<E: Endpoint>(model: &str, job: Job, delivery: Delivery) -> Self {
+    pub(super) fn new<E: Endpoint>(
+        model: &str,
+        generation: Generation,
+        delivery: Delivery,
+    ) -> Self {
         let head = json!({
-            "id": job.id,
+            "id": generation.id,
             "object": if delivery.stream { E::CHUNK_OBJECT } else { E::OBJECT },
             "created": jiff::Timestamp::now().as_second(),
             "model": model,
         });
-        let begun = vec![false; job.prompts.len() * job.choices_per_prompt];
-        let (calls, cached_tokens) = (vec![0; begun.len()], vec![0; job.prompts.len()]);
+        let begun = vec![false; generation.prompts.len() * generation.choices_per_prompt];
+        let (calls, cached_tokens) = (vec![0; begun.len()], vec![0; generation.prompts.len()]);
         let (completion_tokens, reasoning_tokens) = (0, 0);
         Self {
             head,
-            job,
+            generation,
             delivery,
             begun,
             calls,
@@ -144,8 +148,9 @@ impl Reply {
     fn take_in(&mut self, mut event: Event) -> Event {
         self.completion_tokens += event.tokens.len();
         self.reasoning_tokens += event.reasoning_tokens;
-        if event.choice.is_multiple_of(self.job.choices_per_prompt) {
-            self.cached_tokens[event.choice / self.job.choices_per_prompt] = event.cached_tokens;
+        if event.choice.is_multiple_of(self.generation.choices_per_prompt) {
+            self.cached_tokens[event.choice / self.generation.choices_per_prompt] =
+                event.cached_tokens;
         }
         if !self.delivery.include_reasoning {
             event.pieces.retain(|piece| !matches!(piece, Piece::Reasoning(_)));
@@ -169,7 +174,9 @@ impl Reply {
                 "finish_reason": event.end.as_ref().map(|end| end.finish_reason(reports_calls)),
                 "stop_reason": stop_reason(event.end.as_ref()),
             });
-            if let Some(asked) = self.job.logprobs.as_ref().filter(|_| !event.scores.is_empty()) {
+            if let Some(asked) =
+                self.generation.logprobs.as_ref().filter(|_| !event.scores.is_empty())
+            {
                 choice["logprobs"] = E::logprobs(&event.scores, &asked.vocabulary);
             }
             let is_first = !std::mem::replace(&mut self.begun[event.choice], true);
@@ -177,7 +184,8 @@ impl Reply {
                 choice["token_ids"] = json!(event.tokens);
                 if is_first {
                     let holder = if E::PROMPT_IDS_IN_CHOICES { &mut choice } else { &mut body };
-                    let prompt = &self.job.prompts[event.choice / self.job.choices_per_prompt];
+                    let prompt =
+                        &self.generation.prompts[event.choice / self.generation.choices_per_prompt];
                     holder["prompt_token_ids"] = json!(prompt);
                 }
             }
@@ -188,7 +196,7 @@ impl Reply {
     }
 
     fn usage(&self) -> Value {
-        let prompt_tokens: usize = self.job.prompts.iter().map(Vec::len).sum();
+        let prompt_tokens: usize = self.generation.prompts.iter().map(Vec::len).sum();
         json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self.completion_tokens,
@@ -221,7 +229,7 @@ fn stop_reason(end: Option<&End>) -> Value {
 mod tests {
     use super::super::chat::ChatCompletions;
     use super::*;
-    use crate::ReasoningField;
+    use crate::http::server_options::ReasoningField;
     use crate::test_data::eventful_turn;
 
     /// The status and body of a chat reply whose choice fails after one token.
@@ -266,7 +274,8 @@ mod tests {
             reasoning_field,
             names_tool: false,
         };
-        let reply = Reply::new::<ChatCompletions>("model", Job::new(vec![vec![2]]), delivery);
+        let reply =
+            Reply::new::<ChatCompletions>("model", Generation::new(vec![vec![2]]), delivery);
         let response =
             reply.send::<ChatCompletions>(stream::iter(events).boxed()).await.into_response();
         let status = response.status().as_u16();

@@ -10,13 +10,13 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
+use laguna_chat::Generation;
 
+use super::app::App;
 use super::blocks::Transcript;
 use super::error::ApiError;
 use super::fields::Body;
 use super::options::{positive, read_penalties, read_sampling};
-use super::routes::App;
-use crate::generation::Job;
 use reply::Reply;
 use request::read_request;
 
@@ -27,15 +27,18 @@ pub(super) async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Re
         let (request, toolbox) = read_request(fields)?;
         let mut reply = Reply::new(app.name(), fields, toolbox)?;
         let start = || {
-            let job = Job {
+            let generation = Generation {
                 id: Some(reply.id.clone()),
                 max_tokens: positive(fields, "max_output_tokens")?,
                 sampling: read_sampling(fields)?,
                 penalties: read_penalties(fields)?,
-                ..request.job(app)?
+                ..request.generation(app.model()?)?
             };
-            let events = app.model()?.start(&job);
-            Ok((job.prompts[0].len(), events.map_err(|error| ApiError::refused(&error, "input"))?))
+            let events = app.intake()?.start(&generation);
+            Ok((
+                generation.prompts[0].len(),
+                events.map_err(|error| ApiError::refused(&error, "input"))?,
+            ))
         };
         let (prompt_tokens, events) = match start() {
             // Codex compacts its history only if it finds this code in a stream.

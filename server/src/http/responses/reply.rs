@@ -1,14 +1,14 @@
 //! A turn as a response, or as the events that build one.
 
+use laguna_chat::End;
 use serde_json::{Value, json};
 
 use super::request::REASONING_MARK;
 use super::tools::{CUSTOM_ARGUMENT, Toolbox};
-use crate::generation::End;
 use crate::http::blocks::{Block, Change, Dialect, Kind, Transcript};
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
-use crate::http::new_id;
+use crate::http::ids::new_id;
 
 pub(super) struct Reply {
     pub(super) id: String,

@@ -1,14 +1,13 @@
 //! From a Responses request to a chat.
 
+use laguna_chat::{Chat, ChatRequest, Json, Message};
 use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::tools::{CUSTOM_ARGUMENT, Toolbox, read_name};
-use crate::chat::{Chat, Json, Message};
-use crate::http::chat_request::{ChatRequest, ToolChoice};
 use crate::http::error::ApiError;
 use crate::http::fields::{Fields, TextOrList};
-use crate::http::format::ResponseFormat;
+use crate::http::options::{read_format, read_tool_choice};
 
 /// Marks an `encrypted_content` as ours, which holds the reasoning as it is.
 pub(super) const REASONING_MARK: &str = "laguna-rt:";
@@ -32,11 +31,11 @@ pub(super) fn read_request(fields: &Fields<'_>) -> Result<(ChatRequest, Toolbox)
     }
     let (toolbox, tools) = Toolbox::read(fields)?;
     chat.tools = tools;
-    let mut request = ChatRequest::new(chat, ToolChoice::read(fields, read_name)?);
+    let mut request = ChatRequest::new(chat, read_tool_choice(fields, read_name)?);
     request.parallel_calls = fields.get("parallel_tool_calls")?.unwrap_or(true);
     request.thinking_budget = fields.get("thinking_token_budget")?;
     if let Some(text) = fields.object("text")? {
-        request.format = ResponseFormat::read(&text, "format", false)?;
+        request.format = read_format(&text, "format", false)?;
     }
     Ok((request, toolbox))
 }

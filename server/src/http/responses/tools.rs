@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::chat::Tool;
+use laguna_chat::Tool;
+
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
 

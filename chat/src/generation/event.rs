@@ -1,0 +1,67 @@
+//! The one kind of event that every API translates into its own.
+
+use std::time::Duration;
+
+use super::scores::Score;
+use crate::parser::Piece;
+
+/// What one step of the engine added to one choice.
+#[derive(Clone, Debug, Default)]
+pub struct Event {
+    pub choice: usize,
+    /// Lags behind `tokens` while a character, a tag or a stop string may be incomplete.
+    pub pieces: Vec<Piece>,
+    /// Includes the token that ends the choice, whose text is left out.
+    pub tokens: Vec<u32>,
+    /// If the generation asks: one for each of `tokens`, after those of an echoed prompt.
+    pub scores: Vec<Score>,
+    /// How many of `tokens` are inside the think block.
+    pub reasoning_tokens: usize,
+    /// Tokens of the choice's prompt that were found in the cache.
+    pub cached_tokens: usize,
+    /// Whether the choice has a complete tool call so far.
+    pub has_calls: bool,
+    /// The choice's calls so far that broke the grammar, and became content.
+    pub malformed_calls: usize,
+    /// From when the choice was opened to when this event was read.
+    pub elapsed: Duration,
+    /// How many drafts the step accepted; `None` if it verified none.
+    pub accepted_drafts: Option<usize>,
+    /// Set on a choice's last event.
+    pub end: Option<End>,
+}
+
+impl Event {
+    /// The content among the pieces, which is all the text of a generation without markup.
+    pub fn text(&self) -> String {
+        let texts = self.pieces.iter().filter_map(|piece| match piece {
+            Piece::Content(text) => Some(text.as_str()),
+            _ => None,
+        });
+        texts.collect()
+    }
+}
+
+/// Why a choice ended.
+#[derive(Clone, Debug, PartialEq)]
+pub enum End {
+    /// The model ended its answer.
+    Answered,
+    /// One of the generation's `stop_tokens`.
+    StopToken(u32),
+    /// One of the generation's `stop_strings`.
+    StopString(String),
+    /// `max_tokens`, or the end of the context.
+    Length,
+}
+
+impl End {
+    /// As OpenAI's API names it.
+    pub fn finish_reason(&self, has_calls: bool) -> &'static str {
+        match self {
+            Self::Length => "length",
+            _ if has_calls => "tool_calls",
+            _ => "stop",
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! What to generate, its way to the engine, and the events that come back.
+
+mod choice;
+mod event;
+mod figures;
+mod request;
+mod scores;
+mod submission;
+
+pub use choice::Choice;
+pub use event::{End, Event};
+pub use figures::Figures;
+pub use request::{Generation, LogprobsRequest};
+pub use scores::Score;
+pub use submission::Submission;
+pub(crate) use submission::{Outbox, Sequence};

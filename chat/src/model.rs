@@ -1,0 +1,141 @@
+//! A loaded model, as seen from any thread: all of a session but its engine.
+
+use std::sync::{Arc, OnceLock};
+
+use laguna_runtime::{Constraint, Limits, Request, RequestError};
+
+use crate::error::{ChatError, ChatErrorKind};
+use crate::generation::{Choice, Generation, Submission};
+use crate::guide::{Calls, Compiler, Format, Guide};
+use crate::host::{Grammar, GrammarError, Host};
+use crate::queue::Queue;
+use crate::text::TextModel;
+use crate::vocabulary::Vocabulary;
+
+/// Tokenising takes a hundred times a text's size in memory, so a text that is longer than this,
+/// and than any usual prompt that fills the context, is first measured piece by piece.
+const MODEST_TEXT_BYTES: usize = 1 << 20;
+const USUAL_BYTES_PER_TOKEN: usize = 8;
+const PIECE_BYTES: usize = 64 << 10;
+
+pub struct Model {
+    pub text: TextModel,
+    pub limits: Limits,
+    /// A choice is in it from when it is opened until the engine starts on it.
+    pub queue: Queue,
+    pub(crate) host: Arc<dyn Host>,
+    /// Each takes up to a second to build, and many servers never need them.
+    vocabulary: OnceLock<Result<Arc<Vocabulary>, String>>,
+    grammars: OnceLock<Result<Compiler, String>>,
+}
+
+impl Model {
+    pub(crate) fn new(text: TextModel, limits: Limits, host: Arc<dyn Host>) -> Self {
+        let (queue, vocabulary, grammars) = Default::default();
+        Self { text, limits, queue, host, vocabulary, grammars }
+    }
+
+    /// The tokens of the text in the field `param`. One that is far too long for the context is
+    /// refused early, with an estimate of its length.
+    pub fn tokenize(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        param: &str,
+    ) -> Result<Vec<u32>, ChatError> {
+        let encode = |text, add_special_tokens| {
+            let tokens = self.text.tokenizer.encode(text, add_special_tokens);
+            tokens.map_err(|reason| ChatError::new(param, reason))
+        };
+        let limit = self.limits.max_model_len;
+        if text.len() > MODEST_TEXT_BYTES.max(USUAL_BYTES_PER_TOKEN * limit) {
+            let (mut read, mut tokens) = (0, 0);
+            while read < text.len() {
+                let end = text.floor_char_boundary(read + PIECE_BYTES);
+                tokens += encode(&text[read..end], false)?.len();
+                read = end;
+                // Cutting the text adds a few tokens, but never as many again.
+                if tokens > 2 * limit {
+                    let prompt = (tokens as f64 * text.len() as f64 / read as f64) as usize;
+                    let error = RequestError::PromptTooLong { prompt, limit };
+                    let refusal = ChatError::new(param, error.to_string());
+                    return Err(refusal.of_kind(ChatErrorKind::Engine(error)));
+                }
+            }
+        }
+        encode(text, add_special_tokens)
+    }
+
+    /// `param` is the field that needs it.
+    pub fn vocabulary(&self, param: &str) -> Result<Arc<Vocabulary>, ChatError> {
+        self.build_vocabulary().map_err(|reason| ChatError::cannot_apply(param, &reason))
+    }
+
+    fn build_vocabulary(&self) -> Result<Arc<Vocabulary>, String> {
+        let TextModel { tokenizer, end_tokens, .. } = &self.text;
+        let build = || match Vocabulary::new(tokenizer, end_tokens, self.limits.vocab_size) {
+            Ok(vocabulary) => Ok(Arc::new(vocabulary)),
+            Err(reason) => Err(format!("this model's tokenizer does not support it: {reason}")),
+        };
+        self.vocabulary.get_or_init(build).clone()
+    }
+
+    /// The grammar of an answer that is content in `format`, or `calls`. `param` asked for it.
+    pub(crate) fn grammar(
+        &self,
+        format: Option<&Format>,
+        calls: Option<&Calls<'_>>,
+        param: &str,
+    ) -> Result<Grammar, ChatError> {
+        let compiler = self.grammars.get_or_init(|| Compiler::new(self.build_vocabulary()?));
+        let compiler = compiler.as_ref().map_err(|why| ChatError::cannot_apply(param, why))?;
+        compiler.compile(format, calls, &*self.host).map_err(|error| match error {
+            GrammarError::Invalid(reason) => ChatError::cannot_apply(param, &reason),
+            GrammarError::Busy => ChatError::new(param, "Too many schemas are being compiled.")
+                .of_kind(ChatErrorKind::Busy),
+        })
+    }
+
+    /// Holds all of a completion's text to `format`, which came from the field `param`.
+    pub fn guide(&self, format: &Format, param: &str) -> Result<Guide, ChatError> {
+        let grammar = self.grammar(Some(format), None, param)?;
+        Ok(Guide::new(self.vocabulary(param)?, self.host.clone(), false, None, Some(grammar)))
+    }
+
+    /// Opens all of the generation's choices, or none of them. They have no events until the
+    /// session is given the submission.
+    pub fn open(&self, generation: &Generation) -> Result<(Submission, Vec<Choice>), RequestError> {
+        let count = generation.prompts.len() * generation.choices_per_prompt;
+        let requests = (0..count).map(|index| self.request(generation, index));
+        let requests = requests.collect::<Result<Vec<_>, _>>()?;
+        let mut submission = Submission::new(self.host.now());
+        let open = |(index, request)| {
+            let updates = submission.add(request, self.queue.join(), generation.max_unread_steps);
+            Choice::new(index, generation, &self.text, self.host.clone(), updates)
+        };
+        let choices = requests.into_iter().enumerate().map(open).collect();
+        Ok((submission, choices))
+    }
+
+    fn request(&self, generation: &Generation, choice: usize) -> Result<Request, RequestError> {
+        let prompt = generation.prompts[choice / generation.choices_per_prompt].clone();
+        // The engine stops at the end of the context.
+        let mut request = Request::new(prompt, generation.max_tokens.unwrap_or(usize::MAX).max(1));
+        request.min_tokens = generation.min_tokens;
+        request.stop_tokens.clone_from(&generation.stop_tokens);
+        if !generation.ignore_eos || generation.has_grammar() {
+            request.stop_tokens.extend(&self.text.end_tokens);
+        }
+        request.sampling = generation
+            .sampling
+            .resolve(&self.text.default_sampling, choice % generation.choices_per_prompt);
+        request.penalties = generation.penalties;
+        request.logit_bias.clone_from(&generation.logit_bias);
+        request.constraint = generation.guide.as_ref().map(Constraint::boxed_clone);
+        request.logprobs = generation.logprobs.as_ref().map(|asked| asked.top);
+        request.prompt_logprobs = generation.logprobs.is_some() && !generation.echoes.is_empty();
+        request.landmarks.clone_from(&generation.landmarks);
+        request.draft_width = generation.draft_count;
+        self.limits.check(&request).map(|()| request)
+    }
+}

@@ -1,0 +1,107 @@
+//! The state that all handlers share.
+
+use std::sync::{Arc, OnceLock};
+
+use axum::body::Bytes;
+use axum::http::StatusCode;
+use laguna_chat::Model;
+use tokio::sync::watch;
+
+use super::error::ApiError;
+use super::fields::Fields;
+use super::server_options::ServerOptions;
+use crate::error::Error;
+use crate::metrics::Metrics;
+use crate::recorder::Recorder;
+use crate::worker::Intake;
+
+pub(super) struct App {
+    /// The model as it was named for loading.
+    pub(super) root: String,
+    /// What clients may call the model. There is at least one.
+    pub(super) names: Vec<String>,
+    pub(super) options: ServerOptions,
+    /// When the server started, in seconds since 1970.
+    pub(super) started: i64,
+    pub(super) metrics: Arc<Metrics>,
+    /// Present with a trace of either kind.
+    pub(super) recorder: Option<Arc<Recorder>>,
+    /// Turns true when the server takes no more connections.
+    pub(super) is_closing: watch::Sender<bool>,
+    /// Set once the model is loaded.
+    intake: OnceLock<Intake>,
+}
+
+impl App {
+    pub(super) fn new(root: &str, options: ServerOptions) -> Result<Self, Error> {
+        let names = match &options.model_names[..] {
+            [] => vec![root.to_owned()],
+            names => names.to_vec(),
+        };
+        let file = options.trace_file.as_deref();
+        let recorder =
+            (options.trace || file.is_some()).then(|| Recorder::new(file)).transpose()?;
+        Ok(Self {
+            root: root.to_owned(),
+            recorder,
+            is_closing: watch::Sender::new(false),
+            started: jiff::Timestamp::now().as_second(),
+            metrics: Arc::new(Metrics::new(&names[0])),
+            intake: OnceLock::new(),
+            names,
+            options,
+        })
+    }
+
+    /// The name in replies and metrics.
+    pub(super) fn name(&self) -> &str {
+        &self.names[0]
+    }
+
+    pub(super) fn check_model_name(&self, fields: &Fields<'_>) -> Result<(), ApiError> {
+        match fields.get::<String>("model")? {
+            Some(asked) if !self.names.contains(&asked) => {
+                Err(ApiError::unknown_model(&asked, &self.names))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads a request on a thread that may block: a long prompt takes seconds to tokenise, which
+    /// would stall other requests' streams.
+    pub(super) async fn read<T: Send + 'static>(
+        self: Arc<Self>,
+        body: Bytes,
+        read: impl FnOnce(&Fields<'_>, &Self) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let limit = self.options.max_queued_requests.get();
+        let place = self.model()?.queue.join_within(limit).ok_or_else(|| {
+            let message = format!("The queue is full: {limit} requests are waiting already.");
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        })?;
+        let reading = tokio::task::spawn_blocking(move || {
+            let _place = place;
+            read(&Fields::parse(&body)?, &self)
+        });
+        let failed = |error| ApiError::internal(format!("Reading the request failed: {error}"));
+        reading.await.map_err(failed)?
+    }
+
+    pub(super) fn set_intake(&self, intake: Intake) {
+        self.intake.get_or_init(|| intake);
+    }
+
+    pub(super) fn is_loaded(&self) -> bool {
+        self.intake.get().is_some()
+    }
+
+    pub(super) fn model(&self) -> Result<&Model, ApiError> {
+        Ok(&self.intake()?.model)
+    }
+
+    pub(super) fn intake(&self) -> Result<&Intake, ApiError> {
+        self.intake.get().ok_or_else(|| {
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "The model is still loading.")
+        })
+    }
+}
