@@ -19,7 +19,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 pub(crate) enum Status {
     #[default]
     Connecting,
-    /// The server is there, and its model is not yet.
+    /// The model is not ready yet.
     Loading,
     Live,
     /// With the reason. Connecting is retried.
@@ -27,8 +27,8 @@ pub(crate) enum Status {
     Reading,
     /// The file has been read, with why not to its end.
     Read(Option<String>),
-    /// The server in this process has ended, with its error. Nothing follows.
-    Stopped(Option<String>),
+    /// The model in this process has failed, with its error. Nothing follows.
+    Stopped(String),
 }
 
 #[derive(Default)]
@@ -71,11 +71,7 @@ impl Feed {
     }
 
     pub(crate) fn set_status(&self, status: Status) {
-        self.update(|state| {
-            if !matches!(state.status, Status::Stopped(_)) {
-                state.status = status;
-            }
-        });
+        self.update(|state| state.status = status);
     }
 
     pub(crate) fn push(&self, event: Event) {
@@ -87,7 +83,7 @@ impl Feed {
             }
             (Event::Step(step), Some(recording)) => recording.push(step),
             (Event::Lost(lost), Some(recording)) => recording.miss(lost.steps),
-            (_, None) => unreachable!("a reader gives a header first"),
+            (_, None) => unreachable!("a trace has its header first"),
         });
     }
 

@@ -1,6 +1,6 @@
 //! The place in a recording that is on show, and how it moves.
 
-use crate::recording::{Recording, Step};
+use crate::recording::{RecordedStep, Recording};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Pace {
@@ -12,7 +12,7 @@ pub(crate) enum Pace {
 impl Pace {
     pub(crate) const READABLE: Self = Self::StepsPerSecond(3);
 
-    fn seconds(self, step: &Step) -> f64 {
+    fn seconds(self, step: &RecordedStep) -> f64 {
         match self {
             Self::RealTime => step.seconds.total().into(),
             Self::StepsPerSecond(steps) => 1.0 / f64::from(steps),

@@ -9,7 +9,7 @@ pub(crate) const REPLY: &str = "The user wants Fibonacci numbers. Two variables 
     a, b = 0, 1\n    for _ in range(n):\n        a, b = b, a + b\n    return a\n```\n\nI will \
     save it.\n<tool_call>write_file<arg_key>path</arg_key><arg_value>src/fibonacci.py</arg_value>\
     </tool_call></assistant>";
-const WIDTH: usize = 15;
+const DRAFTS: usize = 15;
 
 /// An endless run in which one request after another gets [`REPLY`].
 pub(crate) struct Synthetic {
@@ -71,7 +71,7 @@ impl Synthetic {
         let name = "target decode".to_owned();
         Header {
             target: self.target.clone(),
-            drafter: Some(Drafter { name: "made-up drafter".to_owned(), max_width: WIDTH as u32 }),
+            drafter: Some(Drafter { name: "made-up drafter".to_owned(), max_width: DRAFTS as u32 }),
             device: "no device".to_owned(),
             plans: vec![Plan { name, is_draft: false, rows: 16, launches: launches.collect() }],
             vocabulary: self.pieces.iter().map(|&piece| Piece::Text(piece.to_owned())).collect(),
@@ -103,9 +103,9 @@ impl Synthetic {
         let is_prefill = self.length == 0;
         let next = self.length.max(self.prompt_length);
         let left = self.pieces.len() - next;
-        let width = if is_prefill { 0 } else { WIDTH };
-        let accepted = ((self.rng.f32().powi(2) * 10.0) as usize).min(width).min(left - 1);
-        let rows = if is_prefill { next } else { width + 1 };
+        let drafts = if is_prefill { 0 } else { DRAFTS };
+        let accepted = ((self.rng.f32().powi(2) * 10.0) as usize).min(drafts).min(left - 1);
+        let rows = if is_prefill { next } else { drafts + 1 };
         let token = |offset: usize| ((next + offset) % self.pieces.len()) as u32;
         let draft = |at: usize| Draft {
             token: token(if at < accepted { at } else { at + 2 }),
@@ -114,7 +114,7 @@ impl Synthetic {
         let choice = |at: usize| Choice {
             token: token(at),
             probability: if at < accepted { 0.98 } else { 0.7 },
-            rank: (at < width).then_some(if at < accepted { 1 } else { 3 }),
+            rank: (at < drafts).then_some(if at < accepted { 1 } else { 3 }),
         };
         let candidate = |drafts: u32| Candidate {
             drafts,
@@ -128,12 +128,12 @@ impl Synthetic {
             rows: rows as u32,
             history: is_prefill.then_some(history),
             width: (!is_prefill).then(|| Width {
-                drafts: width as u32,
+                drafts: drafts as u32,
                 reason: Reason::Probe,
-                candidates: (0..=width as u32).map(candidate).collect(),
+                candidates: (0..=drafts as u32).map(candidate).collect(),
             }),
-            drafts: (0..width).map(draft).collect(),
-            choices: (0..=width).map(choice).collect(),
+            drafts: (0..drafts).map(draft).collect(),
+            choices: (0..=drafts).map(choice).collect(),
             accepted: accepted as u32,
             emitted: accepted as u32 + 1,
             finish: (accepted + 1 == left).then_some(Ending::Stop),

@@ -1,20 +1,18 @@
 //! The view without a display: each request's text, with coloured tokens.
 
 use std::io::{self, IsTerminal, Write};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Duration;
 
 use anstream::AutoStream;
 
-use crate::Viewer;
-use crate::feed::Status;
-use crate::prompts::Prompt;
+use crate::feed::{Feed, Status};
+use crate::prompt::Prompt;
+use crate::prompter::Prompter;
 use crate::recording::{Mark, Recording, Request};
 
-/// How long after its reply a request's last step may take to arrive. A cancelled one has none.
-const PATIENCE: Duration = Duration::from_secs(3);
-
-pub(crate) fn run(viewer: &Viewer) -> io::Result<()> {
+/// With a model that `is_local`, it reads another prompt whenever all have been answered.
+pub(crate) fn run(feed: &Feed, prompter: Option<&Prompter>, is_local: bool) -> io::Result<()> {
     let mut out = AutoStream::auto(io::stdout());
     let legend = [
         painted(Mark::Accepted, "accepted draft"),
@@ -25,33 +23,24 @@ pub(crate) fn run(viewer: &Viewer) -> io::Result<()> {
     writeln!(out, "Tokens: {}\n", legend.join(", "))?;
 
     let (mut printer, mut run, mut reported) = (Printer::default(), 0, Status::default());
-    let (mut last_activity, mut line) = (Instant::now(), None::<JoinHandle<io::Result<String>>>);
     loop {
-        let mut state = viewer.feed.lock();
+        let mut state = feed.lock();
         if state.run != run {
             (printer, run) = (Printer::default(), state.run);
         }
-        let is_answered =
-            viewer.owns_server && state.status == Status::Live && state.unanswered == 0;
+        let is_answered = is_local && state.status == Status::Live && state.unanswered == 0;
         let is_over = matches!(state.status, Status::Read(_) | Status::Stopped(_));
         let recording = state.recording.as_ref();
-        let newest = recording.and_then(|recording| recording.requests().next_back());
-        let is_finished = newest.is_none_or(|request| request.finish.is_some());
-        let patience = if is_finished { PATIENCE / 10 } else { PATIENCE };
-        let is_quiet = is_answered && last_activity.elapsed() > patience;
-        let text = recording.map_or(String::new(), |it| printer.news(it, is_over || is_quiet));
+        let text = recording.map_or(String::new(), |it| printer.news(it, is_over || is_answered));
         let (status, error) = (state.status.clone(), state.prompt_error.take());
         drop(state);
 
         out.write_all(text.as_bytes())?;
         out.flush()?;
-        if !text.is_empty() || !is_answered {
-            last_activity = Instant::now();
-        }
         match &status {
             _ if status == reported => {}
             Status::Disconnected(reason) => eprintln!("Disconnected, and retrying: {reason}"),
-            Status::Live if !viewer.owns_server => eprintln!("Connected."),
+            Status::Live if !is_local => eprintln!("Connected."),
             Status::Read(Some(fault)) => eprintln!("The rest is missing: {fault}"),
             _ => {}
         }
@@ -62,27 +51,22 @@ pub(crate) fn run(viewer: &Viewer) -> io::Result<()> {
         if is_over {
             return Ok(());
         }
-        if let Some(reading) = line.take_if(|reading| reading.is_finished()) {
-            let text = reading.join().expect("reading a line does not panic")?;
-            match &viewer.prompter {
-                Some(prompter) if !text.trim().is_empty() => {
-                    prompter.send(Prompt { text, ..Prompt::default() })
-                }
-                _ => return Ok(()),
+        if let Some(prompter) = prompter.filter(|_| is_answered) {
+            let text = read_line()?;
+            if text.trim().is_empty() {
+                return Ok(());
             }
-        } else if is_quiet && line.is_none() {
-            line = Some(read_line());
+            prompter.send(Prompt { text, ..Prompt::default() });
         }
         thread::sleep(Duration::from_millis(20));
     }
 }
 
-/// Reads on another thread, since a read cannot be given up when Ctrl-C stops the server.
-fn read_line() -> JoinHandle<io::Result<String>> {
+fn read_line() -> io::Result<String> {
     if io::stdin().is_terminal() {
         eprint!("Your prompt, or an empty line to leave: ");
     }
-    thread::spawn(|| io::stdin().lines().next().unwrap_or(Ok(String::new())))
+    io::stdin().lines().next().unwrap_or(Ok(String::new()))
 }
 
 /// Blue and orange, and an underline besides, so that no eye has to tell red from green.

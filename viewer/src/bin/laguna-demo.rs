@@ -4,8 +4,8 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::Parser;
+use laguna_chat::{BoxError, ModelSource};
 use laguna_runtime::{Backend, Checkpoint, DeviceSettings, Engine, ModelFiles, Settings, builtin};
-use laguna_server::{BoxError, ModelSource};
 use laguna_viewer::Viewer;
 use pollster::block_on;
 

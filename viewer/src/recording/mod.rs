@@ -1,6 +1,7 @@
 //! A trace in memory: compact, bounded, and summed up so that any place in it is quick to show.
 
 mod step;
+mod sums;
 mod text;
 mod totals;
 
@@ -8,11 +9,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use laguna_runtime::trace::{self, Header};
-pub(crate) use step::{Grid, Part, Step, Use};
-pub(crate) use text::{Kind, Mark, Request, token_label};
-pub(crate) use totals::{Sums, Tally, Totals};
+pub(crate) use step::{Grid, Mark, Part, RecordedStep, Use};
+pub(crate) use sums::Sums;
+pub(crate) use text::{Request, token_label};
+pub(crate) use totals::{Tally, Totals};
 
-/// The oldest steps make room beyond this. It holds 10,000 full-width steps of Laguna S.
+/// The oldest steps make room beyond this. It holds 10,000 steps of Laguna S with all drafts.
 const BUDGET_BYTES: usize = 256 << 20;
 /// The totals at a step are found by adding up its chunk, which these two keep short.
 const CHUNK_STEPS: usize = 256;
@@ -22,7 +24,7 @@ struct Chunk {
     /// Of all earlier steps, including those that were dropped.
     before: Totals,
     /// At least one.
-    steps: Vec<Step>,
+    steps: Vec<RecordedStep>,
     bytes: usize,
 }
 
@@ -55,7 +57,7 @@ impl Recording {
         }
     }
 
-    pub(crate) fn max_width(&self) -> Option<u32> {
+    pub(crate) fn max_drafts(&self) -> Option<u32> {
         self.header.drafter.as_ref().map(|drafter| drafter.max_width)
     }
 
@@ -64,7 +66,7 @@ impl Recording {
         self.chunks.front().map_or(0, |chunk| chunk.before.steps)..self.totals.steps
     }
 
-    pub(crate) fn step(&self, number: usize) -> Option<&Step> {
+    pub(crate) fn step(&self, number: usize) -> Option<&RecordedStep> {
         let chunk = self.chunk(number)?;
         chunk.steps.get(number - chunk.before.steps)
     }
@@ -111,12 +113,12 @@ impl Recording {
             if let Some(history) = sequence.history.take() {
                 request.recall(&history, number, &self.header.vocabulary);
             }
-            let part = Part::new(sequence, request.kind(), self.grid);
+            let part = Part::new(sequence, request.section(), self.grid);
             request.extend(&part, number, &self.header.vocabulary);
             self.bytes += request.bytes() - known_bytes;
             parts.push(part);
         }
-        let step = Step::new(number, event, parts, self.grid, self.totals.sums);
+        let step = RecordedStep::new(number, event, parts, self.grid, self.totals.sums);
 
         let is_full = |chunk: &Chunk| chunk.steps.len() == CHUNK_STEPS || chunk.bytes > CHUNK_BYTES;
         let mut added = step.bytes();

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use laguna_chat::Section;
 use laguna_runtime::trace::{self, Model, Pass, Phases, Routes, Sequence, Stage};
 
-use super::{Kind, Mark, Sums};
+use super::sums::Sums;
 
 /// The shape of the routing. It is empty for a dense model.
 #[derive(Clone, Copy, Debug, Default)]
@@ -90,19 +91,41 @@ impl Routing {
     }
 }
 
+/// How a token came to be in the text.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mark {
+    /// A draft that the target agreed with.
+    Accepted,
+    /// The target's choice in place of a draft.
+    Correction,
+    /// The target's choice where there was no draft.
+    Plain,
+    /// Part of the prompt, or of a step that is not in the trace.
+    Given,
+    /// Stands for tokens that are not known.
+    Gap,
+}
+
+impl Mark {
+    /// Whether a step of the recording brought the token.
+    pub(crate) fn is_traced(self) -> bool {
+        !matches!(self, Self::Given | Self::Gap)
+    }
+}
+
 /// One request's share of a step.
 pub(crate) struct Part {
     /// Without its history and routes, and with counts that its lists bear out.
     pub(crate) event: Sequence,
     /// Of the text where the step began.
-    pub(crate) kind: Kind,
+    pub(crate) section: Section,
     pub(crate) routing: Routing,
 }
 
 impl Part {
-    pub(super) fn new(mut event: Sequence, kind: Kind, grid: Grid) -> Self {
+    pub(super) fn new(mut event: Sequence, section: Section, grid: Grid) -> Self {
         let routing = Routing::new(&std::mem::take(&mut event.routes), grid).unwrap_or_default();
-        let mut part = Self { event, kind, routing };
+        let mut part = Self { event, section, routing };
         part.event.emitted = part.event.emitted.min(part.event.choices.len() as u32);
         part.event.accepted =
             part.event.accepted.min(part.event.emitted.min(part.verified() as u32));
@@ -112,6 +135,17 @@ impl Part {
     /// Drafts that the target checked.
     pub(crate) fn verified(&self) -> usize {
         self.event.choices.len().saturating_sub(1).min(self.event.drafts.len())
+    }
+
+    pub(super) fn sums(&self) -> Sums {
+        Sums {
+            turns: f64::from(self.event.emitted > 0),
+            verifies: f64::from(self.verified() > 0),
+            drafts: self.verified() as f64,
+            accepted: self.event.accepted.into(),
+            emitted: self.event.emitted.into(),
+            ..Sums::default()
+        }
     }
 
     /// How a choice came to be in the text. `None` if it is not.
@@ -142,8 +176,8 @@ impl Part {
         fn of<T>(list: &Vec<T>) -> usize {
             list.capacity() * size_of::<T>()
         }
-        let Sequence { drafts, choices, width, .. } = &self.event;
-        let candidates = width.as_ref().map_or(0, |width| of(&width.candidates));
+        let Sequence { drafts, choices, .. } = &self.event;
+        let candidates = self.event.width.as_ref().map_or(0, |decision| of(&decision.candidates));
         size_of::<Self>() + of(drafts) + of(choices) + candidates + 3 * self.routing.experts.len()
     }
 }
@@ -156,7 +190,8 @@ pub(crate) struct Use {
     pub(crate) is_needed: bool,
 }
 
-pub(crate) struct Step {
+/// What the recording keeps of one of the trace's steps.
+pub(crate) struct RecordedStep {
     /// Its place in the recording.
     pub(crate) number: usize,
     /// Its place among the engine's steps.
@@ -170,7 +205,7 @@ pub(crate) struct Step {
     pub(crate) sums: Sums,
 }
 
-impl Step {
+impl RecordedStep {
     pub(super) fn new(
         number: usize,
         event: trace::Step,
@@ -182,7 +217,7 @@ impl Step {
         let sums = Sums::default();
         let mut step = Self { number, index, stage, seconds, passes, parts, before, sums };
         if stage == Stage::Decode {
-            step.sums = step.parts.iter().map(Sums::of).fold(sums, |all, one| all + one);
+            step.sums = step.parts.iter().map(Part::sums).fold(sums, |all, one| all + one);
             step.sums.seconds = seconds.total().into();
             if step.parts.iter().any(|part| part.routing.rows > 0) {
                 let uses = step.uses(grid);

@@ -1,64 +1,15 @@
 //! A request's text, token by token.
 
+use laguna_chat::{Section, SectionReader};
 use laguna_runtime::trace::{Ending, History, Piece};
 
-use super::{Part, Sums};
+use super::step::{Mark, Part};
+use super::sums::Sums;
 
 /// An agent's prompt can be a hundred thousand tokens, of which only the end is kept.
 const PROMPT_TOKENS: usize = 512;
 /// A request without a last step counts as cancelled after this many steps without it.
 const ABSENT_STEPS: usize = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Kind {
-    Reasoning,
-    Content,
-    ToolCall,
-}
-
-impl Kind {
-    pub(crate) const ALL: [Self; 3] = [Self::Reasoning, Self::Content, Self::ToolCall];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Reasoning => "reasoning",
-            Self::Content => "content",
-            Self::ToolCall => "tool call",
-        }
-    }
-
-    /// The kind that follows a text of this kind, which has just had a `>` added.
-    fn after(self, text: &str) -> Self {
-        let exits: &[_] = match self {
-            Self::Reasoning => &[("</think>", Self::Content), ("<assistant>", Self::Content)],
-            Self::Content => &[("<think>", Self::Reasoning), ("<tool_call>", Self::ToolCall)],
-            Self::ToolCall => &[("</tool_call>", Self::Content), ("<assistant>", Self::Content)],
-        };
-        exits.iter().find(|(tag, _)| text.ends_with(tag)).map_or(self, |&(_, next)| next)
-    }
-}
-
-/// How a token came to be in the text.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Mark {
-    /// A draft that the target agreed with.
-    Accepted,
-    /// The target's choice in place of a draft.
-    Correction,
-    /// The target's choice where there was no draft.
-    Plain,
-    /// Part of the prompt, or of a step that is not in the trace.
-    Given,
-    /// Stands for tokens that are not known.
-    Gap,
-}
-
-impl Mark {
-    /// Whether a step of the recording brought the token.
-    pub(crate) fn is_traced(self) -> bool {
-        !matches!(self, Self::Given | Self::Gap)
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Token {
@@ -81,7 +32,9 @@ pub(crate) struct Request {
     text: String,
     /// The start of a character.
     unfinished: Vec<u8>,
-    kind: Kind,
+    prompt_length: usize,
+    /// From the end of the prompt to that of the answer.
+    sections: Option<SectionReader>,
     /// The position of the token that is to follow.
     next_position: usize,
 }
@@ -97,7 +50,8 @@ impl Request {
             sums: Sums::default(),
             text: String::new(),
             unfinished: Vec::new(),
-            kind: Kind::Content,
+            prompt_length: 0,
+            sections: None,
             next_position: 0,
         }
     }
@@ -123,8 +77,8 @@ impl Request {
     }
 
     /// Of the next token.
-    pub(super) fn kind(&self) -> Kind {
-        self.kind
+    pub(super) fn section(&self) -> Section {
+        self.sections.as_ref().map_or(Section::Content, SectionReader::section)
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -133,7 +87,8 @@ impl Request {
 
     /// Adds what the history has beyond the tokens that are known.
     pub(super) fn recall(&mut self, history: &History, step: usize, vocabulary: &[Piece]) {
-        self.skip_to((history.prompt_length as usize).saturating_sub(PROMPT_TOKENS), step);
+        self.prompt_length = history.prompt_length as usize;
+        self.skip_to(self.prompt_length.saturating_sub(PROMPT_TOKENS), step);
         for &id in history.tokens.iter().skip(self.next_position) {
             self.add(id, Mark::Given, (step, 0), vocabulary);
         }
@@ -141,7 +96,7 @@ impl Request {
 
     pub(super) fn extend(&mut self, part: &Part, step: usize, vocabulary: &[Piece]) {
         let event = &part.event;
-        (self.last_step, self.finish, self.sums) = (step, event.finish, self.sums + Sums::of(part));
+        (self.last_step, self.finish, self.sums) = (step, event.finish, self.sums + part.sums());
         if event.emitted > 0 {
             let after_last_choice = event.position as usize + event.rows as usize + 1;
             self.skip_to(after_last_choice.saturating_sub(event.choices.len()), step);
@@ -149,6 +104,9 @@ impl Request {
         for (column, choice) in event.choices.iter().enumerate() {
             let Some(mark) = part.mark(column) else { break };
             self.add(choice.token, mark, (step, column), vocabulary);
+        }
+        if self.finish.is_some() {
+            self.sections = None;
         }
     }
 
@@ -171,16 +129,21 @@ impl Request {
         if str::from_utf8(tail).is_err_and(|error| error.error_len().is_none()) {
             self.unfinished = bytes.split_off(bytes.len() - tail.len());
         }
-        for character in String::from_utf8_lossy(&bytes).chars() {
+        let text = String::from_utf8_lossy(&bytes);
+        for character in text.chars() {
             // A terminal would obey them.
             let is_hidden = character.is_control() && !matches!(character, '\n' | '\t');
             self.text.push(if is_hidden { '¤' } else { character });
-            if character == '>' {
-                self.kind = self.kind.after(&self.text);
-            }
         }
         self.tokens.push(Token { mark, step, column, end: self.text.len() });
         self.next_position += 1;
+        match &mut self.sections {
+            Some(sections) => sections.push(&text),
+            None if self.next_position >= self.prompt_length => {
+                self.sections = Some(SectionReader::after(&self.text));
+            }
+            None => {}
+        }
     }
 }
 
@@ -207,13 +170,13 @@ pub(crate) fn token_label(id: u32, vocabulary: &[Piece]) -> String {
 mod tests {
     use super::*;
 
-    /// The text of each piece, and the kind that follows it.
-    fn follow(pieces: &[&[u8]]) -> (Vec<String>, Vec<Kind>) {
+    /// The text of each piece, and the section that follows it. The first is the prompt.
+    fn follow(pieces: &[&[u8]]) -> (Vec<String>, Vec<Section>) {
         let vocabulary: Vec<Piece> = pieces.iter().map(|piece| piece.to_vec().into()).collect();
         let mut request = Request::new(0, 0);
         let add = |index| {
             request.add(index as u32, Mark::Plain, (0, 0), &vocabulary);
-            (request.text_of(index).to_owned(), request.kind())
+            (request.text_of(index).to_owned(), request.section())
         };
         (0..pieces.len()).map(add).unzip()
     }
@@ -226,10 +189,10 @@ mod tests {
     }
 
     #[test]
-    fn tags_change_the_kind_however_they_are_cut() {
-        use Kind::*;
+    fn tags_change_the_section_however_they_are_cut() {
+        use Section::*;
         let pieces = ["<think>", "<tool_call>", "</th", "ink>Hi", "<tool_call>f", "</tool_call>"];
-        let (_, kinds) = follow(&pieces.map(str::as_bytes));
-        assert_eq!(kinds, [Reasoning, Reasoning, Reasoning, Content, ToolCall, Content]);
+        let (_, sections) = follow(&pieces.map(str::as_bytes));
+        assert_eq!(sections, [Reasoning, Reasoning, Reasoning, Content, ToolCall, Content]);
     }
 }

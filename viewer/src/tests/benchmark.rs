@@ -9,7 +9,7 @@ use super::events;
 use crate::Viewer;
 use crate::feed::Status;
 use crate::synthetic::Synthetic;
-use crate::ui::{self, App, TABS};
+use crate::ui::{self, TABS};
 
 const FRAMES: usize = 200;
 
@@ -34,7 +34,7 @@ fn laguna_s_over_ten_thousand_steps() {
 
     let context = egui::Context::default();
     ui::set_up(&context);
-    let (mut app, mut rng) = (App::new(&viewer), fastrand::Rng::with_seed(0));
+    let (mut app, mut rng) = (viewer.app(), fastrand::Rng::with_seed(0));
     let screen_rect = Some(Rect::from_min_size(egui::Pos2::ZERO, egui::vec2(1280.0, 720.0)));
     for (tab, name) in TABS {
         app.panels.tab = tab;

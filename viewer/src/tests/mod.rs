@@ -1,6 +1,7 @@
 //! The whole viewer, driven as a user would drive it. A glyph that no bundled font has fails a test.
 
 mod benchmark;
+mod local;
 mod panels;
 mod sources;
 
@@ -29,7 +30,7 @@ fn small_run(steps: usize) -> impl Iterator<Item = Event> {
 fn viewer_of(events: impl IntoIterator<Item = Event>) -> Viewer {
     let feed = Feed::default();
     events.into_iter().for_each(|event| feed.push(event));
-    Viewer { feed, prompter: None, owns_server: false, pace: Pace::READABLE }
+    Viewer { feed, prompter: None, local: None, pace: Pace::READABLE }
 }
 
 struct Window(Harness<'static, App>);
@@ -44,7 +45,7 @@ impl Window {
             let whole = eframe::egui::UiBuilder::new().max_rect(ui.ctx().content_rect());
             app.show(&mut ui.new_child(whole));
         };
-        Self(builder.build_ui_state(show, App::new(viewer)))
+        Self(builder.build_ui_state(show, viewer.app()))
     }
 
     fn settle(&mut self) {

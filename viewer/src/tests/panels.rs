@@ -21,7 +21,7 @@ fn each_panel_shows_the_numbers_of_the_trace() {
         "correction token \u{3008}",
         "1 of 2 drafts accepted. It broke at draft 2: the target chose “\\x88” over “a”. That was \
          the drafter's number 3. The request reached its limit.",
-        "width 2, expected to be fastest",
+        "draft count 2, expected to be fastest",
         "The drafter proposed “a” (id 1) at 50.0%.\nThe target chose “\\x88” (id 4) at 80.0%.",
         "Position 3: computed, and thrown away.",
         "125 tokens per second",
@@ -42,7 +42,7 @@ fn each_panel_shows_the_numbers_of_the_trace() {
     window.click("Time");
     window.expect("verify: 10.0 ms  (62%)");
     window.expect("experts ×1: 9.00 ms  (100%)");
-    window.expect("Width 2: 2.40 tokens in 15.0 ms");
+    window.expect("Draft count 2: 2.40 tokens in 15.0 ms");
     window.click("Plan");
     window.expect("experts in layers.1.mlp: norm + linear");
     window.0.get_by_label("Filter").focus();

@@ -1,12 +1,13 @@
 //! How often drafts are accepted: by position, by kind of text, and over time.
 
 use eframe::egui::Ui;
+use laguna_chat::Section;
 
-use super::View;
 use super::charts::{self, Column, Series};
+use super::view::View;
 use super::widgets::{caption, notice, number, percent, side_by_side, split, title};
 use crate::playback::Playback;
-use crate::recording::{Kind, Sums, Tally};
+use crate::recording::{Sums, Tally};
 
 pub(super) fn show(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
     let [upper, lower] = &mut split(ui, 0.5);
@@ -39,10 +40,10 @@ pub(super) fn by_position(ui: &mut Ui, view: View<'_>) {
 fn by_kind(ui: &mut Ui, view: View<'_>) {
     let help = "The acceptance length so far, by the kind of text in which a step began.";
     title(ui, "Tokens per verify, by kind of text", help, |_| {});
-    let kinds = view.totals.kinds;
+    let kinds = view.totals.sections;
     let longest = kinds.iter().filter_map(|sums| sums.acceptance_length()).fold(1.0, f64::max);
     ui.spacing_mut().item_spacing.y = 1.0;
-    for (kind, sums) in Kind::ALL.into_iter().zip(kinds) {
+    for (kind, sums) in Section::ALL.into_iter().zip(kinds) {
         ui.add_space(10.0);
         let length = sums.acceptance_length();
         let figure =
@@ -70,7 +71,7 @@ fn over_time(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
             "The acceptance length",
         ),
         (
-            Series { name: "Width", colour: palette.purple, value: Sums::width },
+            Series { name: "Draft count", colour: palette.purple, value: Sums::draft_count },
             "The drafts verified",
         ),
         (

@@ -7,9 +7,9 @@ use eframe::egui::{
 use eframe::epaint::text::{LayoutJob, TextWrapping};
 use laguna_runtime::trace::{Ending, Reason, Stage, Width};
 
-use super::View;
 use super::text::fill;
 use super::theme::small;
+use super::view::View;
 use super::widgets::{caption, counted, describe, duration, notice, percent};
 use crate::playback::Playback;
 use crate::recording::{Mark, Part, token_label};
@@ -130,7 +130,7 @@ fn heading(ui: &mut Ui, view: View<'_>) {
             if step.parts.len() > 1 {
                 facts.push(counted(step.parts.len(), "request"));
             }
-            facts.extend(view.part.and_then(|part| part.event.width.as_ref()).map(width));
+            facts.extend(view.part.and_then(|part| part.event.width.as_ref()).map(draft_count));
             caption(ui, facts.join("  ·  "));
             if let Some(part) = view.part {
                 ui.with_layout(Layout::left_to_right(Align::Center), |ui| {
@@ -141,8 +141,8 @@ fn heading(ui: &mut Ui, view: View<'_>) {
     });
 }
 
-pub(super) fn width(width: &Width) -> String {
-    let reason = match width.reason {
+pub(super) fn draft_count(decision: &Width) -> String {
+    let reason = match decision.reason {
         Reason::Fixed => "fixed",
         Reason::Best => "expected to be fastest",
         Reason::Probe => "to see whether drafting pays again",
@@ -150,7 +150,7 @@ pub(super) fn width(width: &Width) -> String {
         Reason::NoRoom => "all there was room for",
         Reason::Other => "for a reason that is newer than this viewer",
     };
-    format!("width {}, {reason}", width.drafts)
+    format!("draft count {}, {reason}", decision.drafts)
 }
 
 fn outcome(view: View<'_>, part: &Part) -> String {

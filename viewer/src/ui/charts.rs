@@ -3,8 +3,8 @@
 use eframe::egui::{Align2, Color32, Rect, Role, Sense, Stroke, TextStyle, Ui, pos2, vec2};
 use egui_plot::{GridMark, HoverPosition, Line, Plot};
 
-use super::View;
 use super::theme::{Palette, small};
+use super::view::View;
 use super::widgets::{describe, number};
 use crate::playback::Playback;
 use crate::recording::Sums;

@@ -2,9 +2,9 @@
 
 use eframe::egui::{Align2, Color32, Mesh, Pos2, Rect, Role, Sense, Stroke, Ui, vec2};
 
-use super::View;
 use super::charts::{self, Column, Series};
 use super::theme::small;
+use super::view::View;
 use super::widgets::{caption, counted, describe, notice, number, swatch, title};
 use crate::playback::Playback;
 use crate::recording::{Grid, Part, Sums, Use, token_label};

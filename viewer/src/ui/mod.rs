@@ -12,19 +12,21 @@ mod theme;
 mod timing;
 mod top_bar;
 mod transport;
+mod view;
 mod widgets;
 
 use eframe::egui::{self, CentralPanel, Frame, Margin, Panel, Ui, ViewportCommand};
 use theme::Palette;
+use view::View;
 
-use crate::Viewer;
 use crate::feed::{Feed, State, Status};
-use crate::playback::Playback;
-use crate::recording::{Part, Recording, Step, Totals};
+use crate::playback::{Pace, Playback};
+use crate::prompter::Prompter;
+use crate::recording::Totals;
 use prompt_box::PromptBox;
 
 /// Blocks while the window is open. The error says why there is none.
-pub(crate) fn open_window(viewer: &Viewer) -> Result<(), String> {
+pub(crate) fn open_window(app: App) -> Result<(), String> {
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     if cfg!(all(unix, not(target_os = "macos"))) && !is_set("DISPLAY") && !is_set("WAYLAND_DISPLAY")
     {
@@ -36,7 +38,7 @@ pub(crate) fn open_window(viewer: &Viewer) -> Result<(), String> {
     let options = eframe::NativeOptions { viewport, ..Default::default() };
     let create = |context: &eframe::CreationContext<'_>| {
         set_up(&context.egui_ctx);
-        Ok(Box::new(App::new(viewer)) as Box<dyn eframe::App>)
+        Ok(Box::new(app) as Box<dyn eframe::App>)
     };
     eframe::run_native("laguna-rt", options, Box::new(create)).map_err(|error| error.to_string())
 }
@@ -44,26 +46,6 @@ pub(crate) fn open_window(viewer: &Viewer) -> Result<(), String> {
 pub(crate) fn set_up(context: &egui::Context) {
     theme::install(context);
     glyphs::install(context);
-}
-
-/// What the panels show.
-#[derive(Clone, Copy)]
-struct View<'a> {
-    recording: &'a Recording,
-    step: &'a Step,
-    /// The share of the request on show, if it has one in this step.
-    part: Option<&'a Part>,
-    /// Up to and including this step.
-    totals: &'a Totals,
-    palette: &'static Palette,
-}
-
-impl<'a> View<'a> {
-    /// The last step that timed a plan's launches, with their seconds.
-    fn launch_times(self, plan: usize) -> Option<(&'a Step, &'a [f32])> {
-        let step = self.recording.step(*self.totals.timed.get(&plan)?)?;
-        Some((step, &step.timed_passes().find(|pass| pass.plan == plan)?.launch_seconds))
-    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -108,15 +90,15 @@ impl eframe::App for App {
 }
 
 impl App {
-    pub(crate) fn new(viewer: &Viewer) -> Self {
+    pub(crate) fn new(feed: Feed, prompter: Option<Prompter>, pace: Pace) -> Self {
         let (text, heat_map, plan) = Default::default();
         Self {
-            feed: viewer.feed.clone(),
+            feed,
             run: 0,
-            playback: Playback::new(viewer.pace),
+            playback: Playback::new(pace),
             totals: Totals::default(),
             panels: Panels { tab: Tab::Overview, text, heat_map, plan },
-            prompt_box: viewer.prompter.clone().map(PromptBox::new),
+            prompt_box: prompter.map(PromptBox::new),
         }
     }
 

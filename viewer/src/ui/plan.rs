@@ -4,8 +4,8 @@ use eframe::egui::{Align2, Color32, ComboBox, Rect, Role, ScrollArea, Sense, Tex
 use laguna_runtime::human_bytes;
 use laguna_runtime::trace::Launch;
 
-use super::View;
 use super::theme::small;
+use super::view::View;
 use super::widgets::{caption, describe, duration, notice, number};
 
 const ROW_HEIGHT: f32 = 18.0;

@@ -9,7 +9,8 @@ use super::theme::Palette;
 use super::widgets::{caption, card_frame};
 use crate::feed::{State, Status};
 use crate::playback::Playback;
-use crate::prompts::{Prompt, Prompter, Width};
+use crate::prompt::{DraftCount, Prompt};
+use crate::prompter::Prompter;
 
 pub(super) struct PromptBox {
     prompter: Prompter,
@@ -37,7 +38,7 @@ impl PromptBox {
                     playback.catch_up(recording);
                 }
             }
-            self.controls(ui, state.recording.as_ref().and_then(|it| it.max_width()));
+            self.controls(ui, state.recording.as_ref().and_then(|it| it.max_drafts()));
             if let Some(error) = &state.prompt_error {
                 let text = RichText::new(error).small().color(Palette::of(ui).orange);
                 ui.add(Label::new(text).truncate());
@@ -73,7 +74,7 @@ impl PromptBox {
         row.inner
     }
 
-    fn controls(&mut self, ui: &mut Ui, max_width: Option<u32>) {
+    fn controls(&mut self, ui: &mut Ui, max_drafts: Option<u32>) {
         let prompt = &mut self.prompt;
         ui.spacing_mut().item_spacing.x = 5.0;
         ui.horizontal(|ui| {
@@ -89,8 +90,8 @@ impl PromptBox {
             number("max tokens", DragValue::new(&mut prompt.max_tokens).range(1..=1 << 20));
         });
         ui.horizontal(|ui| {
-            if let Some(max_width) = max_width {
-                width(ui, &mut prompt.width, max_width);
+            if let Some(max_drafts) = max_drafts {
+                draft_count(ui, &mut prompt.draft_count, max_drafts);
                 ui.add_space(6.0);
             }
             ui.checkbox(&mut prompt.thinks, "Think first");
@@ -101,23 +102,23 @@ impl PromptBox {
     }
 }
 
-fn width(ui: &mut Ui, width: &mut Width, max_width: u32) {
-    let name = |width| match width {
-        Width::Full => format!("full ({max_width} drafts)"),
-        Width::Default => "server's default".to_owned(),
-        Width::Fixed(0) => "no drafts".to_owned(),
-        Width::Fixed(drafts) => super::widgets::counted(drafts as usize, "draft"),
+fn draft_count(ui: &mut Ui, chosen: &mut DraftCount, max_drafts: u32) {
+    let name = |count| match count {
+        DraftCount::Full => format!("full ({max_drafts} drafts)"),
+        DraftCount::Default => "server's default".to_owned(),
+        DraftCount::Fixed(0) => "no drafts".to_owned(),
+        DraftCount::Fixed(drafts) => super::widgets::counted(drafts as usize, "draft"),
     };
-    let label = caption(ui, "width");
-    let combo = ComboBox::from_id_salt("width").width(130.0).selected_text(name(*width));
+    let label = caption(ui, "draft count");
+    let combo = ComboBox::from_id_salt("draft count").width(130.0).selected_text(name(*chosen));
     let shown = combo.show_ui(ui, |ui| {
-        let fixed = (0..max_width.min(64)).map(Width::Fixed);
-        for choice in [Width::Full, Width::Default].into_iter().chain(fixed) {
-            ui.selectable_value(width, choice, name(choice));
+        let fixed = (0..max_drafts.min(64)).map(DraftCount::Fixed);
+        for choice in [DraftCount::Full, DraftCount::Default].into_iter().chain(fixed) {
+            ui.selectable_value(chosen, choice, name(choice));
         }
     });
     shown.response.labelled_by(label.id).on_hover_text(
         "How many drafts each step verifies. The server's default is adaptive, unless it was \
-         started with a fixed width. The width never changes a token.",
+         started with a fixed count. The count never changes a token.",
     );
 }

@@ -5,8 +5,8 @@ use eframe::egui::{
     Stroke, StrokeKind, Ui, vec2,
 };
 
-use super::View;
 use super::theme::{Palette, code};
+use super::view::View;
 use super::widgets::{describe, notice, percent, swatch};
 use crate::playback::Playback;
 use crate::recording::{Mark, Request};

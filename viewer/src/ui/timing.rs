@@ -1,19 +1,19 @@
-//! Where a step's time went, and what each width was expected to give for its time.
+//! Where a step's time went, and what each draft count was expected to give for its time.
 
 use std::collections::BTreeMap;
 
 use eframe::egui::{ScrollArea, Ui};
 use laguna_runtime::trace::{Candidate, Phases, Plan};
 
-use super::View;
 use super::charts::{self, Column};
+use super::view::View;
 use super::widgets::{caption, counted, duration, notice, number, percent, side_by_side, title};
 
 pub(super) fn show(ui: &mut Ui, view: View<'_>) {
     let [left, right] = &mut side_by_side(ui);
     by_phase(left, view);
     left.add_space(10.0);
-    by_width(left, view);
+    by_draft_count(left, view);
     by_kernel(right, view);
 }
 
@@ -76,16 +76,16 @@ fn last_timed(view: View<'_>, is_draft: bool) -> Option<(usize, &Plan, &[f32])> 
     timed.max_by_key(|&(number, ..)| number)
 }
 
-fn by_width(ui: &mut Ui, view: View<'_>) {
-    let help = "Before a verify, adaptive width weighs the tokens that each width is likely to \
-                give against what a step of that width has been costing.";
-    title(ui, "Expected tokens per second, by width", help, |_| {});
-    let Some(width) = view.part.and_then(|part| part.event.width.as_ref()) else {
+fn by_draft_count(ui: &mut Ui, view: View<'_>) {
+    let help = "Before a verify, the engine weighs the tokens that each draft count is likely to \
+                give against what a step with so many drafts has been costing.";
+    title(ui, "Expected tokens per second, by draft count", help, |_| {});
+    let Some(decision) = view.part.and_then(|part| part.event.width.as_ref()) else {
         return notice(ui, "This step could not speculate.");
     };
-    caption(ui, super::block::width(width));
-    if width.candidates.is_empty() {
-        return notice(ui, "No widths were weighed in this step.");
+    caption(ui, super::block::draft_count(decision));
+    if decision.candidates.is_empty() {
+        return notice(ui, "No draft counts were weighed in this step.");
     }
     let column = |&Candidate { drafts, tokens, seconds }: &Candidate| {
         let value = if seconds > 0.0 { f64::from(tokens / seconds) } else { 0.0 };
@@ -95,15 +95,15 @@ fn by_width(ui: &mut Ui, view: View<'_>) {
             label: drafts.to_string(),
             value,
             figure: format!("{value:.0}"),
-            colour: if drafts == width.drafts {
+            colour: if drafts == decision.drafts {
                 palette.blue
             } else {
                 palette.tint(palette.weak, 0.5)
             },
-            tooltip: format!("Width {drafts}: {tokens} tokens in {time}"),
+            tooltip: format!("Draft count {drafts}: {tokens} tokens in {time}"),
         }
     };
-    let columns: Vec<_> = width.candidates.iter().map(column).collect();
+    let columns: Vec<_> = decision.candidates.iter().map(column).collect();
     let top = columns.iter().map(|column| column.value).fold(f64::MIN_POSITIVE, f64::max);
     charts::columns(ui, &columns, top);
 }

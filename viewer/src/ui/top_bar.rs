@@ -3,8 +3,8 @@
 use eframe::egui::{Align, Align2, FontId, Grid, Layout, Role, Sense, Theme, Ui, vec2};
 use laguna_runtime::trace::Header;
 
-use super::View;
 use super::theme::{Palette, small};
+use super::view::View;
 use super::widgets::{caption, counted, describe, number, percent, swatch};
 use crate::feed::{State, Status};
 
@@ -48,7 +48,7 @@ fn status(ui: &mut Ui, state: &State) {
         Status::Reading => (palette.weak, "Reading the recording", None),
         Status::Read(None) => (palette.blue, "Recording", None),
         Status::Read(Some(fault)) => (palette.orange, "Recording, incomplete", Some(fault)),
-        Status::Stopped(error) => (palette.orange, "Stopped", error.as_ref()),
+        Status::Stopped(error) => (palette.orange, "Stopped", Some(error)),
     };
     swatch(ui, colour, name);
     if let Some(missed) = state.recording.as_ref().map(|it| it.missed).filter(|&steps| steps > 0) {

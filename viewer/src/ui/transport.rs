@@ -4,7 +4,7 @@ use eframe::egui::{
     Align, Button, ComboBox, Key, Layout, Modifiers, Rect, Shape, Slider, Stroke, Ui, vec2,
 };
 
-use super::View;
+use super::view::View;
 use crate::playback::{Pace, Playback};
 use crate::recording::Recording;
 
