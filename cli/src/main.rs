@@ -51,8 +51,9 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse_from(aliases::arguments());
-    let ours = "laguna_rt=info,laguna_server=info,laguna_runtime=info,laguna_device=info,laguna_compiler=info,laguna_cuda=info";
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(ours));
+    // A target matches by its start, so this covers all of our crates.
+    let filter =
+        EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("laguna=info"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(stderr).with_ansi(stderr().is_terminal()).init();
 

@@ -11,7 +11,7 @@ from builtin import exchanges
 from builtin.exchanges import TOOLS, Exchange, Message, Tool
 from builtin.words import COMMON, babble, expand, identifier_word
 
-TEMPLATE = (Path(__file__).parents[2] / "server/src/chat/laguna.jinja").read_text("utf-8")
+TEMPLATE = (Path(__file__).parents[2] / "chat/src/template/laguna.jinja").read_text("utf-8")
 SHARES = {"code": 58, "tool": 22, "other": 15, "random": 5}
 
 

@@ -87,7 +87,7 @@ pub struct Sequence {
     pub history: Option<History>,
     /// How many drafts were verified, and why. Absent where the step could not speculate.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub width: Option<DraftCount>,
+    pub width: Option<Decision>,
     /// What the drafter proposed. Those beyond the chosen count were not verified.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub drafts: Vec<Draft>,
@@ -146,7 +146,7 @@ pub struct Choice {
 /// The decision on how many drafts to verify.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct DraftCount {
+pub struct Decision {
     /// The number chosen.
     pub drafts: u32,
     /// Why.
