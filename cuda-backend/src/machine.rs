@@ -152,8 +152,9 @@ impl Machine {
         stopwatches.iter().map(slowest).collect()
     }
 
-    /// No plan that was prepared with it may run again.
+    /// No plan that was prepared with it may run again, so the jobs in flight are given up too.
     pub(crate) fn abort_nccl(&mut self) {
+        self.queue.give_up_flights();
         if let Some(nccl) = self.nccl.take() {
             nccl.abort();
         }

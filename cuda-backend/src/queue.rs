@@ -42,8 +42,8 @@ pub(crate) struct Queue {
     pub flights: BTreeMap<u64, Flight>,
     submitted: u64,
     spare: Vec<Staging>,
-    /// Memory that proved too small. Freeing it would wait for the cards.
-    outgrown: Vec<Pinned>,
+    /// Memory that no job will use again. Freeing it would wait for the cards.
+    retired: Vec<Pinned>,
     pub counters: Counters,
 }
 
@@ -56,7 +56,7 @@ impl Queue {
         words: [usize; 2],
     ) -> Result<()> {
         self.spare = (0..jobs).map(|_| self.take_staging(cards, words)).collect::<Result<_>>()?;
-        self.outgrown.clear();
+        self.retired.clear();
         Ok(())
     }
 
@@ -72,9 +72,9 @@ impl Queue {
         };
         for (memory, words) in [(&mut staging.upload, written), (&mut staging.download, read)] {
             if memory.words() < words {
-                // Doubling bounds what is outgrown by what is in use.
+                // Doubling bounds what is retired by what is in use.
                 let larger = pin(words.max(2 * memory.words()))?;
-                self.outgrown.push(std::mem::replace(memory, larger));
+                self.retired.push(std::mem::replace(memory, larger));
                 self.counters.objects += 1;
             }
         }
@@ -98,6 +98,13 @@ impl Queue {
         self.submitted += 1;
         self.flights.insert(self.submitted, flight);
         Ok(Ticket(self.submitted))
+    }
+
+    /// Sends no more of any job. What was sent may still use its staging.
+    pub(crate) fn give_up_flights(&mut self) {
+        for Flight { staging, .. } in std::mem::take(&mut self.flights).into_values() {
+            self.retired.extend([staging.upload, staging.download]);
+        }
     }
 
     /// The job must have ended.

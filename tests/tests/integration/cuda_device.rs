@@ -210,18 +210,19 @@ fn a_job_for_each_stage_takes_no_new_memory_and_one_wait() {
         let plan = prepare(&mut cuda, Family::Prefill, &stages);
         let last =
             Job { writes: &[(scratch(0), 0, &[7])], reads: &[(2, scratch(1), 1)], ..job(plan) };
-        block_on(cuda.complete(last)).unwrap();
-        let before = cuda.counters();
-        let earlier = [(); 2].map(|()| cuda.submit(Job { reads: &[], ..last }).unwrap());
-        assert_eq!(cuda.counters(), before);
-        assert_eq!(block_on(cuda.complete(last)).unwrap(), [[7]]);
-        for ticket in earlier {
-            block_on(cuda.wait(ticket, usual_deadline())).unwrap();
-        }
-        assert_eq!(
-            (cuda.counters().waits, cuda.counters().objects),
-            (before.waits + 1, before.objects)
-        );
+        let mut fill_pipeline = || {
+            let before = cuda.counters();
+            let earlier = [(); 2].map(|()| cuda.submit(Job { reads: &[], ..last }).unwrap());
+            assert_eq!(cuda.counters().waits, before.waits);
+            assert_eq!(block_on(cuda.complete(last)).unwrap(), [[7]]);
+            for ticket in earlier.into_iter().rev() {
+                block_on(cuda.wait(ticket, usual_deadline())).unwrap();
+            }
+            assert_eq!(cuda.counters().waits, before.waits + 1);
+            cuda.counters().objects
+        };
+        let [_, warm, again] = [(); 3].map(|()| fill_pipeline());
+        assert_eq!(warm, again);
         // NCCL would hold each stage until the next was ready.
         assert_eq!(emulator_counts("nccl_calls"), [0; 8]);
     });

@@ -148,7 +148,9 @@ const RTX_3090: Card = Card {
 fn on_two_cards(cards: [Capabilities; 2], rows: u32) -> Program {
     let (blueprint, formats) =
         Blueprint::from_names("s-2.1", None, None, 5.try_into().ok()).expect("the real dimensions");
-    let mut options = Settings::default().options(&blueprint).expect("valid settings");
+    let mut settings = Settings::default();
+    settings.max_model_len = Some(256 << 10);
+    let mut options = settings.options(&blueprint).expect("valid settings");
     options.layout = Layout { stage_layers: vec![3, 2], ..Layout::one_card() };
     let family = if rows > 16 { Family::Prefill } else { Family::Decode };
     let shape = options.step_shape(Role::Target, family, rows);
