@@ -2,10 +2,11 @@
 //!
 //! [`ModelFiles::locate`] and [`ModelFiles::locate_drafter`] find them under [`NAME`]. Their weights,
 //! and so what they write, may change with any release.
+//!
+//! [`ModelFiles::locate`]: crate::ModelFiles::locate
+//! [`ModelFiles::locate_drafter`]: crate::ModelFiles::locate_drafter
 
 use laguna_compiler::tensors::Role;
-
-use crate::{LoadError, ModelFiles};
 
 /// What both models are called. A folder of this name is `./builtin`.
 pub const NAME: &str = "builtin";
@@ -34,9 +35,10 @@ static TARGET: &[(&str, &[u8])] = embed!("target":
 );
 static DRAFTER: &[(&str, &[u8])] = embed!("drafter": "config.json", "model.safetensors");
 
-pub(crate) fn files(role: Role) -> Result<ModelFiles, LoadError> {
+/// What a model is called in messages, and its files by name.
+pub(crate) fn files(role: Role) -> (&'static str, &'static [(&'static str, &'static [u8])]) {
     match role {
-        Role::Target => ModelFiles::in_memory(NAME, TARGET),
-        Role::Drafter => ModelFiles::in_memory("builtin's drafter", DRAFTER),
+        Role::Target => (NAME, TARGET),
+        Role::Drafter => ("builtin's drafter", DRAFTER),
     }
 }

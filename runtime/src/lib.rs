@@ -28,13 +28,14 @@ mod dummy;
 mod engine;
 #[cfg(feature = "hub")]
 mod hub;
+mod paths;
 mod repack;
 #[doc(hidden)]
 pub mod trace;
 
 #[doc(hidden)]
 pub use checkpoint::{Blueprint, Summary, TensorGroup, drafter_dimensions};
-pub use checkpoint::{Checkpoint, ModelFiles};
+pub use checkpoint::{Checkpoint, ModelFiles, ModelName};
 pub use device::cpu::Instructions;
 pub use device::{Backend, DeviceError, DeviceSettings, OpenDevice};
 pub use engine::{

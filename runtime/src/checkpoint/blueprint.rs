@@ -9,7 +9,7 @@ use laguna_compiler::format::Format;
 use laguna_compiler::tensors::{Matrix, Role};
 use serde_json::json;
 
-use super::{Checkpoint, Declared, ModelFiles, Weights};
+use super::{Checkpoint, Declared, ModelFiles, ModelName, Weights};
 use crate::LoadError;
 
 /// A target and perhaps a drafter, without their weights.
@@ -48,18 +48,19 @@ impl Blueprint {
     /// The same for paths, huggingface.co ids or built-in names, of which only the configs and the
     /// headers are read; perhaps cut down to the target's first `layers`, or with its routed
     /// `experts` in another format and the rest in BF16, as in poolside's releases.
-    pub fn from_names(
-        target: &str,
-        drafter: Option<&str>,
+    pub fn from_names<'a, Name: Into<ModelName<'a>>>(
+        target: Name,
+        drafter: Option<Name>,
         experts: Option<Format>,
         layers: Option<NonZeroU32>,
     ) -> Result<(Self, Vec<Format>), LoadError> {
-        let (mut target, _) = Checkpoint::outline(target, Role::Target)?;
+        let (mut target, _) = Checkpoint::outline(target.into(), Role::Target)?;
         if experts.is_some() {
             let declared = Declared::new(&json!({})).map_err(LoadError)?;
             target = Checkpoint::without_tensors(target.config, target.config_path, Some(declared));
         }
-        let drafter = drafter.map(|name| Checkpoint::outline(name, Role::Drafter)).transpose()?;
+        let drafter =
+            drafter.map(|name| Checkpoint::outline(name.into(), Role::Drafter)).transpose()?;
         let (blueprint, mut formats) =
             Self::with_formats(&target, drafter.as_ref().map(|(drafter, _)| drafter), layers)?;
         for (format, matrix) in formats.iter_mut().zip(&blueprint.model.tensors().matrices) {

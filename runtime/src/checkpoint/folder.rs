@@ -91,7 +91,11 @@ impl Folder {
             Self::Memory(_, files) => embedded(files, name).map(Vec::from),
             #[cfg(feature = "hub")]
             Self::Hub(snapshot) => {
-                snapshot.download(&[name.to_owned()], || Ok(()))?;
+                snapshot.download(
+                    &[name.to_owned()],
+                    crate::hub::Scrutiny::ChangedFiles,
+                    || Ok(()),
+                )?;
                 fs::read(snapshot.folder().join(name))
             }
         };

@@ -6,7 +6,7 @@ mod files;
 mod folder;
 mod gguf;
 mod matrix;
-pub(crate) mod model_files;
+mod model_files;
 mod quantization;
 mod safetensors;
 mod summary;
@@ -20,7 +20,7 @@ use files::{Tensor, TensorFiles};
 use laguna_compiler::config::{Config, ConfigError, Mlp};
 use laguna_compiler::tensors::{Matrix, Role, Tensors, Vector};
 pub(crate) use matrix::StoredMatrix;
-pub use model_files::ModelFiles;
+pub use model_files::{ModelFiles, ModelName};
 use quantization::Declared;
 use serde_json::Value;
 pub use summary::{Summary, TensorGroup};
@@ -59,9 +59,11 @@ impl Checkpoint {
 
     /// For planning: the headers of a path, a huggingface.co id or a built-in name, with nothing
     /// large downloaded. Where the safetensors cannot be opened, their config is enough.
-    fn outline(name: &str, role: Role) -> Result<(Self, Option<ModelFiles>), LoadError> {
-        if let Some(json) = dimensions::config(name).filter(|_| !Path::new(name).exists()) {
-            return Ok((Self::from_json(&json, name.into())?, None));
+    fn outline(name: ModelName, role: Role) -> Result<(Self, Option<ModelFiles>), LoadError> {
+        let text = name.text();
+        if let Some(json) = dimensions::config(text).filter(|_| !Path::new(text).exists()) {
+            name.expect_no_revision()?;
+            return Ok((Self::from_json(&json, text.into())?, None));
         }
         let files = ModelFiles::find(name, role)?;
         if files.gguf.is_some() {

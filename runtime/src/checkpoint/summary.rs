@@ -8,7 +8,7 @@ use laguna_compiler::format::{Float, Format};
 use laguna_compiler::tensors::Role;
 
 use super::files::Tensor;
-use super::{Checkpoint, ModelFiles};
+use super::{Checkpoint, ModelFiles, ModelName};
 use crate::LoadError;
 
 /// One checkpoint, a target or a drafter, whose every tensor has been accounted for.
@@ -49,8 +49,8 @@ const VECTORS: &str = "norms and biases";
 
 impl Summary {
     /// Of a path, a huggingface.co id or a built-in name. It downloads no weights.
-    pub fn of(name: &str) -> Result<Self, LoadError> {
-        let (checkpoint, files) = Checkpoint::outline(name, Role::Target)?;
+    pub fn of<'a>(name: impl Into<ModelName<'a>>) -> Result<Self, LoadError> {
+        let (checkpoint, files) = Checkpoint::outline(name.into(), Role::Target)?;
         Ok(Self {
             groups: groups(&checkpoint)?,
             file_bytes: checkpoint.tensors.files().iter().map(|file| file.size).collect(),

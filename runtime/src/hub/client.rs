@@ -1,189 +1,288 @@
-//! Blocking requests to the hub, each with a time limit.
+//! The three things that are asked of the hub: a revision's commit, its files, and their bytes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::io::{self, Read};
 use std::ops::Range;
-use std::path::Path;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use std::{env, io};
 
-use futures_util::TryStreamExt;
-use hf_hub::repository::RepoTreeEntry;
-use hf_hub::repository::download::HFByteStream;
-use hf_hub::{HFClient, HFError, HFRepository, HFResult, RepoTypeModel};
-use tokio::runtime::{Builder, Runtime};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::Body;
+use ureq::http::{Response, StatusCode};
 
+use super::checksum::{Checksum, is_hex};
+use super::environment::{Environment, RETRY_VARIABLE};
+use super::failure::{Failure, Subject, Wording};
+use super::http::{Http, header, next_page};
+use super::retry::{Backoff, Patience};
 use crate::LoadError;
-use crate::checkpoint::model_files::is_inside;
+use crate::paths::is_inside;
 
-/// How long an answer, or the next piece of one, may take. A mirror may first fetch the whole file.
-pub(super) const PATIENCE: Duration = Duration::from_secs(300);
 /// The hub's CDN refuses to send more than 50 GB in one answer.
 const MAX_ANSWER_BYTES: u64 = 1 << 30;
-/// A transfer is given up after this many answers in a row that broke off before their first byte.
-const MAX_FRUITLESS: u32 = 3;
+/// A page of a listing, with its thousand files, has under 1 MiB.
+const MAX_JSON_BYTES: u64 = 64 << 20;
+const PIECE_BYTES: usize = 256 << 10;
+/// A hub that has never answered more likely means a machine with no network than an outage.
+const FIRST_CONTACT_TIME: Duration = Duration::from_secs(10);
+/// What must be escaped in one part of a URL's path.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-#[derive(PartialEq)]
-pub(super) struct RemoteFile {
-    /// Git's, which changes with the contents.
-    pub id: String,
+pub(super) type Listing = BTreeMap<String, ListedFile>;
+
+pub(super) struct ListedFile {
     pub size: u64,
-    /// Kept in Git LFS.
-    pub is_large: bool,
+    /// The hub hides it from those who may not read a gated model.
+    pub checksum: Option<Checksum>,
+    /// Of the file itself if it is small, and else of the pointer to it.
+    pub git_id: Option<Checksum>,
+}
+
+#[derive(Deserialize)]
+struct RevisionInfo {
+    sha: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct TreeEntry {
+    r#type: String,
+    path: String,
+    size: Option<u64>,
+    oid: Option<String>,
+    lfs: Option<LargeFileInfo>,
+}
+
+#[derive(Deserialize)]
+struct LargeFileInfo {
+    oid: Option<String>,
 }
 
 pub(super) struct Client {
     id: String,
-    client: HFClient,
-    repository: HFRepository<RepoTypeModel>,
-    honours_ranges: OnceLock<bool>,
-}
-
-/// Works on any thread, even within another program's runtime.
-fn wait<T>(patience: Duration, request: impl Future<Output = HFResult<T>>) -> HFResult<T> {
-    static RUNTIME: LazyLock<io::Result<Runtime>> =
-        LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build());
-    let _context = RUNTIME.as_ref().map_err(|error| HFError::Other(error.to_string()))?.enter();
-    let late = |_| HFError::Other(format!("no answer in {patience:?}"));
-    pollster::block_on(tokio::time::timeout(patience, request)).map_err(late)?
+    endpoint: String,
+    http: Http,
+    retry_time: Duration,
+    has_answered: AtomicBool,
 }
 
 impl Client {
-    pub(super) fn new(id: &str) -> Result<Self, LoadError> {
-        let mut builder = HFClient::builder().retry_max_attempts(3);
-        // With none of these set, as is usual on Windows, `hf-hub` would put the cache under /tmp.
-        let places = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME"];
-        if places.iter().all(|place| env::var_os(place).is_none())
-            && let Some(home) = env::home_dir()
-        {
-            builder = builder.cache_dir(home.join(".cache").join("huggingface").join("hub"));
-        }
-        let client = builder.build().map_err(|error| match error {
-            HFError::Url(error) => LoadError(format!("HF_ENDPOINT is not a valid URL: {error}")),
-            error => LoadError(format!("cannot set up downloads: {error}")),
-        })?;
-        let (owner, name) = hf_hub::split_id(id);
-        let repository = client.model(owner, name);
-        Ok(Self { id: id.to_owned(), client, repository, honours_ranges: OnceLock::new() })
+    pub(super) fn new(environment: &Environment, id: &str) -> Result<Self, LoadError> {
+        Ok(Self {
+            id: id.to_owned(),
+            endpoint: environment.endpoint.clone(),
+            http: Http::new(environment)?,
+            retry_time: environment.retry_time,
+            has_answered: AtomicBool::new(false),
+        })
     }
 
     pub(super) fn id(&self) -> &str {
         &self.id
     }
 
-    pub(super) fn cache_folder(&self) -> &Path {
-        self.client.cache_dir()
+    pub(super) fn commit(&self, revision: &str, patience: Patience) -> Result<String, LoadError> {
+        let Self { endpoint, id, .. } = self;
+        let url = format!("{endpoint}/api/models/{id}/revision/{}", escape(revision));
+        let (info, _) = self.json::<RevisionInfo>(&url, Subject::Revision(revision), patience)?;
+        let commit = info.sha.filter(|commit| is_hex(commit));
+        let commit =
+            commit.ok_or_else(|| LoadError(format!("the hub names no commit for {id}")))?;
+        if revision.len() == commit.len() && is_hex(revision) && revision != commit {
+            return Err(LoadError(format!("the hub gives commit {commit} of {id} for {revision}")));
+        }
+        Ok(commit)
     }
 
-    pub(super) fn newest_commit(&self, patience: Duration) -> Result<String, LoadError> {
-        let info = wait(patience, self.repository.info().revision("main").send());
-        let commit = info.map_err(|error| self.explain("the files", &error))?.sha;
-        let commit = commit.filter(|commit| is_hash(commit));
-        commit.ok_or_else(|| LoadError(format!("the hub names no commit for {}", self.id)))
-    }
-
-    /// Names and ids become paths in the cache, so those that would leave it are dropped.
-    pub(super) fn list(&self, commit: &str) -> Result<BTreeMap<String, RemoteFile>, LoadError> {
-        let tree = self.repository.list_tree().revision(commit).recursive(true);
-        let entries = wait(PATIENCE, async { tree.send()?.try_collect::<Vec<_>>().await });
-        let file = |entry| match entry {
-            RepoTreeEntry::File { oid, size, path, lfs, .. }
-                if is_hash(&oid) && is_inside(&path) =>
-            {
-                Some((path, RemoteFile { id: oid, size, is_large: lfs.is_some() }))
+    /// Names become paths in the cache, so those that would leave it are dropped.
+    pub(super) fn list(&self, commit: &str, patience: Patience) -> Result<Listing, LoadError> {
+        let Self { endpoint, id, .. } = self;
+        let mut next = Some(format!("{endpoint}/api/models/{id}/tree/{commit}?recursive=true"));
+        let (mut files, mut seen) = (Listing::new(), HashSet::new());
+        while let Some(url) = next {
+            let entries: Vec<TreeEntry>;
+            (entries, next) = self.json(&url, Subject::Listing, patience)?;
+            if !seen.insert(url) {
+                return Err(LoadError(format!("the hub's list of the files of {id} never ends")));
             }
-            _ => None,
-        };
-        let entries = entries.map_err(|error| self.explain("the files", &error))?;
-        Ok(entries.into_iter().filter_map(file).collect())
+            files.extend(entries.into_iter().filter_map(TreeEntry::into_file));
+        }
+        Ok(files)
     }
 
-    /// Gives `sink` a range of a file in order, asking again for the rest when an answer breaks off.
+    /// Gives `sink` a range of a file of `size` bytes in order, and asks again for the rest when an
+    /// answer breaks off.
     pub(super) fn read(
         &self,
         commit: &str,
-        name: &str,
+        (name, size): (&str, u64),
         mut range: Range<u64>,
         mut sink: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> Result<(), LoadError> {
-        let failed = |error| self.explain(name, &error);
-        let mut fruitless = 0;
+        let path: Vec<String> = name.split('/').map(escape).collect();
+        let url = format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.id, path.join("/"));
+        let wording = Wording { id: &self.id, subject: Subject::File(name) };
+        let mut backoff = Backoff::default();
         while !range.is_empty() {
             let first = range.start;
-            let is_ranged = first == 0 || self.honours_ranges(commit, name).map_err(failed)?;
-            let mut unwanted = if is_ranged { 0 } else { first };
             let asked = first..range.end.min(first.saturating_add(MAX_ANSWER_BYTES));
-            let mut answer = self.request(commit, name, asked).map_err(failed)?;
-            let broke_off = loop {
-                let piece = match wait(PATIENCE, answer.try_next()) {
-                    Ok(Some(piece)) => piece,
-                    Ok(None) => break HFError::Other("the file ends early".into()),
-                    Err(error) => break error,
-                };
-                let skipped = unwanted.min(piece.len() as u64);
-                let taken = (piece.len() as u64 - skipped).min(range.end - range.start);
-                sink(&piece[skipped as usize..][..taken as usize])
-                    .map_err(|error| failed(error.into()))?;
-                (unwanted, range.start) = (unwanted - skipped, range.start + taken);
-                if range.is_empty() {
-                    return Ok(());
+            let answer = self.get(&url, Some(&asked), wording, Patience::Full);
+            let outcome =
+                answer.and_then(|answer| receive(answer, size, &mut range, &mut sink, wording));
+            let has_advanced = range.start > first;
+            if has_advanced {
+                backoff = Backoff::default();
+            }
+            match outcome {
+                Ok(()) => {}
+                Err(failure) if failure.is_temporary && has_advanced => {
+                    tracing::info!("{}; going on from byte {}", failure.message, range.start);
                 }
-            };
-            fruitless = if range.start == first { fruitless + 1 } else { 0 };
-            if fruitless == MAX_FRUITLESS {
-                let error = failed(broke_off);
-                return Err(LoadError(format!("{error}; the same command goes on from here")));
+                Err(failure) => self.wait_out(failure, &mut backoff, Patience::Full)?,
             }
         }
         Ok(())
     }
 
-    fn request(&self, commit: &str, name: &str, range: Range<u64>) -> HFResult<HFByteStream> {
-        let request = self.repository.download_file_stream().filename(name).revision(commit);
-        Ok(wait(PATIENCE, request.range(range).send())?.1)
+    /// A page, and the URL of the next.
+    fn json<T: DeserializeOwned>(
+        &self,
+        url: &str,
+        subject: Subject,
+        patience: Patience,
+    ) -> Result<(T, Option<String>), LoadError> {
+        let wording = Wording { id: &self.id, subject };
+        let page = || {
+            let answer = self.get(url, None, wording, patience)?;
+            let (next, mut bytes) = (next_page(&answer), Vec::new());
+            let mut body = answer.into_body().into_reader().take(MAX_JSON_BYTES);
+            body.read_to_end(&mut bytes).map_err(|error| wording.broke_off(error))?;
+            let value = serde_json::from_slice(&bytes).map_err(|error| {
+                wording.lasting(format!("the answer is not that of a Hugging Face hub: {error}"))
+            })?;
+            Ok((value, next))
+        };
+        let mut backoff = Backoff::default();
+        loop {
+            match page() {
+                Ok(page) => return Ok(page),
+                Err(failure) => self.wait_out(failure, &mut backoff, patience)?,
+            }
+        }
     }
 
-    /// Some mirrors answer with the whole file, and `hf-hub` does not pass the status on.
-    fn honours_ranges(&self, commit: &str, name: &str) -> HFResult<bool> {
-        if let Some(&known) = self.honours_ranges.get() {
-            return Ok(known);
+    fn get(
+        &self,
+        url: &str,
+        range: Option<&Range<u64>>,
+        wording: Wording,
+        patience: Patience,
+    ) -> Result<Response<Body>, Failure> {
+        let answer =
+            self.http.get(url, range, patience).map_err(|error| wording.unanswered(error))?;
+        self.has_answered.store(true, Ordering::Relaxed);
+        if answer.status().is_success() {
+            Ok(answer)
+        } else {
+            Err(wording.refused(&answer, &self.http))
         }
-        let (mut answer, mut bytes) = (self.request(commit, name, 0..1)?, 0);
-        while bytes <= 1
-            && let Some(piece) = wait(PATIENCE, answer.try_next())?
-        {
-            bytes += piece.len();
-        }
-        Ok(*self.honours_ranges.get_or_init(|| bytes == 1))
     }
 
-    fn explain(&self, file: &str, error: &HFError) -> LoadError {
-        let id = &self.id;
-        LoadError(match error {
-            // The hub answers alike for a private model and for one that does not exist.
-            HFError::AuthRequired { .. } => format!(
-                "{id} is not a folder, and the hub has no public model of that name; \
-                 if it is private or gated, set HF_TOKEN to a valid token"
-            ),
-            HFError::Forbidden { .. } => format!(
-                "the hub refuses access to {id}; if it is gated, accept its terms on its page \
-                 and set HF_TOKEN"
-            ),
-            HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. } => {
-                format!("{id} is not a folder, and the hub has no such model")
-            }
-            HFError::Request { source, .. } => {
-                let mut cause: &dyn std::error::Error = source;
-                while let Some(deeper) = cause.source() {
-                    cause = deeper;
-                }
-                format!("cannot reach the hub for {file} of {id}: {cause}")
-            }
-            _ => format!("cannot download {file} of {id}: {error}"),
-        })
+    /// Returns when it is time for another try, or gives the failure back if there is to be none.
+    fn wait_out(
+        &self,
+        failure: Failure,
+        backoff: &mut Backoff,
+        patience: Patience,
+    ) -> Result<(), LoadError> {
+        let Failure { message, is_temporary, pause } = failure;
+        if !is_temporary || patience == Patience::Brief {
+            return Err(LoadError(message));
+        }
+        let has_answered = self.has_answered.load(Ordering::Relaxed);
+        let limit =
+            if has_answered { self.retry_time } else { self.retry_time.min(FIRST_CONTACT_TIME) };
+        if backoff.wait(&message, pause, limit) {
+            return Ok(());
+        }
+        if !has_answered {
+            return Err(LoadError(message));
+        }
+        let asked = pause.map(|pause| format!(", and asks for a pause of {} s", pause.as_secs()));
+        Err(LoadError(format!(
+            "{message}{}; {RETRY_VARIABLE} allows {} s of waiting; the same command goes on \
+             from here",
+            asked.unwrap_or_default(),
+            limit.as_secs(),
+        )))
     }
 }
 
-fn is_hash(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+impl TreeEntry {
+    fn into_file(self) -> Option<(String, ListedFile)> {
+        let size = self.size.filter(|_| self.r#type == "file" && is_inside(&self.path))?;
+        let parse = |oid: Option<String>| Checksum::parse(&oid?);
+        let git_id = parse(self.oid);
+        let checksum = self.lfs.map_or_else(|| git_id.clone(), |large| parse(large.oid));
+        Some((self.path, ListedFile { size, checksum, git_id }))
+    }
+}
+
+/// Gives `sink` what an answer holds of `wanted`, whose start moves past it.
+fn receive(
+    answer: Response<Body>,
+    size: u64,
+    wanted: &mut Range<u64>,
+    mut sink: impl FnMut(&[u8]) -> io::Result<()>,
+    wording: Wording,
+) -> Result<(), Failure> {
+    let held = held_range(&answer, size).map_err(|problem| wording.lasting(problem))?;
+    if !held.contains(&wanted.start) {
+        return Err(wording.lasting("the server sends another part than was asked for"));
+    }
+    let (mut body, end) = (answer.into_body().into_reader(), held.end.min(wanted.end));
+    let skipped = io::copy(&mut body.by_ref().take(wanted.start - held.start), &mut io::sink());
+    skipped.map_err(|error| wording.broke_off(error))?;
+    let mut piece = vec![0; PIECE_BYTES];
+    while wanted.start < end {
+        let count = body.by_ref().take(end - wanted.start).read(&mut piece);
+        let count = count.map_err(|error| wording.broke_off(error))?;
+        if count == 0 {
+            return Err(wording.broke_off("the file ends early"));
+        }
+        sink(&piece[..count]).map_err(|error| wording.lasting(error))?;
+        wanted.start += count as u64;
+    }
+    Ok(())
+}
+
+/// Which bytes of a file of `size` bytes an answer holds. Some mirrors always send all of them.
+fn held_range(answer: &Response<Body>, size: u64) -> Result<Range<u64>, String> {
+    if let Some(encoding) = header(answer, "content-encoding").filter(|&name| name != "identity") {
+        return Err(format!("the server sends it as {encoding}, though asked not to"));
+    }
+    let (range, total) = if answer.status() == StatusCode::PARTIAL_CONTENT {
+        let range = header(answer, "content-range").and_then(parse_content_range);
+        range.ok_or("the server sends a part of it without saying which")?
+    } else {
+        (0..size, answer.body().content_length())
+    };
+    match total {
+        Some(total) if total != size => {
+            Err(format!("the server's file has {total} bytes, but the hub lists {size}"))
+        }
+        _ => Ok(range),
+    }
+}
+
+/// `bytes FIRST-LAST/TOTAL`, where the total may be `*`.
+fn parse_content_range(text: &str) -> Option<(Range<u64>, Option<u64>)> {
+    let (range, total) = text.strip_prefix("bytes ")?.split_once('/')?;
+    let (first, last) = range.split_once('-')?;
+    Some((first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?, total.parse().ok()))
+}
+
+fn escape(part: &str) -> String {
+    utf8_percent_encode(part, RESERVED).to_string()
 }
