@@ -9,6 +9,7 @@ use clap::error::ErrorKind;
 use serde_json::{Map, Value};
 
 const DRAFT: &str = "--draft";
+const DRAFT_REVISION: &str = "--draft-revision";
 const DRAFT_WIDTH: &str = "--num-speculative-tokens";
 const MAX_DRAFT_WIDTH: usize = 15;
 
@@ -43,6 +44,7 @@ fn meaning(flag: &str) -> Option<Meaning> {
         "-hff" | "--hf-file" => Meaning::HubFile,
         "-hfd" | "-hfrd" | "--hf-repo-draft" | "--spec-draft-hf" => Meaning::Same(DRAFT),
         "--speculative-draft-model-path" | "--model-draft" | "-md" => Meaning::Same(DRAFT),
+        "--speculative-draft-model-revision" => Meaning::Same(DRAFT_REVISION),
         "-tp" | "--tp" | "--tp-size" => Meaning::Same("--tensor-parallel-size"),
         "-pp" | "--pp-size" => Meaning::Same("--pipeline-parallel-size"),
         "--context-length" => Meaning::Same("--max-model-len"),
@@ -169,6 +171,9 @@ impl Translation {
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         match (meaning, key) {
             (Meaning::SpeculativeConfig, "model") => self.set(DRAFT, text),
+            (Meaning::SpeculativeConfig, "revision") if !value.is_null() => {
+                self.set(DRAFT_REVISION, text)
+            }
             (Meaning::SpeculativeConfig, "num_speculative_tokens") => self.set(DRAFT_WIDTH, text),
             (Meaning::SpeculativeConfig, "method") if text == "dflash" => {}
             (Meaning::SpeculativeConfig, "method") => {
@@ -222,6 +227,12 @@ mod tests {
                 "M --draft D --num-speculative-tokens 15 --temperature 0.7",
                 3,
             ),
+            (
+                r#"M --revision a --speculative-config {"model":"D","revision":"b"}"#,
+                "M --revision a --draft D --draft-revision b",
+                0,
+            ),
+            ("M -md D --speculative-draft-model-revision b", "M --draft D --draft-revision b", 0),
             ("-hff f.gguf -hf O/M:Q8_0 -hfd O/D:BF16", "O/M:f.gguf --draft O/D:BF16", 0),
         ] {
             let translation = translate(&format!("serve {theirs}")).unwrap();

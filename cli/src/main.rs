@@ -8,6 +8,8 @@ mod dump;
 mod inspect;
 mod model;
 mod plan;
+#[cfg(feature = "hub")]
+mod pull;
 mod run;
 mod sampling;
 mod serve;
@@ -34,6 +36,9 @@ enum Command {
     Serve(serve::Args),
     /// Answer one prompt, or chat in the terminal
     Run(run::Args),
+    /// Download a model from huggingface.co, check every byte of it, and print where it is
+    #[cfg(feature = "hub")]
+    Pull(pull::Args),
     /// Watch drafts and experts: of a model, a live server or a recording
     #[cfg(feature = "viewer")]
     View(view::Args),
@@ -59,6 +64,8 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Serve(args) => serve::main(args),
         Command::Run(args) => run::main(args),
+        #[cfg(feature = "hub")]
+        Command::Pull(args) => pull::main(args),
         #[cfg(feature = "viewer")]
         Command::View(args) => view::main(args),
         Command::Dump(args) => dump::main(args),

@@ -11,8 +11,8 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use indicatif::{ProgressBar, ProgressStyle};
 use laguna_compiler::format::Format;
 use laguna_runtime::{
-    Blueprint, CacheType, Checkpoint, Engine, ModelFiles, OpenDevice, Precision, Progress,
-    Quantize, Settings, builtin,
+    Blueprint, CacheType, Checkpoint, Engine, ModelFiles, ModelName, OpenDevice, Precision,
+    Progress, Quantize, Settings, builtin,
 };
 use pollster::block_on;
 
@@ -71,6 +71,26 @@ fn card_count() -> RangedU64ValueParser<usize> {
 }
 
 #[derive(Clone, clap::Args)]
+pub(crate) struct Revisions {
+    /// The branch, tag or commit of a huggingface.co id [default: main]
+    #[arg(long, value_name = "REVISION")]
+    revision: Option<String>,
+    /// The same for --draft [default: --revision if both are in one repository, and else main]
+    #[arg(long, value_name = "REVISION", requires = "draft")]
+    draft_revision: Option<String>,
+}
+
+impl Revisions {
+    pub(crate) fn of_model<'a>(&'a self, model: &'a str) -> ModelName<'a> {
+        ModelName::new(model, self.revision.as_deref())
+    }
+
+    pub(crate) fn of_drafter<'a>(&'a self, model: &'a str, drafter: &'a str) -> ModelName<'a> {
+        self.of_model(model).drafter(drafter, self.draft_revision.as_deref())
+    }
+}
+
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct EngineArgs {
     /// A GGUF file, a folder with config.json and safetensors, or a huggingface.co id: ORG/REPO, or ORG/REPO:Q4_K_M
@@ -81,6 +101,8 @@ pub(crate) struct EngineArgs {
     /// The model's DFlash drafter, in any of the same forms
     #[arg(long, value_name = "PATH")]
     draft: Option<String>,
+    #[command(flatten)]
+    revisions: Revisions,
     /// Drafts verified in each step, at most 15 [default: as many as pay, step by step]
     #[arg(long, value_name = "N")]
     num_speculative_tokens: Option<usize>,
@@ -154,7 +176,7 @@ impl EngineArgs {
         if let Some(files) = self.files.get() {
             return Ok(files.clone());
         }
-        let files = ModelFiles::locate(&self.model)?;
+        let files = ModelFiles::locate(self.revisions.of_model(&self.model))?;
         Ok(self.files.get_or_init(|| files).clone())
     }
 
@@ -189,7 +211,9 @@ impl EngineArgs {
 
     /// The model without its weights, with the formats that they would have.
     pub(crate) fn blueprint(&self, drafter: Option<&str>) -> Result<(Blueprint, Vec<Format>)> {
-        Ok(Blueprint::from_names(&self.model, drafter, self.weights, self.layers)?)
+        let model = self.revisions.of_model(&self.model);
+        let drafter = drafter.map(|name| self.revisions.of_drafter(&self.model, name));
+        Ok(Blueprint::from_names(model, drafter, self.weights, self.layers)?)
     }
 
     pub(crate) fn load_with(&self, settings: &Settings) -> Result<Engine> {
@@ -219,7 +243,10 @@ impl EngineArgs {
                 "--weights and --layers need --load-format dummy"
             );
             let target = Checkpoint::from_files(&self.files()?)?;
-            let open_drafter = |name| Checkpoint::from_files(&ModelFiles::locate_drafter(name)?);
+            let open_drafter = |name| {
+                let name = self.revisions.of_drafter(&self.model, name);
+                Checkpoint::from_files(&ModelFiles::locate_drafter(name)?)
+            };
             let drafter = self.drafter().map(open_drafter).transpose()?;
             block_on(Engine::new(open()?, &target, drafter.as_ref(), settings, show))
         };
