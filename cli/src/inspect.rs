@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use laguna_compiler::config::{Config, Gate, Layer, Mlp};
-use laguna_runtime::{Summary, TensorGroup, human_bytes};
+use laguna_runtime::{ModelName, Summary, TensorGroup, human_bytes};
 use laguna_server::TextSummary;
 use serde_json::{Value, json};
 use tracing::Level;
@@ -14,6 +14,9 @@ use tracing::Level;
 pub(crate) struct Args {
     /// A target or a drafter: a folder, a GGUF file, or a huggingface.co id. No weights are downloaded
     model: String,
+    /// The branch, tag or commit of a huggingface.co id [default: main]
+    #[arg(long)]
+    revision: Option<String>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -32,7 +35,7 @@ pub(crate) fn main(args: Args) -> Result<()> {
     let collector = tracing_subscriber::fmt().with_max_level(Level::WARN).with_writer(log.clone());
     let collector = collector.without_time().with_level(false).with_target(false).with_ansi(false);
     let (summary, text) = tracing::subscriber::with_default(collector.finish(), || {
-        let summary = Summary::of(&args.model)?;
+        let summary = Summary::of(ModelName::new(&args.model, args.revision.as_deref()))?;
         let files = summary.files.as_ref().filter(|_| matches!(summary.config, Config::Target(_)));
         let text = files.and_then(|files| {
             let warn = |error: &_| tracing::warn!("`serve` and `run` would stop at {error}");
