@@ -25,6 +25,7 @@ mod checkpoint;
 mod engine;
 #[cfg(feature = "hub")]
 mod hub;
+mod paths;
 mod repack;
 mod select;
 #[doc(hidden)]
@@ -32,7 +33,7 @@ pub mod trace;
 
 #[doc(hidden)]
 pub use checkpoint::{Blueprint, Summary, TensorGroup};
-pub use checkpoint::{Checkpoint, ModelFiles};
+pub use checkpoint::{Checkpoint, ModelFiles, ModelName};
 pub use engine::{
     CacheType, Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties,
     Precision, Progress, Quantize, Request, RequestError, RequestId, Sampling, Settings, Update,
