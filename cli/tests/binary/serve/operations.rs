@@ -2,11 +2,12 @@
 
 use std::io::{Read, Write};
 
+use laguna_tests::golden;
 use serde_json::{Value, json};
 
-use crate::agents::MESSAGES;
-use crate::server_process::{ServerProcess, command, golden};
-use crate::{CHAT, COMPLETIONS, chat, completion, read_all, refusal, serve_small};
+use super::agents::MESSAGES;
+use super::{CHAT, COMPLETIONS, chat, completion, read_all, refusal, serve_small};
+use crate::server_process::{ServerProcess, command};
 
 fn endless() -> Value {
     completion(json!({"max_tokens": 30000, "ignore_eos": true, "stream": true}))

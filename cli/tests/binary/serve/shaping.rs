@@ -1,12 +1,13 @@
 //! What a request can do to the choice of tokens: penalties, biases, formats and forced calls;
 //! and the logprobs of that choice.
 
+use laguna_tests::golden;
 use serde_json::{Value, json};
 
-use crate::agents::{MESSAGES, RESPONSES, function};
-use crate::server_process::{ServerProcess, command, golden};
-use crate::{CHAT, COMPLETIONS, CONTEXT, chat, completion, expected, first_choice, ids};
-use crate::{serve, serve_small, with};
+use super::agents::{MESSAGES, RESPONSES, function};
+use super::{CHAT, COMPLETIONS, CONTEXT, chat, completion, expected, first_choice, ids};
+use super::{serve, serve_small, with};
+use crate::server_process::{ServerProcess, command};
 
 const END_OF_TURN: u32 = 24;
 const VOCAB_SIZE: usize = 384;

@@ -2,12 +2,13 @@
 
 use std::fs;
 
+use laguna_tests::golden;
 use serde_json::{Value, json};
 
-use crate::agents::{MESSAGES, RESPONSES};
-use crate::server_process::{ServerProcess, command, golden};
-use crate::{CHAT, COMPLETIONS, CONTEXT, assert_gives_the_golden_tokens, chat, completion};
-use crate::{adaptive, first_choice, ids, refusal, serve, serve_small};
+use super::agents::{MESSAGES, RESPONSES};
+use super::{CHAT, COMPLETIONS, CONTEXT, assert_gives_the_golden_tokens, chat, completion};
+use super::{adaptive, first_choice, ids, refusal, serve, serve_small};
+use crate::server_process::{ServerProcess, command};
 
 #[test]
 fn long_lists_and_deep_nesting_are_refused() {

@@ -1,16 +1,12 @@
 //! The binary on the CUDA emulator.
-#![cfg(test)]
-
-#[allow(dead_code, reason = "the other tests of the server use the rest")]
-mod server_process;
 
 use std::path::Path;
 use std::process::Command;
 use std::{fs, thread};
 
-use laguna_tests::{Tensors, emulated_command, max_difference};
+use crate::server_process::ServerProcess;
+use laguna_tests::{Tensors, emulated_command, golden, max_difference};
 use serde_json::json;
-use server_process::{ServerProcess, golden};
 
 fn command(subcommand: &str, case: &str) -> Command {
     let mut command = emulated_command(env!("CARGO_BIN_EXE_laguna-rt"));

@@ -5,7 +5,7 @@ use std::process::Command;
 use laguna_runtime::builtin;
 use serde_json::{Value, json};
 
-use crate::CHAT;
+use super::CHAT;
 use crate::server_process::{ServerProcess, command};
 
 fn serve() -> ServerProcess {

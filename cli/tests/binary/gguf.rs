@@ -1,16 +1,12 @@
 //! The commands on GGUF files, and `inspect`.
-#![cfg(test)]
-
-#[expect(dead_code, reason = "the server's own tests use the rest")]
-mod server_process;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use laguna_tests::{Gguf, Tensors, copy_of};
+use crate::server_process::{ServerProcess, command};
+use laguna_tests::{Gguf, Tensors, copy_of, golden};
 use serde_json::{Value, json};
-use server_process::{ServerProcess, command, golden};
 use tempfile::tempdir;
 
 fn stdout(command: &mut Command) -> String {

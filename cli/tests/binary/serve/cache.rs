@@ -7,9 +7,9 @@ use std::time::Duration;
 use laguna_tests::exhaustive;
 use serde_json::{Value, json};
 
+use super::{CHAT, COMPLETIONS, chat, completion, drafting, expected, first_choice, ids};
+use super::{serve, serve_small};
 use crate::server_process::ServerProcess;
-use crate::{CHAT, COMPLETIONS, chat, completion, drafting, expected, first_choice, ids};
-use crate::{serve, serve_small};
 
 const PAGE: usize = 16;
 
@@ -132,7 +132,7 @@ fn cancelled_requests_leak_neither_pages_nor_memory() {
                 assert_eq!(server.ask(COMPLETIONS, &request)["usage"]["completion_tokens"], tokens);
                 continue;
             }
-            let request = crate::with(request, json!({"stream": stream, "max_tokens": 256}));
+            let request = super::with(request, json!({"stream": stream, "max_tokens": 256}));
             let connection = server.open(COMPLETIONS, &request);
             thread::sleep(Duration::from_micros(random.u64(..20_000)));
             let bytes = if stream { random.u64(..4000) } else { 0 };

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::{CHAT, CONTEXT, chat, command, drafting, golden, ids, refusal, serve, with};
 use crate::server_process::ServerProcess;
-use crate::{CHAT, CONTEXT, chat, command, drafting, golden, ids, refusal, serve, with};
 
 pub(crate) const MESSAGES: &str = "/v1/messages";
 pub(crate) const RESPONSES: &str = "/v1/responses";
@@ -27,7 +27,7 @@ fn a_thinking_budget_gives_the_tokens_of_a_prompt_that_holds_the_tag() {
     assert_eq!(plain.metric("prompt_tokens_total"), reply["usage"]["prompt_tokens"]);
 
     let prompt = [&ids(&reply["prompt_token_ids"]), &tokens[..6]].concat();
-    let rest = crate::first_choice(&plain, json!({"prompt": prompt, "max_tokens": 6}));
+    let rest = super::first_choice(&plain, json!({"prompt": prompt, "max_tokens": 6}));
     assert_eq!(ids(&rest["token_ids"]), tokens[6..]);
     assert_eq!(rest["text"], reply["choices"][0]["message"]["content"]);
 }

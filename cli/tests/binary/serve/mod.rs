@@ -1,20 +1,11 @@
 //! `serve` and `run` as their users meet them, on the golden Laguna with its drafter.
-#![cfg(test)]
 
-#[path = "serve/agents.rs"]
 mod agents;
-#[path = "serve/builtin.rs"]
 mod builtin;
-#[path = "serve/cache.rs"]
 mod cache;
-#[path = "serve/limits.rs"]
 mod limits;
-#[path = "serve/operations.rs"]
 mod operations;
-mod server_process;
-#[path = "serve/shaping.rs"]
 mod shaping;
-#[path = "serve/trace.rs"]
 mod trace;
 
 use std::io::{Read, Write};
@@ -22,9 +13,10 @@ use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 use std::{fs, thread};
 
+use crate::server_process::{ServerProcess, command};
+use laguna_tests::golden;
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
-use server_process::{ServerProcess, command, golden};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";

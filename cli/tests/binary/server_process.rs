@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -13,10 +13,6 @@ use serde_json::Value;
 /// Only a hung server takes this long. The exhaustive tests have prompts that take minutes.
 fn patience() -> Duration {
     Duration::from_secs(if laguna_tests::exhaustive() { 3600 } else { 300 })
-}
-
-pub(crate) fn golden(case: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/golden").join(case)
 }
 
 /// `laguna-rt SUBCOMMAND MODEL` on the CPU, in the arithmetic of the golden values.
