@@ -1,7 +1,6 @@
 //! `laguna-rt inspect`: what a checkpoint holds, and what would be used of it.
 
-use std::io::{self, Write, stdout};
-use std::sync::{Arc, Mutex};
+use std::io::{Write, stdout};
 
 use anyhow::Result;
 use laguna_chat::TextSummary;
@@ -9,7 +8,6 @@ use laguna_compiler::config::{Config, Gate, Layer, Mlp};
 use laguna_compiler::human_bytes;
 use laguna_runtime::{ModelName, Summary, TensorGroup};
 use serde_json::{Value, json};
-use tracing::Level;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -27,46 +25,23 @@ struct Report {
     summary: Summary,
     /// A drafter uses its target's.
     text: Option<TextSummary>,
+    /// Those that loading would log.
     warnings: Vec<String>,
 }
 
 pub(crate) fn main(args: Args) -> Result<()> {
-    // The warnings are those that loading would log.
-    let log = Arc::new(Log::default());
-    let collector = tracing_subscriber::fmt().with_max_level(Level::WARN).with_writer(log.clone());
-    let collector = collector.without_time().with_level(false).with_target(false).with_ansi(false);
-    let (summary, text) = tracing::subscriber::with_default(collector.finish(), || {
-        let summary = Summary::of(ModelName::new(&args.model, args.revision.as_deref()))?;
-        let files = summary.files.as_ref().filter(|_| matches!(summary.config, Config::Target(_)));
-        let text = files.and_then(|files| {
-            let warn = |error: &_| tracing::warn!("`serve` and `run` would stop at {error}");
-            TextSummary::of(files).inspect_err(warn).ok()
-        });
-        anyhow::Ok((summary, text))
-    })?;
-    let report = Report { summary, text, warnings: log.lines() };
+    let summary = Summary::of(ModelName::new(&args.model, args.revision.as_deref()))?;
+    let mut warnings = summary.config.body().warnings.clone();
+    let files = summary.files.as_ref().filter(|_| matches!(summary.config, Config::Target(_)));
+    let text = files.map(TextSummary::of);
+    match &text {
+        Some(Err(error)) => warnings.push(format!("`serve` and `run` would stop at {error}")),
+        Some(Ok(text)) => warnings.extend(text.template.clone().err()),
+        None => {}
+    }
+    let report = Report { text: text.and_then(Result::ok), summary, warnings };
     let text = if args.json { format!("{:#}\n", report.as_json()) } else { report.as_text() };
     Ok(stdout().write_all(text.as_bytes())?)
-}
-
-#[derive(Default)]
-struct Log(Mutex<Vec<u8>>);
-
-impl Log {
-    fn lines(&self) -> Vec<String> {
-        let bytes = self.0.lock().expect("nothing panics while it is locked");
-        String::from_utf8_lossy(&bytes).lines().map(|line| line.trim().to_owned()).collect()
-    }
-}
-
-impl Write for &Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().expect("nothing panics while it is locked").write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 /// Each distinct description once, after the number of layers that it fits.
@@ -148,7 +123,7 @@ impl Report {
                 (json!(drafter.block_size), json!(drafter.captures));
         }
         if let Some(TextSummary { template, stop_tokens, sampling }) = &self.text {
-            report["chat_template"] = json!(template);
+            report["chat_template"] = json!(template.as_ref().ok());
             report["stop_tokens"] =
                 stop_tokens.iter().map(|(id, text)| json!({ "id": id, "text": text })).collect();
             report["sampling"] = json!({
@@ -195,7 +170,7 @@ impl Report {
             field("drafts", format!("up to {width}, from the target's layers {captures:?}"));
         }
         if let Some(TextSummary { template, stop_tokens, sampling }) = &self.text {
-            field("chat template", template.unwrap_or("none").into());
+            field("chat template", template.as_deref().unwrap_or("none").into());
             field(
                 "stop tokens",
                 list(stop_tokens.iter().map(|(id, text)| format!("{id} {text}")).collect()),

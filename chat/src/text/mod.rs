@@ -54,7 +54,16 @@ impl TextModel {
     }
 
     pub fn load_with(files: &ModelFiles, overrides: &Overrides) -> Result<Self, SetupError> {
-        Self::new(&TextFiles::read(files)?, overrides)
+        let files = TextFiles::read(files)?;
+        let model = Self::new(&files, overrides)?;
+        if let Err(reason) = &model.template {
+            tracing::warn!("{reason}");
+        } else if files.template.is_none() && overrides.chat_template.is_none() {
+            tracing::info!(
+                "the checkpoint has no chat template; using the built-in one for Laguna"
+            );
+        }
+        Ok(model)
     }
 
     fn new(files: &TextFiles, overrides: &Overrides) -> Result<Self, SetupError> {
@@ -68,9 +77,6 @@ impl TextModel {
         end_tokens.dedup();
 
         let template = chat_template(files, overrides);
-        if let Err(reason) = &template {
-            tracing::warn!("{reason}");
-        }
         let default_sampling = overrides.sampling.or(&files.default_sampling()?);
         Ok(Self {
             tokenizer,
@@ -94,8 +100,8 @@ impl TextModel {
 
 /// What a checkpoint's text files come to, for `laguna-rt inspect`.
 pub struct TextSummary {
-    /// Where the chat template comes from, if there is one that compiles.
-    pub template: Option<&'static str>,
+    /// Where the chat template comes from, or why there is none.
+    pub template: Result<&'static str, String>,
     pub stop_tokens: Vec<(u32, String)>,
     pub sampling: Sampling,
 }
@@ -107,7 +113,7 @@ impl TextSummary {
         let place = files.template.map_or("built in, for Laguna", |(_, place)| place);
         let named = |&id: &u32| (id, model.tokenizer.decode(&[id]).unwrap_or_default());
         Ok(Self {
-            template: model.template.is_ok().then_some(place),
+            template: model.template.as_ref().map(|_| place).map_err(Clone::clone),
             stop_tokens: model.end_tokens.iter().map(named).collect(),
             sampling: model.default_sampling.resolve(&model.default_sampling, 0),
         })
@@ -118,12 +124,7 @@ fn chat_template(files: &TextFiles, overrides: &Overrides) -> Result<ChatTemplat
     let own = files.template.as_ref().map(|(source, _)| source.as_str());
     let source = match overrides.chat_template.as_deref().or(own) {
         Some(source) => source,
-        None if files.is_laguna() => {
-            tracing::info!(
-                "the checkpoint has no chat template; using the built-in one for Laguna"
-            );
-            ChatTemplate::LAGUNA
-        }
+        None if files.is_laguna() => ChatTemplate::LAGUNA,
         None => {
             return Err("This model has no chat template, so it can only complete prompts. \
                         To chat with it, add a chat_template.jinja to its folder."

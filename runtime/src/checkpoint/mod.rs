@@ -57,6 +57,7 @@ impl Checkpoint {
 
     /// For planning: the headers of a path, a huggingface.co id or a built-in name, with nothing
     /// large downloaded. Where the safetensors cannot be opened, their config is enough.
+    /// What stood in for something else is among the config's warnings.
     fn outline(name: ModelName, role: Role) -> Result<(Self, Option<ModelFiles>), LoadError> {
         let text = name.text();
         if let Some(json) = dimensions::config(text).filter(|_| !Path::new(text).exists()) {
@@ -64,15 +65,19 @@ impl Checkpoint {
             return Ok((Self::from_json(&json, text.into())?, None));
         }
         let files = ModelFiles::find(name, role)?;
-        if files.gguf.is_some() {
-            return Ok((Self::from_files(&files)?, Some(files)));
-        }
-        let mut checkpoint = Self::from_config(&files)?;
-        match safetensors::open(&files) {
-            Ok(tensors) => checkpoint = checkpoint.with_tensors(tensors)?,
-            Err(_) if files.is_config_only() => {}
-            Err(error) => tracing::warn!("going by config.json alone, because of {error}"),
-        }
+        let mut warnings = files.warnings.clone();
+        let mut checkpoint = match files.gguf {
+            Some(_) => Self::from_files(&files)?,
+            None => match (Self::from_config(&files)?, safetensors::open(&files)) {
+                (config, Ok(tensors)) => config.with_tensors(tensors)?,
+                (config, Err(_)) if files.is_config_only() => config,
+                (config, Err(error)) => {
+                    warnings.push(format!("going by config.json alone, because of {error}"));
+                    config
+                }
+            },
+        };
+        checkpoint.config.body_mut().warnings.extend(warnings);
         Ok((checkpoint, Some(files)))
     }
 

@@ -71,13 +71,11 @@ impl Repository {
         folders.map(|folder| Snapshot::in_cache(&self.id, self.cache.clone(), folder))
     }
 
-    /// Warns if a cached commit is not the one that the revision was last seen at.
-    pub(crate) fn warn_if_stand_in(&self, snapshot: &Snapshot) {
-        if self.cache.snapshot_of(&self.revision).as_deref() != Some(snapshot.folder()) {
-            let (id, revision, commit) = (&self.id, &self.revision, snapshot.commit());
-            tracing::warn!(
-                "the cache has no whole copy of {id} at {revision}; using commit {commit}"
-            );
-        }
+    /// For a cached commit that is not the one that the revision was last seen at.
+    pub(crate) fn stand_in_warning(&self, snapshot: &Snapshot) -> Option<String> {
+        let (id, revision, commit) = (&self.id, &self.revision, snapshot.commit());
+        (self.cache.snapshot_of(revision).as_deref() != Some(snapshot.folder())).then(|| {
+            format!("the cache has no whole copy of {id} at {revision}; using commit {commit}")
+        })
     }
 }

@@ -14,7 +14,7 @@ impl ModelFiles {
     /// `ORG/REPO:Q4_K_M` picks one of a repository's GGUFs, and a [`ModelName`] can pick a
     /// revision.
     pub fn locate<'a>(name: impl Into<ModelName<'a>>) -> Result<Self, LoadError> {
-        let files = Self::find(name.into(), Role::Target)?;
+        let files = Self::find(name.into(), Role::Target).inspect(Self::log_warnings)?;
         // The tokenizer is read before the weights, and its absence would hide these mistakes.
         if files.gguf.is_none() && files.config()?["dflash_config"].is_object() {
             Checkpoint::from_config(&files)?.target_config()?;
@@ -24,7 +24,7 @@ impl ModelFiles {
 
     /// The same, but where a target and its drafter lie together, the drafter.
     pub fn locate_drafter<'a>(name: impl Into<ModelName<'a>>) -> Result<Self, LoadError> {
-        Self::find(name.into(), Role::Drafter)?.downloaded()
+        Self::find(name.into(), Role::Drafter).inspect(Self::log_warnings)?.downloaded()
     }
 
     /// Downloads nothing large: the weights of a model on the hub cannot be read through the

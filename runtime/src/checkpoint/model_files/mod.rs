@@ -27,9 +27,19 @@ pub struct ModelFiles {
     pub(super) folder: Folder,
     /// The name of the GGUF, or of its first part.
     pub(super) gguf: Option<String>,
+    /// Where these are not quite the files that were asked for, why.
+    pub(super) warnings: Vec<String>,
 }
 
 impl ModelFiles {
+    fn new(folder: Folder, gguf: Option<String>) -> Self {
+        Self { folder, gguf, warnings: Vec::new() }
+    }
+
+    fn log_warnings(&self) {
+        self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    }
+
     /// For messages: the GGUF, or else the folder.
     pub fn path(&self) -> PathBuf {
         self.gguf.as_ref().map_or_else(|| self.folder.path().to_owned(), |name| self.path_of(name))

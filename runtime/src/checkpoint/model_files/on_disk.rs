@@ -38,10 +38,10 @@ impl ModelFiles {
         let read = fs::File::open(path).and_then(|file| file.take(4).read_to_end(&mut start));
         read.map_err(|error| LoadError::at(path, error))?;
         if gguf::has_extension(&name) || Header::is_gguf(&start) {
-            return Ok(Self { folder, gguf: Some(gguf::first_part(&name)) });
+            return Ok(Self::new(folder, Some(gguf::first_part(&name))));
         }
         if name.ends_with(".safetensors") || [CONFIG, INDEX].contains(&&*name) {
-            return Ok(Self { folder, gguf: None });
+            return Ok(Self::new(folder, None));
         }
         let problem = "is not a model: give a GGUF file, or the folder that holds config.json and \
                        the safetensors";
@@ -50,11 +50,11 @@ impl ModelFiles {
 
     fn in_folder(folder: Folder, role: Role) -> Result<Self, LoadError> {
         if has_safetensors(&folder) {
-            return Ok(Self { folder, gguf: None });
+            return Ok(Self::new(folder, None));
         }
         match &gguf::models(&folder.names(), role)[..] {
-            [] => Ok(Self { folder, gguf: None }),
-            [only] => Ok(Self { gguf: Some(only.clone()), folder }),
+            [] => Ok(Self::new(folder, None)),
+            [only] => Ok(Self::new(folder, Some(only.clone()))),
             several => {
                 let problem = format!("holds several GGUFs; name one of: {}", several.join(", "));
                 Err(LoadError::at(folder.path(), problem))

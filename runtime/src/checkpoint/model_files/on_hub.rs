@@ -33,7 +33,7 @@ impl ModelFiles {
         })?;
         let repository = Repository::new(name.id, name.revision)?;
         let files = match repository.offline_variable() {
-            Some(_) => Self::on_hub(name, role)?,
+            Some(_) => Self::on_hub(name, role).inspect(Self::log_warnings)?,
             None => Self::in_snapshot(repository.ask_hub(Patience::Full)?, name, role)?,
         };
         files.downloaded_with(Scrutiny::EveryByte)
@@ -43,6 +43,7 @@ impl ModelFiles {
         let repository = Repository::new(name.id, name.revision)?;
         let cached = || repository.cached().map(|snapshot| Self::in_snapshot(snapshot, name, role));
         let whole = cached().flatten().find(|files| files.needed().is_ok());
+        let mut warnings = Vec::new();
         let reason = if let Some(variable) = repository.offline_variable() {
             format!("{variable} is set")
         } else {
@@ -50,31 +51,35 @@ impl ModelFiles {
             {
                 Ok(snapshot) => return Self::in_snapshot(snapshot, name, role),
                 Err(error) if cached().next().is_none() => return Err(error),
-                Err(error) => tracing::warn!("{error}; using the cached copy"),
+                Err(error) => warnings.push(format!("{error}; using the cached copy")),
             }
             "the hub cannot be asked".to_owned()
         };
         if let Some(whole) = whole {
             if let Folder::Hub(snapshot) = &whole.folder {
-                repository.warn_if_stand_in(snapshot);
+                warnings.extend(repository.stand_in_warning(snapshot));
             }
-            return Ok(whole);
+            return Ok(Self { warnings, ..whole });
         }
         // A config is enough for a plan, and else the error names what is missing.
         let incomplete = cached().next();
         let incomplete = incomplete
             .ok_or_else(|| LoadError(format!("{name} is not in the cache, and {reason}")))?;
-        tracing::warn!("the cached copy of {name} is incomplete, and {reason}");
-        incomplete
+        warnings.push(format!("the cached copy of {name} is incomplete, and {reason}"));
+        match incomplete {
+            Ok(files) => Ok(Self { warnings, ..files }),
+            Err(error) => Err(LoadError(format!("{error} ({})", warnings.join("; ")))),
+        }
     }
 
     fn in_snapshot(snapshot: Snapshot, name: HubName, role: Role) -> Result<Self, LoadError> {
         let folder = Folder::Hub(snapshot.into());
         if name.tag.is_none() && has_safetensors(&folder) {
-            return Ok(Self { folder, gguf: None });
+            return Ok(Self::new(folder, None));
         }
         let gguf = gguf::choose(&folder.names(), name.tag, role);
-        Ok(Self { gguf: gguf.map_err(|problem| LoadError::at(folder.path(), problem))?, folder })
+        let gguf = gguf.map_err(|problem| LoadError::at(folder.path(), problem))?;
+        Ok(Self::new(folder, gguf))
     }
 
     /// The files that running the model reads.
@@ -106,6 +111,6 @@ impl ModelFiles {
         // What would be refused after an hour's download is refused before it.
         snapshot.download(&self.needed()?, scrutiny, || Checkpoint::from_files(&self).map(drop))?;
         snapshot.record_revision();
-        Ok(Self { folder: Folder::Disk(snapshot.folder().to_owned()), gguf: self.gguf })
+        Ok(Self { folder: Folder::Disk(snapshot.folder().to_owned()), ..self })
     }
 }

@@ -88,7 +88,7 @@ fn a_rounded_model_can_be_cut_wherever_its_floats_could() {
 
 #[test]
 fn a_drafter_is_rounded_unless_precision_is_exact() {
-    let [target, drafter] = ["s-bf16", "s-dflash"].map(|case| golden(case));
+    let [target, drafter] = ["s-bf16", "s-dflash"].map(golden);
     let run = |drafter, precision| {
         // With no integer products, only the weights are rounded.
         let setup = Setup::CPU.using(Instructions::Baseline);
