@@ -1,11 +1,12 @@
 //! The [`Device`] that the engine sees.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Plan};
 use laguna_device::{
-    Counters, Description, Device, DeviceError, Job, Memory, Pending, PlanId, Reads, Ticket,
+    Counters, Deadline, Description, Device, DeviceError, Job, Memory, Pending, PlanId, Reads,
+    Ticket,
 };
 
 use crate::card::OpenCard;
@@ -106,7 +107,7 @@ impl Device for Cuda {
         self.attempt(|machine| machine.submit(job))
     }
 
-    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+    fn wait<'a>(&'a mut self, ticket: Ticket, deadline: &'a Deadline) -> Pending<'a, Reads> {
         Box::pin(async move { self.attempt(|machine| machine.wait(ticket, deadline)) })
     }
 
@@ -114,7 +115,7 @@ impl Device for Cuda {
         self.descriptions.len()
     }
 
-    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>> {
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: &'a Deadline) -> Pending<'a, Vec<Duration>> {
         Box::pin(async move { self.attempt(|machine| machine.time(job, deadline)) })
     }
 

@@ -1,10 +1,10 @@
 //! The open cards and all that lives on them, for as long as none has failed.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Plan};
-use laguna_device::{DeviceError, Job, PlanId, Reads, Ticket, usual_deadline};
+use laguna_device::{Deadline, DeviceError, Job, PlanId, Reads, Ticket};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::Result;
@@ -52,10 +52,10 @@ impl Machine {
 
     /// Waits until every card is idle.
     pub(crate) fn drain(&mut self) -> Result<()> {
-        self.drain_by(usual_deadline())
+        self.drain_by(&Deadline::usual())
     }
 
-    fn drain_by(&mut self, deadline: Instant) -> Result<()> {
+    fn drain_by(&mut self, deadline: &Deadline) -> Result<()> {
         if let Some(&last) = self.queue.flights.keys().last() {
             self.finish(last, deadline)?;
         }
@@ -99,18 +99,18 @@ impl Machine {
         Ok(ticket)
     }
 
-    pub(crate) fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Result<Reads> {
+    pub(crate) fn wait(&mut self, ticket: Ticket, deadline: &Deadline) -> Result<Reads> {
         self.finish(ticket.0, deadline)?;
         Ok(self.queue.claim(ticket))
     }
 
     pub(crate) fn complete(&mut self, job: Job) -> Result<Reads> {
         let ticket = self.submit(job)?;
-        self.wait(ticket, usual_deadline())
+        self.wait(ticket, &Deadline::usual())
     }
 
     /// Waits for the end of a job, and so of all before it.
-    fn finish(&mut self, ticket: u64, deadline: Instant) -> Result<()> {
+    fn finish(&mut self, ticket: u64, deadline: &Deadline) -> Result<()> {
         if ticket <= self.ended {
             return Ok(());
         }
@@ -136,7 +136,7 @@ impl Machine {
         }
     }
 
-    pub(crate) fn time(&mut self, job: Job, deadline: Instant) -> Result<Vec<Duration>> {
+    pub(crate) fn time(&mut self, job: Job, deadline: &Deadline) -> Result<Vec<Duration>> {
         self.drain_by(deadline)?;
         let ticket = self.queue.add(&self.cards, job)?;
         let flight = self.queue.flights.get_mut(&ticket.0).expect("it has just been added");

@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use laguna_device::DeviceError;
+use laguna_device::{Deadline, DeviceError};
 
 use crate::Result;
 use crate::card::OpenCard;
@@ -27,25 +27,27 @@ impl Cards<'_> {
     /// the deadline ends that wait.
     pub(crate) fn wait(
         self,
-        deadline: Instant,
+        deadline: &Deadline,
         mut busy: impl FnMut() -> Result<Option<usize>>,
     ) -> Result<()> {
-        let started = Instant::now();
-        while let Some(card) = busy()? {
-            let now = Instant::now();
-            if now >= deadline {
-                let id = self.open[card].stream.context.id;
-                let overdue = DeviceError::overdue(&format!("CUDA card {id}"));
-                let advice = self.nccl.map_or("", |_| "; LAGUNA_CUDA_TRANSPORT=host avoids NCCL");
-                return Err(DeviceError::new(format!("{overdue}{advice}")));
-            } else if now < started + SPIN {
+        let (started, mut straggler) = (Instant::now(), 0);
+        let mut is_done = || {
+            let Some(card) = busy()? else { return Ok(true) };
+            straggler = card;
+            if started.elapsed() < SPIN {
                 std::thread::yield_now();
             } else {
                 self.nccl.map_or(Ok(()), Nccl::healthy)?;
                 std::thread::sleep(NAP);
             }
-        }
-        Ok(())
+            Ok(false)
+        };
+        let ended = deadline.wait(|_| is_done().map(|is_done| is_done.then_some(())).transpose());
+        ended.unwrap_or_else(|| {
+            let card = format!("CUDA card {}", self.open[straggler].stream.context.id);
+            let advice = self.nccl.map_or("", |_| "; LAGUNA_CUDA_TRANSPORT=host avoids NCCL");
+            Err(DeviceError::new(format!("{}{advice}", DeviceError::overdue(&card))))
+        })
     }
 }
 

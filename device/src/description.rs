@@ -5,7 +5,7 @@ use std::time::Duration;
 use laguna_compiler::Capabilities;
 use laguna_shaders::Tiling;
 
-use crate::PATIENCE;
+use crate::deadline::PATIENCE;
 
 /// One card of a device.
 #[derive(Clone, Debug)]

@@ -4,6 +4,7 @@
 
 pub mod check;
 pub mod cpu;
+mod deadline;
 mod description;
 #[cfg(feature = "native")]
 pub mod disk_cache;
@@ -15,19 +16,12 @@ use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::time::Duration;
 
+pub use deadline::Deadline;
 pub use description::{Description, Memory, names};
 use laguna_compiler::plan::{BufferId, Plan};
 pub use random::random_row;
 pub use rig::Rig;
 use web_time::Instant;
-
-/// The wait for work that is small or of no known size. A driver may compile kernels in it.
-pub const PATIENCE: Duration = Duration::from_secs(300);
-
-/// [`PATIENCE`] from now.
-pub fn usual_deadline() -> Instant {
-    Instant::now() + PATIENCE
-}
 
 /// A device could not be opened, ran out of memory or was lost. Its engine cannot go on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -130,12 +124,12 @@ pub trait Device {
 
     /// Gives the job's reads, or an error if it has not ended by `deadline`. A browser offers no
     /// wait with a deadline; there, its own watchdog ends a job that hangs.
-    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads>;
+    fn wait<'a>(&'a mut self, ticket: Ticket, deadline: &'a Deadline) -> Pending<'a, Reads>;
 
     /// Submits a small job and waits for it.
     fn complete(&mut self, job: Job) -> Pending<'_, Reads> {
         let ticket = self.submit(job);
-        Box::pin(async move { self.wait(ticket?, usual_deadline()).await })
+        Box::pin(async move { self.wait(ticket?, &Deadline::usual()).await })
     }
 
     /// How many jobs its cards can work on at the same time, as the stages of a pipeline.
@@ -144,7 +138,7 @@ pub trait Device {
     }
 
     /// Runs the job for a benchmark, and gives the time of each launch of its plan.
-    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>>;
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: &'a Deadline) -> Pending<'a, Vec<Duration>>;
 
     /// Copies between two buffers of `bytes` on the first card, `times` times, and waits. It
     /// replaces the device's buffers, and gives the time of the copies alone.

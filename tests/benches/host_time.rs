@@ -15,7 +15,7 @@ use laguna_compiler::plan::{BufferId, Family, Plan, StepShape};
 use laguna_compiler::step::StepView;
 use laguna_compiler::tensors::Role;
 use laguna_cuda::kernels::Card;
-use laguna_device::{Counters, Description, Device, Job, Pending, PlanId, Reads, Ticket};
+use laguna_device::{Counters, Deadline, Description, Device, Job, Pending, PlanId, Reads, Ticket};
 use laguna_runtime::{Blueprint, DeviceError, DeviceSettings, Engine, ModelFiles, Settings};
 use laguna_server::{BoxError, ModelSource, Server, ServerOptions};
 use laguna_tests::golden;
@@ -126,11 +126,11 @@ impl Device for StandIn {
         Ok(Ticket(0))
     }
 
-    fn wait(&mut self, _: Ticket, _: Instant) -> Pending<'_, Reads> {
+    fn wait<'a>(&'a mut self, _: Ticket, _: &'a Deadline) -> Pending<'a, Reads> {
         Box::pin(async { Ok(std::mem::take(&mut self.reads)) })
     }
 
-    fn time<'a>(&'a mut self, _: Job<'a>, _: Instant) -> Pending<'a, Vec<Duration>> {
+    fn time<'a>(&'a mut self, _: Job<'a>, _: &'a Deadline) -> Pending<'a, Vec<Duration>> {
         unreachable!("nobody reads the trace")
     }
 

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use web_time::Instant;
+use crate::Deadline;
 
 #[derive(Clone, Default)]
 pub(super) struct Worker(Arc<Mutex<Backlog>>);
@@ -53,19 +53,13 @@ impl Worker {
 
 impl<T> Outcome<T> {
     /// `None` if the task has not ended by the deadline. If it panicked, so does this.
-    pub(super) fn wait(self, deadline: Instant) -> Option<T> {
-        let outcome = loop {
-            if let Ok(outcome) = self.0.try_recv() {
-                break outcome;
-            }
-            // A caller that is itself one of rayon's threads may be the only one, as in a browser.
-            if rayon::yield_now() != Some(rayon::Yield::Executed) {
-                break self
-                    .0
-                    .recv_timeout(deadline.saturating_duration_since(Instant::now()))
-                    .ok()?;
-            }
-        };
+    pub(super) fn wait(self, deadline: &Deadline) -> Option<T> {
+        // A caller that is itself one of rayon's threads may be the only one, as in a browser.
+        let outcome = deadline.wait(|timeout| match rayon::yield_now() {
+            Some(rayon::Yield::Executed) => self.0.try_recv().ok(),
+            // `recv_timeout` reads a clock at once, which a browser's standard library lacks.
+            _ => self.0.try_recv().or_else(|_| self.0.recv_timeout(timeout)).ok(),
+        })?;
         Some(outcome.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 }

@@ -22,7 +22,7 @@ use web_time::Instant;
 use wgpu::{BufferUsages, PollError, PollType, SubmissionIndex};
 
 use crate::{
-    Counters, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket, usual_deadline,
+    Counters, Deadline, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket,
 };
 
 /// While loading, the driver may hold this much in staging buffers before it must finish with them.
@@ -106,22 +106,22 @@ impl Gpu {
     fn poll(
         &mut self,
         submission_index: Option<SubmissionIndex>,
-        deadline: Instant,
+        deadline: &Deadline,
     ) -> Result<(), DeviceError> {
         self.counters.waits += 1;
-        let timeout = Some(deadline.saturating_duration_since(Instant::now()));
-        let polled = self.device.poll(PollType::Wait { submission_index, timeout });
-        self.is_overdue = matches!(polled, Err(PollError::Timeout));
-        match polled {
-            Ok(_) => self.healthy(),
-            Err(PollError::Timeout) => Err(DeviceError::overdue(&self.description.name)),
-            Err(error) => Err(self.error(error)),
-        }
+        let polled = deadline.wait(|timeout| {
+            let (submission_index, timeout) = (submission_index.clone(), Some(timeout));
+            let polled = self.device.poll(PollType::Wait { submission_index, timeout });
+            Some(polled).filter(|polled| !matches!(polled, Err(PollError::Timeout)))
+        });
+        self.is_overdue = polled.is_none();
+        let polled = polled.ok_or_else(|| DeviceError::overdue(&self.description.name))?;
+        polled.map_err(|error| self.error(error)).and_then(|_| self.healthy())
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {
         self.unflushed_bytes = 0;
-        self.poll(None, usual_deadline())
+        self.poll(None, &Deadline::usual())
     }
 
     /// With room to write and to read so many bytes.
@@ -174,7 +174,7 @@ impl Gpu {
         &mut self,
         job: Job<'_>,
         launches: Vec<usize>,
-        deadline: Instant,
+        deadline: &Deadline,
     ) -> Result<Duration, DeviceError> {
         let started = Instant::now();
         let ticket = self.start(job, &[launches])?;
@@ -300,7 +300,7 @@ impl Device for Gpu {
         self.start(job, &self.plans[job.plan.0].0.submissions(job.context, limit))
     }
 
-    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+    fn wait<'a>(&'a mut self, ticket: Ticket, deadline: &'a Deadline) -> Pending<'a, Reads> {
         let in_flight = self.in_flight.remove(&ticket.0);
         let (submission, lent) = in_flight.expect("the ticket is this device's");
         Box::pin(async move {
@@ -312,7 +312,7 @@ impl Device for Gpu {
     }
 
     /// By the host's clock, less the time of a submission with no launch.
-    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>> {
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: &'a Deadline) -> Pending<'a, Vec<Duration>> {
         Box::pin(async move {
             self.round_trip(job, Vec::new(), deadline).await?;
             let job = Job { writes: &[], ..job };

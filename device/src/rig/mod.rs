@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Plan};
 use phases::{Flight, Prepared};
-use web_time::Instant;
 
-use crate::{Counters, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket};
+use crate::{
+    Counters, Deadline, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket,
+};
 
 pub struct Rig {
     devices: Vec<Box<dyn Device>>,
@@ -50,7 +51,7 @@ impl Rig {
     async fn carry_until(
         &mut self,
         ticket: Ticket,
-        deadline: Instant,
+        deadline: &Deadline,
     ) -> Result<Reads, DeviceError> {
         let queue = self.queue.as_mut().map_err(|failure| failure.clone())?;
         while self.ended < ticket.0 {
@@ -116,14 +117,14 @@ impl Device for Rig {
         self.enqueue(job).inspect_err(|failure| self.queue = Err(failure.clone()))
     }
 
-    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+    fn wait<'a>(&'a mut self, ticket: Ticket, deadline: &'a Deadline) -> Pending<'a, Reads> {
         Box::pin(async move {
             let reads = self.carry_until(ticket, deadline).await;
             reads.inspect_err(|failure| self.queue = Err(failure.clone()))
         })
     }
 
-    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>> {
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: &'a Deadline) -> Pending<'a, Vec<Duration>> {
         let flight = Flight::new(job, self.devices.len());
         Box::pin(flight.time(&self.plans[job.plan.0], &mut self.devices, deadline))
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use laguna_compiler::plan::{BufferId, Exchange, Kernel, Launch, Plan};
 use web_time::Instant;
 
-use crate::{Device, DeviceError, Job, PlanId, Reads, Ticket};
+use crate::{Deadline, Device, DeviceError, Job, PlanId, Reads, Ticket};
 
 type Devices = [Box<dyn Device>];
 type Writes = Vec<(BufferId, usize, Vec<u32>)>;
@@ -136,7 +136,7 @@ impl Flight {
         &mut self,
         prepared: &Prepared,
         devices: &mut Devices,
-        deadline: Instant,
+        deadline: &Deadline,
     ) -> Result<Option<Reads>, DeviceError> {
         let mut by_card = Vec::new();
         for (device, ticket) in devices.iter_mut().zip(std::mem::take(&mut self.tickets)) {
@@ -164,7 +164,7 @@ impl Flight {
         mut self,
         prepared: &Prepared,
         devices: &mut Devices,
-        deadline: Instant,
+        deadline: &Deadline,
     ) -> Result<Vec<Duration>, DeviceError> {
         let mut times = vec![Duration::ZERO; prepared.launches];
         for Phase { work, exchange } in &prepared.phases {

@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Kernel, Plan};
 
 use super::*;
-use laguna_device::{Counters, Job, Pending, PlanId, Reads, Ticket};
+use laguna_device::{Counters, Deadline, Job, Pending, PlanId, Reads, Ticket};
 
 /// The CPU under another name, with a fault if the name is one.
 struct Pretend {
@@ -43,7 +43,7 @@ impl Device for Pretend {
         self.cpu.copy(card, buffer, from, to, bytes)
     }
 
-    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>> {
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: &'a Deadline) -> Pending<'a, Vec<Duration>> {
         self.cpu.time(job, deadline)
     }
 
@@ -57,7 +57,7 @@ impl Device for Pretend {
         Box::pin(async move { self.cpu.prepare(&plan).await })
     }
 
-    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+    fn wait<'a>(&'a mut self, ticket: Ticket, deadline: &'a Deadline) -> Pending<'a, Reads> {
         self.cpu.wait(ticket, deadline)
     }
 

@@ -8,7 +8,7 @@ use laguna_compiler::plan::{
 };
 use laguna_compiler::tensors::Role;
 use laguna_cuda::Cuda;
-use laguna_device::{Device, Job, Memory, PlanId, usual_deadline};
+use laguna_device::{Deadline, Device, Job, Memory, PlanId};
 use laguna_runtime::Request;
 use laguna_tests::{Setup, emulator_counts, golden, on_emulator};
 use pollster::block_on;
@@ -102,7 +102,7 @@ fn check_exchanges(ids: &[usize]) {
             let job = Job { writes: &[(buffer, offset, &words)], ..job(plan) };
             if step == 12 {
                 assert_eq!(
-                    block_on(cuda.time(job, usual_deadline())).unwrap().len(),
+                    block_on(cuda.time(job, &Deadline::usual())).unwrap().len(),
                     exchanges.len()
                 );
             } else {
@@ -125,7 +125,7 @@ fn check_exchanges(ids: &[usize]) {
         let found = block_on(cuda.complete(Job { reads: &reads, ..job(empty) })).unwrap();
         assert!(found.iter().eq(model.values()), "round {round}: {exchanges:?}");
         for ticket in tickets {
-            block_on(cuda.wait(ticket, usual_deadline())).unwrap();
+            block_on(cuda.wait(ticket, &Deadline::usual())).unwrap();
         }
     }
 }
@@ -216,7 +216,7 @@ fn a_job_for_each_stage_takes_no_new_memory_and_one_wait() {
             assert_eq!(cuda.counters().waits, before.waits);
             assert_eq!(block_on(cuda.complete(last)).unwrap(), [[7]]);
             for ticket in earlier.into_iter().rev() {
-                block_on(cuda.wait(ticket, usual_deadline())).unwrap();
+                block_on(cuda.wait(ticket, &Deadline::usual())).unwrap();
             }
             assert_eq!(cuda.counters().waits, before.waits + 1);
             cuda.counters().objects
@@ -301,7 +301,7 @@ fn a_plan_longer_than_a_cards_queue_is_sent_as_the_card_makes_room() {
             let (writes, reads) = ([(scratch(0), 0, &[word][..])], [(1, scratch(1), 1)]);
             cuda.submit(Job { writes: &writes, reads: &reads, ..job(plan) }).unwrap()
         });
-        let found = tickets.map(|ticket| block_on(cuda.wait(ticket, usual_deadline())).unwrap());
+        let found = tickets.map(|ticket| block_on(cuda.wait(ticket, &Deadline::usual())).unwrap());
         assert_eq!(found, [[[7]], [[8]]]);
     });
 }

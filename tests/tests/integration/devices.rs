@@ -3,12 +3,11 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Plan};
 use laguna_device::{
-    Counters, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Rig, Ticket,
-    usual_deadline,
+    Counters, Deadline, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Rig, Ticket,
 };
 use laguna_tests::{Setup, Tensors, golden, max_difference, on_emulator};
 use pollster::block_on;
@@ -36,7 +35,7 @@ fn check_jobs_in_flight(setup: Setup) {
     assert_eq!(device.counters().waits, before);
     let [first, second, third] = tickets;
     let found = [second, third, first]
-        .map(|ticket| block_on(device.wait(ticket, usual_deadline())).unwrap());
+        .map(|ticket| block_on(device.wait(ticket, &Deadline::usual())).unwrap());
     assert_eq!(found, [[[7, 8, 0]], [[7, 8, 9]], [[7, 0, 0]]]);
 }
 
@@ -66,7 +65,7 @@ fn wgpu_gives_an_error_for_a_job_that_has_not_ended_by_its_deadline() {
     // A driver cannot be made to hang, but it seldom copies this much before the host can ask.
     let missed = (0..50).find_map(|_| {
         let ticket = device.submit(Job { reads: &[(0, BUFFER, BYTES / 4)], ..job }).unwrap();
-        block_on(device.wait(ticket, Instant::now())).err()
+        block_on(device.wait(ticket, &Deadline::after(Duration::ZERO))).err()
     });
     assert!(missed.unwrap().to_string().ends_with("has not finished its work by the deadline"));
     block_on(device.complete(job)).unwrap();
@@ -115,13 +114,13 @@ impl Device for Watched {
         self.device.submit(job)
     }
 
-    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+    fn wait<'a>(&'a mut self, ticket: Ticket, deadline: &'a Deadline) -> Pending<'a, Reads> {
         self.all_jobs.update(|count| count - 1);
         self.own_jobs -= 1;
         self.device.wait(ticket, deadline)
     }
 
-    fn time<'a>(&'a mut self, _: Job<'a>, _: Instant) -> Pending<'a, Vec<Duration>> {
+    fn time<'a>(&'a mut self, _: Job<'a>, _: &'a Deadline) -> Pending<'a, Vec<Duration>> {
         unreachable!("nothing is timed")
     }
 

@@ -16,7 +16,8 @@ use super::buffers::Buffers;
 use super::processor::{Processor, Stage};
 use super::worker::{Outcome, Worker};
 use crate::{
-    Counters, Description, Device, DeviceError, Job, Memory, Pending, PlanId, Reads, Ticket,
+    Counters, Deadline, Description, Device, DeviceError, Job, Memory, Pending, PlanId, Reads,
+    Ticket,
 };
 
 /// Rows and heads give the threads enough to share, so attention's keys are hardly split.
@@ -100,7 +101,7 @@ impl Cpu {
         })
     }
 
-    fn finish<T: 'static>(&mut self, outcome: Outcome<T>, deadline: Instant) -> Pending<'_, T> {
+    fn finish<T: 'static>(&mut self, outcome: Outcome<T>, deadline: &Deadline) -> Pending<'_, T> {
         self.counters.waits += 1;
         let overdue = || DeviceError::overdue(&self.description.name);
         Box::pin(ready(outcome.wait(deadline).ok_or_else(overdue)))
@@ -169,12 +170,12 @@ impl Device for Cpu {
         Ok(Ticket(self.submitted))
     }
 
-    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+    fn wait<'a>(&'a mut self, ticket: Ticket, deadline: &'a Deadline) -> Pending<'a, Reads> {
         let outcome = self.in_flight.remove(&ticket.0).expect("the ticket is this device's");
         self.finish(outcome, deadline)
     }
 
-    fn time<'a>(&'a mut self, job: Job<'a>, deadline: Instant) -> Pending<'a, Vec<Duration>> {
+    fn time<'a>(&'a mut self, job: Job<'a>, deadline: &'a Deadline) -> Pending<'a, Vec<Duration>> {
         let context = job.context;
         let outcome = self.start(job, move |processor, launches| {
             let time = |stages: &Vec<Stage>| {

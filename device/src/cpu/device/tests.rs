@@ -4,7 +4,7 @@ use pollster::block_on;
 use rayon::ThreadPoolBuilder;
 
 use super::*;
-use crate::{check, usual_deadline};
+use crate::check;
 
 const WORD: BufferId = BufferId::Scratch(0);
 
@@ -48,7 +48,7 @@ fn two_devices_and_the_host_are_at_work_at_once() {
     });
     barrier.wait();
     for (cpu, ticket) in cpus.iter_mut().zip(tickets) {
-        assert_eq!(block_on(cpu.wait(ticket, usual_deadline())).unwrap(), [[7]]);
+        assert_eq!(block_on(cpu.wait(ticket, &Deadline::usual())).unwrap(), [[7]]);
     }
 }
 
@@ -56,9 +56,10 @@ fn two_devices_and_the_host_are_at_work_at_once() {
 fn a_job_that_does_not_end_gives_an_error_at_its_deadline() {
     let (mut cpu, barrier) = (small(), Arc::new(Barrier::new(2)));
     meet_at(&cpu, &barrier);
-    let (ticket, deadline) = (echo(&mut cpu, 7), Instant::now() + Duration::from_millis(20));
-    let error = block_on(cpu.wait(ticket, deadline)).unwrap_err().to_string();
-    assert!(Instant::now() >= deadline);
+    let (ticket, patience, started) =
+        (echo(&mut cpu, 7), Duration::from_millis(20), Instant::now());
+    let error = block_on(cpu.wait(ticket, &Deadline::after(patience))).unwrap_err().to_string();
+    assert!(started.elapsed() >= patience);
     assert!(error.starts_with("CPU") && error.ends_with("by the deadline"), "{error}");
     barrier.wait();
 }
@@ -69,7 +70,7 @@ fn the_only_thread_of_a_pool_can_wait_for_its_own_job() {
     let reads = thread.install(|| {
         let mut cpu = small();
         let ticket = echo(&mut cpu, 7);
-        block_on(cpu.wait(ticket, usual_deadline()))
+        block_on(cpu.wait(ticket, &Deadline::usual()))
     });
     assert_eq!(reads.unwrap(), [[7]]);
 }

@@ -10,9 +10,8 @@ use input::Input;
 use laguna_compiler::plan::{Family, Output, Plan, StepShape, View};
 use laguna_compiler::step::{Encoder, NOT_FINITE};
 use laguna_compiler::tensors::Role;
-use laguna_device::{Device, DeviceError, Job, PlanId, Reads, Ticket};
+use laguna_device::{Deadline, Device, DeviceError, Job, PlanId, Reads, Ticket};
 pub(super) use segment::{Drawn, Pass, Readback, Segment};
-use web_time::Instant;
 
 use super::Logprobs;
 use super::cache::Cache;
@@ -145,7 +144,7 @@ impl Runner {
             Reads::new()
         } else {
             let earlier: Duration = self.in_flight.iter().map(|(_, patience)| patience).sum();
-            let read = self.device.wait(ticket, Instant::now() + earlier + patience).await?;
+            let read = self.device.wait(ticket, &Deadline::after(earlier + patience)).await?;
             self.leave_in_flight(0).await?;
             read
         };
@@ -169,7 +168,7 @@ impl Runner {
         let input = Input::new(self.plan(shape), segments, cache.take_updates());
         let writes = input.writes(&mut self.encoder);
         let job = Job { writes: &writes, plan, context: input.step.context(), reads: &[] };
-        self.device.time(job, Instant::now() + patience).await
+        self.device.time(job, &Deadline::after(patience)).await
     }
 
     pub(super) fn plan(&self, shape: StepShape) -> &Plan {
@@ -202,7 +201,7 @@ impl Runner {
         while self.in_flight.len() > jobs
             && let Some((ticket, patience)) = self.in_flight.pop_front()
         {
-            self.device.wait(ticket, Instant::now() + patience).await?;
+            self.device.wait(ticket, &Deadline::after(patience)).await?;
         }
         Ok(())
     }

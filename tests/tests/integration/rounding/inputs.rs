@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::cast_slice;
 use laguna_compiler::format::Order;
@@ -11,7 +11,7 @@ use laguna_compiler::plan::{BufferId, Kernel, Matmul, Plan, View};
 use laguna_compiler::step::StepView;
 use laguna_device::cpu::Cpu;
 use laguna_device::{
-    Counters, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket,
+    Counters, Deadline, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket,
 };
 use laguna_runtime::{CacheType, Instructions, Precision, Quantize, Settings};
 use laguna_tests::checks::speculation::{S, check_same_tokens};
@@ -160,11 +160,11 @@ impl Device for Audited {
         self.cpu.submit(Job { plan, ..job })
     }
 
-    fn wait(&mut self, ticket: Ticket, deadline: Instant) -> Pending<'_, Reads> {
+    fn wait<'a>(&'a mut self, ticket: Ticket, deadline: &'a Deadline) -> Pending<'a, Reads> {
         self.cpu.wait(ticket, deadline)
     }
 
-    fn time<'a>(&'a mut self, _: Job<'a>, _: Instant) -> Pending<'a, Vec<Duration>> {
+    fn time<'a>(&'a mut self, _: Job<'a>, _: &'a Deadline) -> Pending<'a, Vec<Duration>> {
         unreachable!("nothing is timed")
     }
 
