@@ -3,8 +3,9 @@
 
     scripts/train_builtin.py --work DIR
 
-It replaces runtime/builtin/ and tests/data/builtin-greedy.jsonl. docs/builtin-model.md describes
-the result. Seeds and step counts are fixed, but another CPU may round differently.
+It replaces runtime/builtin/ and tests/data/builtin-greedy.jsonl.
+docs/internals/builtin-model.md describes the result. Seeds and step counts are fixed, but another
+CPU may round differently.
 
 Requirements (Python 3.11):
 

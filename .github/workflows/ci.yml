@@ -37,12 +37,12 @@ jobs:
       - name: Lints and every test
         if: runner.os == 'Linux'
         run: .ci/run
-      # The other tests need a software Vulkan driver or the CUDA emulator, which are set up on Linux only.
+      # A software Vulkan driver and the CUDA emulator are set up on Linux only.
       - name: Unit tests, the viewer, the server and the golden models
         if: runner.os != 'Linux'
         run: |
-          cargo test --workspace --locked --no-fail-fast --lib --bins --test serve --test trace
-          cargo test --workspace --locked --test golden cpu_
+          cargo test --workspace --locked --no-fail-fast --lib --bins
+          cargo test --workspace --locked --no-fail-fast --test binary --test integration -- serve:: trace:: golden::
 
   build:
     strategy:

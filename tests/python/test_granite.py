@@ -57,7 +57,7 @@ def test_the_gguf_tokenises_as_tokenizer_json_does(tmp_path_factory, gguf):
     texts = [
         "x =  1\n    22,\t\t333\r\n\n  4.5e-6 ½ ٣٤ 一二",
         "<|start_of_role|>user<|end_of_role|> café 🌤<|end_of_text|>\n<|tool_call|><fim_prefix>",
-        *(path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/*.md"))),
+        *(path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/**/*.md"))),
         *(path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("scripts/*.py"))),
     ]
 

@@ -1,6 +1,6 @@
 //! The trace: what the engine did, step by step, as JSON Lines.
 //!
-//! The format, described in `docs/trace.md`, is a stable interface; these types are not. A field,
+//! The format, described in `docs/reference/trace.md`, is a stable interface; these types are not. A field,
 //! an event or a value of an enumeration may be added without a new [`VERSION`], so every field has
 //! a default and readers skip what they do not know.
 
