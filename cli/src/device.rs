@@ -75,8 +75,12 @@ impl DeviceArgs {
         Ok(block_on(self.settings(engine).open())?)
     }
 
-    /// The cards that `open` would most likely take.
+    /// The cards of the backend that was named; or else those that `open` would most likely take,
+    /// without its check of their kernels.
     pub(crate) fn describe(&self, engine: &Settings) -> Result<Vec<Description>> {
+        if self.backend.is_some() {
+            return Ok(self.open(engine)?.cards().to_vec());
+        }
         Ok(block_on(self.settings(engine).describe())?)
     }
 }

@@ -166,8 +166,8 @@ impl Report {
         field("attention", list(kinds(&body.layers, attention)));
         field("MLPs", list(kinds(&body.layers, mlp)));
         if let Config::Drafter(drafter) = config {
-            let (width, captures) = (drafter.max_drafts(), &drafter.captures);
-            field("drafts", format!("up to {width}, from the target's layers {captures:?}"));
+            let (most, captures) = (drafter.max_drafts(), &drafter.captures);
+            field("drafts", format!("up to {most}, from the target's layers {captures:?}"));
         }
         if let Some(TextSummary { template, stop_tokens, sampling }) = &self.text {
             field("chat template", template.as_deref().unwrap_or("none").into());

@@ -71,7 +71,10 @@ impl Synthetic {
         let name = "target decode".to_owned();
         Header {
             target: self.target.clone(),
-            drafter: Some(Drafter { name: "made-up drafter".to_owned(), max_width: DRAFTS as u32 }),
+            drafter: Some(Drafter {
+                name: "made-up drafter".to_owned(),
+                max_drafts: DRAFTS as u32,
+            }),
             device: "no device".to_owned(),
             plans: vec![Plan { name, is_draft: false, rows: 16, launches: launches.collect() }],
             vocabulary: self.pieces.iter().map(|&piece| Piece::Text(piece.to_owned())).collect(),
@@ -127,7 +130,7 @@ impl Synthetic {
             position: self.length.saturating_sub(1) as u32,
             rows: rows as u32,
             history: is_prefill.then_some(history),
-            width: (!is_prefill).then(|| Decision {
+            decision: (!is_prefill).then(|| Decision {
                 drafts: drafts as u32,
                 reason: Reason::Probe,
                 candidates: (0..=drafts as u32).map(candidate).collect(),

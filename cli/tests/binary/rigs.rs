@@ -139,7 +139,7 @@ fn bench_says_when_drafting_pays() {
         assert!(drafter > 0.0 && (length * plain / (drafter + verify) - 1.0).abs() < 1e-9, "{row}");
     }
     assert!(
-        laguna_rt(bench).unwrap().0.contains("width  drafter ms   verify ms  acceptance length")
+        laguna_rt(bench).unwrap().0.contains("drafts  drafter ms   verify ms  acceptance length")
     );
 }
 

@@ -27,7 +27,7 @@ pub(super) struct Part {
     /// All that it drew, as the policy sees it.
     block: PerRow<Draft>,
     /// Only for the trace.
-    pub choice: Option<trace::Decision>,
+    pub decision: Option<trace::Decision>,
 }
 
 struct Stopwatch(Instant);
@@ -97,7 +97,7 @@ impl Engine {
                 proposed: Vec::new(),
                 drafts: PerRow::new(),
                 block: PerRow::new(),
-                choice: None,
+                decision: None,
             });
         }
         Ok(parts)
@@ -171,7 +171,7 @@ impl Engine {
             let free = parts.iter_mut().filter(|part| part.is_free);
             for (part, count) in free.zip(counts) {
                 part.drafts.truncate(count);
-                part.choice = self.tracer.is_on.then(|| trace::Decision {
+                part.decision = self.tracer.is_on.then(|| trace::Decision {
                     drafts: 0,
                     reason: intent.reason,
                     candidates: match &part.block[..] {
@@ -188,9 +188,11 @@ impl Engine {
                 sequence.fixed_drafts.filter(|_| self.block.is_some() && sequence.is_generating())
             {
                 let reason = if part.share.drafts < fixed { Reason::NoRoom } else { Reason::Fixed };
-                part.choice = Some(trace::Decision { reason, ..Default::default() });
+                part.decision = Some(trace::Decision { reason, ..Default::default() });
             }
-            part.choice.iter_mut().for_each(|choice| choice.drafts = part.drafts.len() as u32);
+            part.decision
+                .iter_mut()
+                .for_each(|decision| decision.drafts = part.drafts.len() as u32);
         }
     }
 

@@ -77,7 +77,7 @@ impl Tracer {
             }
         }
         header.drafter = (blueprint.drafter.as_ref())
-            .map(|_| trace::Drafter { name: String::new(), max_width: limits.draft_width as u32 });
+            .map(|_| trace::Drafter { name: String::new(), max_drafts: limits.draft_width as u32 });
         let adaptive = settings.num_speculative_tokens.is_none() && header.drafter.is_some();
         let drafts = if adaptive { "adaptive".into() } else { limits.draft_width.into() };
         let named = [
@@ -182,7 +182,7 @@ impl Tracer {
             position: sequence.cached as u32,
             rows: rows.len() as u32,
             history,
-            width: part.choice.clone(),
+            decision: part.decision.clone(),
             drafts: part.proposed.iter().map(draft).collect(),
             choices: choices
                 .take_while(|drawn| drawn.token != NOT_FINITE)

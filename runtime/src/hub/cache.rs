@@ -21,6 +21,7 @@ use super::environment::Environment;
 use crate::paths::snapshot_of_ref;
 
 const MARKS: &str = ".verified";
+const SET_ASIDE: &str = ".replaced";
 /// As in git.
 const SHORTEST_COMMIT_PREFIX: usize = 7;
 
@@ -48,6 +49,15 @@ impl Cache {
 
     pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit)
+    }
+
+    /// Copies a file to where no snapshot reads it, and gives the copy's path.
+    pub(super) fn set_aside(&self, file: &Path) -> io::Result<PathBuf> {
+        let folder = self.folder.join(SET_ASIDE);
+        fs::create_dir_all(&folder)?;
+        let own_folder = tempfile::Builder::new().prefix("").tempdir_in(folder)?.keep();
+        let copy = own_folder.join(file.file_name().unwrap_or_default());
+        fs::copy(file, &copy).map(|_| copy)
     }
 
     /// The newer first.

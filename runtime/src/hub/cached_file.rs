@@ -177,6 +177,11 @@ impl CachedFile<'_> {
     /// one.
     fn discard_entry(&self, client: &Client) -> io::Result<()> {
         let linked = linked_blob(&self.entry()).filter(|_| self.entry().is_file());
+        // People edit configs and templates in place, and that work must not be lost.
+        if !self.checksum.is_of_large_file() && self.entry().is_file() {
+            let copy = self.cache.set_aside(&self.entry())?;
+            tracing::warn!("a copy of the changed {} is in {}", self.name, copy.display());
+        }
         self.discard(&self.entry())?;
         let Some(linked) = linked else { return Ok(()) };
         if linked == *self.checksum {

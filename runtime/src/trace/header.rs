@@ -74,7 +74,8 @@ pub struct Drafter {
     /// Its checkpoint.
     pub name: String,
     /// The most drafts that a step can verify for one sequence.
-    pub max_width: u32,
+    #[serde(rename = "max_width")]
+    pub max_drafts: u32,
 }
 
 /// A compiled step of one model.

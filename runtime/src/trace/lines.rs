@@ -203,7 +203,7 @@ mod tests {
         let (events, error) = read(text);
         assert!(error.is_none(), "{error:?}");
         let [Event::Header(_), Event::Step(step)] = &events[..] else { panic!("{events:?}") };
-        assert_eq!(step.sequences[0].width.as_ref().unwrap().reason, Reason::Other);
+        assert_eq!(step.sequences[0].decision.as_ref().unwrap().reason, Reason::Other);
     }
 
     #[test]

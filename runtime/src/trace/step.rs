@@ -86,8 +86,8 @@ pub struct Sequence {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub history: Option<History>,
     /// How many drafts were verified, and why. Absent where the step could not speculate.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub width: Option<Decision>,
+    #[serde(rename = "width", skip_serializing_if = "Option::is_none")]
+    pub decision: Option<Decision>,
     /// What the drafter proposed. Those beyond the chosen count were not verified.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub drafts: Vec<Draft>,

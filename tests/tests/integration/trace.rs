@@ -67,7 +67,7 @@ fn the_acceptance_is_the_golden_one_and_timing_launches_changes_nothing() {
         let accepted: Vec<u32> = verifies.iter().map(|verify| verify.accepted).collect();
         assert_eq!(accepted, counts.ids("spec.accepted_k7"));
         assert_eq!(verifies.last().unwrap().finish, Some(Ending::Length));
-        assert_eq!(verifies[0].width.as_ref().unwrap().reason, Reason::Fixed);
+        assert_eq!(verifies[0].decision.as_ref().unwrap().reason, Reason::Fixed);
         for verify in verifies {
             assert_eq!(verify.choices.len(), verify.drafts.len() + 1);
             for (choice, draft) in verify.choices.iter().zip(&verify.drafts) {
@@ -112,7 +112,7 @@ fn a_reader_that_joins_late_is_told_the_history_and_with_none_nothing_is_kept() 
                 sequence.history.map(|history| history.tokens),
                 (step == 2 || step == 4).then_some(before)
             );
-            assert_ne!(sequence.width.unwrap().reason, Reason::Fixed);
+            assert_ne!(sequence.decision.unwrap().reason, Reason::Fixed);
         }
         if engine.is_idle() {
             break;

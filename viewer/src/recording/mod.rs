@@ -58,7 +58,7 @@ impl Recording {
     }
 
     pub(crate) fn max_drafts(&self) -> Option<u32> {
-        self.header.drafter.as_ref().map(|drafter| drafter.max_width)
+        self.header.drafter.as_ref().map(|drafter| drafter.max_drafts)
     }
 
     /// The steps that are kept. They are numbered from 0 in the order in which they came.

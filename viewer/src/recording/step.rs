@@ -177,7 +177,8 @@ impl Part {
             list.capacity() * size_of::<T>()
         }
         let Sequence { drafts, choices, .. } = &self.event;
-        let candidates = self.event.width.as_ref().map_or(0, |decision| of(&decision.candidates));
+        let candidates =
+            self.event.decision.as_ref().map_or(0, |decision| of(&decision.candidates));
         size_of::<Self>() + of(drafts) + of(choices) + candidates + 3 * self.routing.experts.len()
     }
 }

@@ -130,7 +130,7 @@ fn heading(ui: &mut Ui, view: View<'_>) {
             if step.parts.len() > 1 {
                 facts.push(counted(step.parts.len(), "request"));
             }
-            facts.extend(view.part.and_then(|part| part.event.width.as_ref()).map(draft_count));
+            facts.extend(view.part.and_then(|part| part.event.decision.as_ref()).map(draft_count));
             caption(ui, facts.join("  ·  "));
             if let Some(part) = view.part {
                 ui.with_layout(Layout::left_to_right(Align::Center), |ui| {

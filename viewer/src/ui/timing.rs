@@ -80,7 +80,7 @@ fn by_draft_count(ui: &mut Ui, view: View<'_>) {
     let help = "Before a verify, the engine weighs the tokens that each draft count is likely to \
                 give against what a step with so many drafts has been costing.";
     title(ui, "Expected tokens per second, by draft count", help, |_| {});
-    let Some(decision) = view.part.and_then(|part| part.event.width.as_ref()) else {
+    let Some(decision) = view.part.and_then(|part| part.event.decision.as_ref()) else {
         return notice(ui, "This step could not speculate.");
     };
     caption(ui, super::block::draft_count(decision));

@@ -131,6 +131,18 @@ fn a_file_that_changes_in_the_cache_is_refused_offline_and_replaced_online() {
 }
 
 #[test]
+fn a_config_that_was_edited_in_the_cache_is_replaced_but_not_lost() {
+    let (hub, user) = (safetensors_hub(), User::new());
+    user.run(PULL, &hub.url, &[]).unwrap();
+    let (path, edited) = (user.snapshot(&hub).join("generation_config.json"), r#"{"top_k": 3}"#);
+    fs::write(&path, edited).unwrap();
+    let (_, log) = user.run_logged(&format!("{RUN} org/open"), &hub.url, &[]).unwrap();
+    assert!(fs::read(path).unwrap() == hub.files()["generation_config.json"]);
+    let (_, rest) = log.split_once("the changed generation_config.json is in ").expect(&log);
+    assert_eq!(fs::read_to_string(rest.lines().next().unwrap()).unwrap(), edited);
+}
+
+#[test]
 fn a_start_hashes_weights_once_and_pull_reads_every_byte() {
     let (hub, user) = (safetensors_hub(), User::new());
     user.run(PULL, &hub.url, &[]).unwrap();

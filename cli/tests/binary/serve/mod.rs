@@ -28,7 +28,7 @@ fn expected(case: &str, tensor: &str) -> Vec<u32> {
     view.data().as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect()
 }
 
-/// With a fixed width, because the adaptive one follows the clock.
+/// With a fixed count of drafts, because the policy follows the clock.
 fn drafting(subcommand: &str, context: usize) -> Command {
     let mut command = adaptive(subcommand, context);
     command.args(["--num-speculative-tokens", "7"]);
@@ -226,23 +226,23 @@ fn a_completion_has_16_tokens_unless_asked() {
 
 #[test]
 fn the_drafting_counters_match_the_golden_acceptances() {
-    for width in [3, 7, 15] {
+    for drafts in [3, 7, 15] {
         let mut serve = adaptive("serve", CONTEXT);
         let server =
-            ServerProcess::start(serve.args(["--num-speculative-tokens", &width.to_string()]));
+            ServerProcess::start(serve.args(["--num-speculative-tokens", &drafts.to_string()]));
         assert_gives_the_golden_tokens(&server);
 
-        let rounds = expected("s-dflash", &format!("spec.accepted_k{width}"));
+        let rounds = expected("s-dflash", &format!("spec.accepted_k{drafts}"));
         let accepted = f64::from(rounds.iter().sum::<u32>());
         assert_eq!(server.metric("spec_decode_num_drafts_total"), rounds.len() as f64);
         assert_eq!(server.metric("spec_decode_num_accepted_tokens_total"), accepted);
-        // Rounds near `max_tokens` may verify fewer drafts than the width.
+        // Rounds near `max_tokens` may verify fewer drafts than asked for.
         let drafted = server.metric("spec_decode_num_draft_tokens_total");
         assert!(
-            accepted < drafted && drafted <= f64::from(width) * rounds.len() as f64,
+            accepted < drafted && drafted <= f64::from(drafts) * rounds.len() as f64,
             "{drafted}"
         );
-        for position in 0..width {
+        for position in 0..drafts {
             let label = format!(r#"position="{position}""#);
             let reached = rounds.iter().filter(|&&accepted| accepted > position).count() as f64;
             assert_eq!(
@@ -441,7 +441,8 @@ fn a_nan_fails_only_its_own_request() {
 fn a_port_in_use_is_reported_before_the_model_is_looked_at() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
-    let output = command("serve", &golden("absent")).args(["--port", &port]).output().unwrap();
+    let output =
+        command("serve", "no/such/model".as_ref()).args(["--port", &port]).output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(!output.status.success());
     assert!(message.contains(&format!("port {port} on 127.0.0.1 is already in use")), "{message}");

@@ -59,9 +59,9 @@ fn drafting_changes_no_token_and_no_logprob_of_a_shaped_request() {
 #[test]
 fn a_request_sets_its_own_draft_width() {
     let server = serve();
-    let rounds = |width: usize| {
+    let rounds = |drafts: usize| {
         let before = server.metric("spec_decode_num_drafts_total");
-        let choice = first_choice(&server, json!({"num_speculative_tokens": width}));
+        let choice = first_choice(&server, json!({"num_speculative_tokens": drafts}));
         assert_eq!(ids(&choice["token_ids"]), expected("s-bf16", "greedy_ids"));
         (server.metric("spec_decode_num_drafts_total") - before) as usize
     };

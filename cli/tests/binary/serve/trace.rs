@@ -48,7 +48,7 @@ fn the_route_and_the_file_hold_the_same_steps_which_spell_the_answer() {
     let header = header_of(&mut live);
     assert!(header.target.name.ends_with("s-bf16") && !header.plans.is_empty());
     let drafter = header.drafter.as_ref().unwrap();
-    assert!(drafter.name.ends_with("s-dflash") && drafter.max_width == 7);
+    assert!(drafter.name.ends_with("s-dflash") && drafter.max_drafts == 7);
 
     let answer = complete(&server);
     let steps = one_request(&mut live);
