@@ -1,37 +1,20 @@
-//! For each kernel, its template, parameters and grid.
+//! For each kernel that reads no weights, its template, parameters and grid.
 
 use laguna_compiler::plan::Access::{Read, Write};
 use laguna_compiler::plan::{
-    Access, Attention, BufferId, CacheHalf, Group, Kernel, Map, MapSource, Route, Sample, Score,
-    Sink, Slices, Spans, View,
+    Access, Attention, BufferId, CacheHalf, Group, Map, MapSource, Route, Sample, Score, Sink,
+    Slices, Spans, View,
 };
 use serde_json::{Value, json};
 
 use crate::Tiling;
-use crate::matmul;
 use crate::parameters::{Binder, F32, F32X4, Specialised, U32, U32X4, float};
 
 /// The most threads that WebGPU promises a workgroup, for kernels that have just one for a row.
 /// The sampler needs exactly this many: one for each value of a byte.
 const WIDE: u32 = 256;
 
-pub(crate) fn specialise(kernel: &Kernel, tiling: &Tiling) -> Specialised {
-    match kernel {
-        Kernel::Embed(kernel) => matmul::embed(kernel, tiling),
-        Kernel::Matmul(kernel) => matmul::matmul(kernel, tiling),
-        Kernel::Map(kernel) => map(kernel, tiling),
-        Kernel::Spans(kernel) => spans(kernel, tiling),
-        Kernel::Attention(kernel) => attention(kernel),
-        Kernel::Route(kernel) => route(kernel),
-        Kernel::Group(kernel) => group(kernel),
-        Kernel::SliceMax(kernel) => slice_max(kernel, tiling),
-        Kernel::Sample(kernel) => sample(kernel),
-        Kernel::Score(kernel) => score(kernel),
-        Kernel::Exchange(_) => unreachable!("an exchange is copies, not a shader"),
-    }
-}
-
-fn map(map: &Map, tiling: &Tiling) -> Specialised {
+pub(crate) fn map(map: &Map, tiling: &Tiling) -> Specialised {
     let mut binder = Binder::new();
     let mut values = match map.source {
         Some(MapSource::Combine { pairs, routing }) => {
@@ -58,7 +41,7 @@ pub(crate) fn combine(binder: &mut Binder, pairs: View, access: Access, routing:
     })
 }
 
-fn spans(spans: &Spans, tiling: &Tiling) -> Specialised {
+pub(crate) fn spans(spans: &Spans, tiling: &Tiling) -> Specialised {
     let widest = spans.jobs.iter().map(|job| job.span).max().unwrap_or(1);
     // Few enough loop iterations for every driver, even with a tiling of one lane.
     let lanes = tiling
@@ -100,7 +83,7 @@ fn spans(spans: &Spans, tiling: &Tiling) -> Specialised {
     )
 }
 
-fn attention(attention: &Attention) -> Specialised {
+pub(crate) fn attention(attention: &Attention) -> Specialised {
     let cache = &attention.cache;
     let mut binder = Binder::new();
     binder.bind("page_table", BufferId::PageTable(cache.pool), Read, U32);
@@ -137,14 +120,14 @@ pub(crate) fn routing(binder: &mut Binder, route: &Route) -> Value {
     })
 }
 
-fn route(route: &Route) -> Specialised {
+pub(crate) fn route(route: &Route) -> Specialised {
     let mut binder = Binder::new();
     let values = json!({ "route": routing(&mut binder, route) });
     let threads = route.scores.width.next_multiple_of(32).min(WIDE);
     binder.finish("route", route.rows, threads, [1, route.rows.total(), 1], values)
 }
 
-fn group(group: &Group) -> Specialised {
+pub(crate) fn group(group: &Group) -> Specialised {
     let mut binder = Binder::new();
     let values = json!({
         "routing": binder.view("routing", group.routing, Read, U32),
@@ -157,7 +140,7 @@ fn group(group: &Group) -> Specialised {
     binder.finish("group", group.rows, threads, [1, 1, 1], values)
 }
 
-fn slice_max(slices: &Slices, tiling: &Tiling) -> Specialised {
+pub(crate) fn slice_max(slices: &Slices, tiling: &Tiling) -> Specialised {
     let mut binder = Binder::new();
     let values = json!({
         "logits": binder.view("logits", slices.logits, Read, U32),
@@ -169,7 +152,7 @@ fn slice_max(slices: &Slices, tiling: &Tiling) -> Specialised {
     binder.finish("slice_max", slices.rows, tiling.threads, workgroups, values)
 }
 
-fn sample(Sample { slices, out }: &Sample) -> Specialised {
+pub(crate) fn sample(Sample { slices, out }: &Sample) -> Specialised {
     let mut binder = Binder::new();
     let values = json!({
         "logits": binder.view("logits", slices.logits, Read, U32),
@@ -181,7 +164,7 @@ fn sample(Sample { slices, out }: &Sample) -> Specialised {
     binder.finish("sample", slices.rows, WIDE, [1, slices.rows.total(), 1], values)
 }
 
-fn score(score: &Score) -> Specialised {
+pub(crate) fn score(score: &Score) -> Specialised {
     let mut binder = Binder::new();
     let values = json!({
         "logits": binder.view("logits", score.logits, Read, U32),

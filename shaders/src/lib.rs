@@ -13,6 +13,7 @@ mod tiling;
 
 use laguna_compiler::plan::{Access, BufferId, Kernel};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
+use parameters::Specialised;
 use templates::Templates;
 pub use tiling::Tiling;
 
@@ -76,7 +77,7 @@ impl Emitter {
     }
 
     pub fn emit(&mut self, kernel: &Kernel) -> Dispatch {
-        let specialised = kernels::specialise(kernel, &self.tiling);
+        let specialised = specialise(kernel, &self.tiling);
         let name = specialised.template;
         let shader =
             self.templates.render(name, &specialised.values, |source| Shader { name, source });
@@ -106,5 +107,21 @@ impl Shader {
             | Capabilities::COOPERATIVE_MATRIX;
         let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
         Ok((module, info.map_err(|error| error.emit_to_string(source))?))
+    }
+}
+
+fn specialise(kernel: &Kernel, tiling: &Tiling) -> Specialised {
+    match kernel {
+        Kernel::Embed(kernel) => matmul::embed(kernel, tiling),
+        Kernel::Matmul(kernel) => matmul::matmul(kernel, tiling),
+        Kernel::Map(kernel) => kernels::map(kernel, tiling),
+        Kernel::Spans(kernel) => kernels::spans(kernel, tiling),
+        Kernel::Attention(kernel) => kernels::attention(kernel),
+        Kernel::Route(kernel) => kernels::route(kernel),
+        Kernel::Group(kernel) => kernels::group(kernel),
+        Kernel::SliceMax(kernel) => kernels::slice_max(kernel, tiling),
+        Kernel::Sample(kernel) => kernels::sample(kernel),
+        Kernel::Score(kernel) => kernels::score(kernel),
+        Kernel::Exchange(_) => unreachable!("an exchange is copies, not a shader"),
     }
 }
