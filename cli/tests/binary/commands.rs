@@ -145,6 +145,17 @@ fn plan_needs_only_a_config() {
 
 #[test]
 #[ignore = "needs a wgpu adapter"]
+fn doctor_describes_the_adapter_and_runs_the_start_up_check() {
+    let report = stdout(laguna_rt("doctor").arg("--quick"));
+    assert!(
+        report.contains(&best_adapter().name()) && report.contains("start-up check: ok"),
+        "{report}"
+    );
+    assert!(!report.contains("launches agree"), "{report}");
+}
+
+#[test]
+#[ignore = "long; needs a wgpu adapter"]
 fn doctor_checks_every_kernel_at_the_real_dimensions() {
     let adapter = best_adapter();
     let report = stdout(&mut laguna_rt("doctor"));

@@ -3,7 +3,7 @@
 
 use fastrand::Rng;
 use laguna_compiler::plan::{Family, Kernel};
-use laguna_device::check::Case;
+use laguna_device::check::{Case, real_cases};
 use laguna_device::gpu::Kind;
 use laguna_shaders::Tiling;
 use laguna_tests::checks::kernels::{
@@ -54,6 +54,13 @@ fn prefill_on_cooperative_matrices() {
             &Case { checks, ..random_case(seed) },
         );
     }
+}
+
+/// `doctor` has the other cases, which take minutes on a software driver.
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn one_row_at_the_real_dimensions() {
+    assert_agree(Setup::WGPU, &real_cases()[0]);
 }
 
 /// With Laguna's groups of 6 and 9, a tile holds 8 rows, and the sliding layer takes it in halves.
