@@ -30,6 +30,8 @@ pub struct ResponseFormat {
 pub struct ChatRequest {
     pub chat: Chat,
     pub tool_choice: ToolChoice,
+    /// The only tools that may be called; the others stay in the prompt. `None` is all of them.
+    pub allowed_tools: Option<Vec<String>>,
     pub parallel_calls: bool,
     pub format: Option<ResponseFormat>,
     /// `None` is the default of the model's [`Overrides`](crate::Overrides).
@@ -42,6 +44,7 @@ impl ChatRequest {
         Self {
             chat,
             tool_choice,
+            allowed_tools: None,
             parallel_calls: true,
             format: None,
             thinking_budget: None,

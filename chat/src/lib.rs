@@ -35,7 +35,9 @@ mod vocabulary;
 
 pub use chat_request::{ChatRequest, ResponseFormat, ToolChoice};
 pub use error::{BoxError, ChatError, ChatErrorKind, SetupError};
-pub use generation::{Choice, End, Event, Figures, Generation, LogprobsRequest, Score, Submission};
+pub use generation::{
+    Choice, End, Event, Figures, Generation, LogprobsRequest, Score, Submission, Timings,
+};
 pub use guide::{Format, Guide};
 pub use host::{Compilation, Grammar, GrammarError, Host};
 pub use model::Model;

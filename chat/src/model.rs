@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use laguna_runtime::{Constraint, Limits, Request, RequestError};
+use laguna_runtime::{Limits, RequestError};
 
 use crate::error::{ChatError, ChatErrorKind};
-use crate::generation::{Choice, Generation, Submission};
+use crate::generation::{Choice, Generation, Submission, engine_request};
 use crate::guide::{Calls, Compiler, Format, Guide};
 use crate::host::{Grammar, GrammarError, Host};
 use crate::queue::Queue;
@@ -106,7 +106,7 @@ impl Model {
     /// session is given the submission.
     pub fn open(&self, generation: &Generation) -> Result<(Submission, Vec<Choice>), RequestError> {
         let count = generation.prompts.len() * generation.choices_per_prompt;
-        let requests = (0..count).map(|index| self.request(generation, index));
+        let requests = (0..count).map(|index| engine_request(self, generation, index));
         let requests = requests.collect::<Result<Vec<_>, _>>()?;
         let mut submission = Submission::new(self.host.now());
         let open = |(index, request)| {
@@ -115,27 +115,5 @@ impl Model {
         };
         let choices = requests.into_iter().enumerate().map(open).collect();
         Ok((submission, choices))
-    }
-
-    fn request(&self, generation: &Generation, choice: usize) -> Result<Request, RequestError> {
-        let prompt = generation.prompts[choice / generation.choices_per_prompt].clone();
-        // The engine stops at the end of the context.
-        let mut request = Request::new(prompt, generation.max_tokens.unwrap_or(usize::MAX).max(1));
-        request.min_tokens = generation.min_tokens;
-        request.stop_tokens.clone_from(&generation.stop_tokens);
-        if !generation.ignore_eos || generation.has_grammar() {
-            request.stop_tokens.extend(&self.text.end_tokens);
-        }
-        request.sampling = generation
-            .sampling
-            .resolve(&self.text.default_sampling, choice % generation.choices_per_prompt);
-        request.penalties = generation.penalties;
-        request.logit_bias.clone_from(&generation.logit_bias);
-        request.constraint = generation.guide.as_ref().map(Constraint::boxed_clone);
-        request.logprobs = generation.logprobs.as_ref().map(|asked| asked.top);
-        request.prompt_logprobs = generation.logprobs.is_some() && !generation.echoes.is_empty();
-        request.landmarks.clone_from(&generation.landmarks);
-        request.draft_width = generation.draft_count;
-        self.limits.check(&request).map(|()| request)
     }
 }

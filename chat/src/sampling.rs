@@ -1,6 +1,6 @@
 //! Sampling settings that may be left open, and where their defaults come from.
 
-use laguna_runtime::{RequestError, Sampling};
+use laguna_runtime::{Penalties, RequestError, Sampling};
 
 /// Dividing logits by less than this risks overflow, and gives greedy output in any case.
 const LOWEST_TEMPERATURE: f32 = 1e-5;
@@ -9,7 +9,8 @@ const LOWEST_TEMPERATURE: f32 = 1e-5;
 const BUILT_IN_TEMPERATURE: f32 = 1.0;
 const BUILT_IN_TOP_K: u32 = 20;
 
-/// The settings of [`Sampling`]. `None` takes the checkpoint's default, else the built-in one.
+/// The settings of [`Sampling`] and [`Penalties`]. `None` takes the checkpoint's default, else the
+/// built-in one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct SamplingOptions {
@@ -23,11 +24,18 @@ pub struct SamplingOptions {
     pub min_p: Option<f32>,
     /// `None` draws a fresh seed for every sequence.
     pub seed: Option<u64>,
+    /// 1 is none.
+    pub repetition_penalty: Option<f32>,
+    /// 0 is none.
+    pub presence_penalty: Option<f32>,
+    /// 0 is none.
+    pub frequency_penalty: Option<f32>,
 }
 
 impl SamplingOptions {
     /// Checks that each setting that is given is in its range.
     pub fn validate(&self) -> Result<(), RequestError> {
+        self.penalties(self).validate()?;
         self.resolve(self, 0).validate()
     }
 
@@ -39,7 +47,18 @@ impl SamplingOptions {
             top_p: self.top_p.or(defaults.top_p),
             min_p: self.min_p.or(defaults.min_p),
             seed: self.seed,
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
         }
+    }
+
+    pub(crate) fn penalties(&self, defaults: &Self) -> Penalties {
+        let (asked, mut penalties) = (self.or(defaults), Penalties::NONE);
+        penalties.repetition = asked.repetition_penalty.unwrap_or(penalties.repetition);
+        penalties.presence = asked.presence_penalty.unwrap_or(penalties.presence);
+        penalties.frequency = asked.frequency_penalty.unwrap_or(penalties.frequency);
+        penalties
     }
 
     /// The settings for the `choice`-th of the sequences that one prompt starts.

@@ -61,6 +61,11 @@ pub fn golden(case: &str) -> PathBuf {
     if OUTSIDE.contains(&case) { published(&path) } else { existing(committed(&path)) }
 }
 
+/// A file of requests, slips or flags, as clients, models and guides really write them.
+pub fn as_really_sent(name: &str) -> String {
+    std::fs::read_to_string(committed("requests").join(name)).expect("a readable file")
+}
+
 /// The folder of a config with a real model's dimensions.
 pub fn config(name: &str) -> PathBuf {
     committed(&format!("configs/{name}"))

@@ -11,8 +11,8 @@ mod generate;
 mod gguf;
 
 pub use data::{
-    Tensors, config, copy_of, golden, has_published_data, max_difference, published,
-    rewrite_tensors,
+    Tensors, as_really_sent, config, copy_of, golden, has_published_data, max_difference,
+    published, rewrite_tensors,
 };
 pub use devices::{Kind, Setup, best_adapter};
 pub use emulator::{emulated_command, emulator_counts, log_on_emulator, on_emulator};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::{FutureExt, StreamExt};
 use laguna_runtime::{Finish, Update};
 
-use super::event::{End, Event};
+use super::event::{End, Event, Timings};
 use super::request::Generation;
 use super::scores::Scorer;
 use super::submission::Inbox;
@@ -73,7 +73,7 @@ impl Choice {
     pub async fn event(&mut self) -> Option<Result<Event, String>> {
         let stopped = || Err("The engine stopped before the answer was complete.".to_owned());
         let update = self.updates.as_mut()?.next().await.unwrap_or_else(stopped);
-        let event = update.and_then(|update| self.read_update(update));
+        let event = update.and_then(|(update, timings)| self.read_update(update, timings));
         if !matches!(event, Ok(Event { end: None, .. })) {
             self.updates = None;
         }
@@ -90,7 +90,7 @@ impl Choice {
         self.updates.is_none()
     }
 
-    fn read_update(&mut self, update: Update) -> Result<Event, String> {
+    fn read_update(&mut self, update: Update, timings: Timings) -> Result<Event, String> {
         if let Some(reason) = update.error {
             return Err(format!("The answer cannot be kept to its format: {reason}"));
         }
@@ -106,6 +106,7 @@ impl Choice {
             let tokens = event.tokens.iter().zip(update.logprobs);
             event.scores.extend(tokens.map(|(&token, logprobs)| scorer.next(token, logprobs)));
         }
+        (event.timings, event.drafts) = (timings, update.drafted);
         event.accepted_drafts = (update.drafted > 0).then_some(update.accepted);
         event.cached_tokens = update.cached_tokens;
         event.has_calls = self.parser.calls() > 0;

@@ -25,6 +25,10 @@ pub struct Event {
     pub malformed_calls: usize,
     /// From when the choice was opened to when this event was read.
     pub elapsed: Duration,
+    /// Where the choice's time has gone so far.
+    pub timings: Timings,
+    /// How many drafts the step verified.
+    pub drafts: usize,
     /// How many drafts the step accepted; `None` if it verified none.
     pub accepted_drafts: Option<usize>,
     /// Set on a choice's last event.
@@ -40,6 +44,17 @@ impl Event {
         });
         texts.collect()
     }
+}
+
+/// A choice's time, as the session saw it. A slow reader does not add to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Timings {
+    /// From when it was opened until the engine started on it.
+    pub queue: Duration,
+    /// From then to its first token.
+    pub prefill: Duration,
+    /// From then to its latest token.
+    pub decode: Duration,
 }
 
 /// Why a choice ended.

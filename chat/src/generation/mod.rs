@@ -1,6 +1,7 @@
 //! What to generate, its way to the engine, and the events that come back.
 
 mod choice;
+mod engine_request;
 mod event;
 mod figures;
 mod request;
@@ -8,7 +9,8 @@ mod scores;
 mod submission;
 
 pub use choice::Choice;
-pub use event::{End, Event};
+pub(crate) use engine_request::engine_request;
+pub use event::{End, Event, Timings};
 pub use figures::Figures;
 pub use request::{Generation, LogprobsRequest};
 pub use scores::Score;

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use laguna_runtime::Penalties;
-
 use crate::guide::Guide;
 use crate::parser::Markup;
 use crate::sampling::SamplingOptions;
@@ -21,7 +19,6 @@ pub struct Generation {
     /// Tokens before which no stop counts.
     pub min_tokens: usize,
     pub sampling: SamplingOptions,
-    pub penalties: Penalties,
     pub logit_bias: Vec<(u32, f32)>,
     /// None of them is empty.
     pub stop_strings: Arc<[String]>,
@@ -37,6 +34,10 @@ pub struct Generation {
     pub echoes: Vec<String>,
     /// Lengths of the prompt at which other requests are likely to branch off.
     pub landmarks: Vec<usize>,
+    /// Only generations with the same salt share cached prefixes.
+    pub cache_salt: Option<String>,
+    /// Off, the whole prompt is computed, even if the cache has some of it.
+    pub cache_prompt: bool,
     /// Drafts to verify in each step; `None` leaves that to the engine.
     pub draft_count: Option<usize>,
     /// A choice whose reader falls further behind than this is given up.
@@ -65,7 +66,6 @@ impl Generation {
             max_tokens: None,
             min_tokens: 0,
             sampling: SamplingOptions::default(),
-            penalties: Penalties::NONE,
             logit_bias: Vec::new(),
             stop_strings: Arc::default(),
             stop_tokens: Vec::new(),
@@ -76,6 +76,8 @@ impl Generation {
             logprobs: None,
             echoes: Vec::new(),
             landmarks: Vec::new(),
+            cache_salt: None,
+            cache_prompt: true,
             draft_count: None,
             max_unread_steps: MAX_UNREAD_STEPS,
             id: None,

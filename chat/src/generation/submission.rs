@@ -5,10 +5,11 @@ use std::time::Duration;
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use laguna_runtime::{Request, Update};
 
+use super::event::Timings;
 use crate::queue::Place;
 
 /// An error is the last thing sent. Closing it is what cancels a sequence.
-pub(crate) type Inbox = UnboundedReceiver<Result<Update, String>>;
+pub(crate) type Inbox = UnboundedReceiver<Result<(Update, Timings), String>>;
 
 /// The sequences of one generation, which enter the engine together. If it is dropped instead, its
 /// choices fail.
@@ -39,7 +40,7 @@ impl Submission {
 
 /// The session's end of a choice's channel.
 pub(crate) struct Outbox {
-    sender: UnboundedSender<Result<Update, String>>,
+    sender: UnboundedSender<Result<(Update, Timings), String>>,
     max_unread: usize,
 }
 
@@ -53,7 +54,7 @@ impl Outbox {
         self.sender.len() >= self.max_unread
     }
 
-    pub(crate) fn send(&self, message: Result<Update, String>) {
+    pub(crate) fn send(&self, message: Result<(Update, Timings), String>) {
         // A reader that is gone is noticed before the next step.
         self.sender.unbounded_send(message).ok();
     }

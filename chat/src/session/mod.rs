@@ -10,7 +10,7 @@ use std::time::Duration;
 use laguna_runtime::{DeviceError, Engine, Load, RequestError, RequestId, Update, trace};
 
 use crate::error::SetupError;
-use crate::generation::{Choice, Generation, Outbox, Sequence, Submission};
+use crate::generation::{Choice, Generation, Outbox, Sequence, Submission, Timings};
 use crate::host::Host;
 use crate::model::Model;
 use crate::pairing;
@@ -33,6 +33,7 @@ struct Tracked {
     place: Option<Place>,
     /// When it joined the queue, and later when it left it.
     since: Duration,
+    timings: Timings,
     /// The prompt's length, until its first update.
     uncounted_prompt: usize,
 }
@@ -89,7 +90,8 @@ impl Session {
             let (place, uncounted_prompt) = (Some(place), request.prompt.len());
             match self.engine.submit(request) {
                 Ok(id) => {
-                    let tracked = Tracked { outbox, place, since: opened, uncounted_prompt };
+                    let (since, timings) = (opened, Timings::default());
+                    let tracked = Tracked { outbox, place, since, timings, uncounted_prompt };
                     self.sequences.insert(id, tracked);
                 }
                 Err(error) => outbox.send(Err(error.to_string())),
@@ -124,7 +126,8 @@ impl Session {
             let tracked = self.sequences.get_mut(&id).expect("the engine has only ours");
             if tracked.place.take().is_some() {
                 let queued = std::mem::replace(&mut tracked.since, started);
-                notify(Notice::Started(started.saturating_sub(queued)));
+                tracked.timings.queue = started.saturating_sub(queued);
+                notify(Notice::Started(tracked.timings.queue));
             }
         }
         let count = updates.len();
@@ -136,12 +139,15 @@ impl Session {
         let id = update.id;
         let tracked = self.sequences.get_mut(&id).expect("only live sequences get updates");
         let prompt_tokens = std::mem::take(&mut tracked.uncounted_prompt);
+        let running = self.model.host.now().saturating_sub(tracked.since);
         if prompt_tokens > 0 {
-            notify(Notice::Prefilled(self.model.host.now().saturating_sub(tracked.since)));
+            tracked.timings.prefill = running;
+            notify(Notice::Prefilled(running));
         }
+        tracked.timings.decode = running - tracked.timings.prefill;
         notify(Notice::Update { update: &update, prompt_tokens });
         if update.finish.is_some() {
-            tracked.outbox.send(Ok(update));
+            tracked.outbox.send(Ok((update, tracked.timings)));
         } else if tracked.outbox.is_full() {
             self.engine.cancel(id);
             notify(Notice::Load(self.engine.load()));
@@ -149,7 +155,7 @@ impl Session {
             tracing::warn!("{message}");
             tracked.outbox.send(Err(message.to_owned()));
         } else {
-            return tracked.outbox.send(Ok(update));
+            return tracked.outbox.send(Ok((update, tracked.timings)));
         }
         self.sequences.remove(&id);
     }

@@ -140,6 +140,11 @@ impl Tool {
         Self { function: Function { name, description, parameters, strict: None } }
     }
 
+    /// Whether a call's arguments must follow the schema, even if the call is not forced.
+    pub fn is_strict(&self) -> bool {
+        self.function.strict == Some(true)
+    }
+
     pub fn name(&self) -> &str {
         &self.function.name
     }

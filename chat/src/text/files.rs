@@ -149,7 +149,7 @@ impl TextFiles {
         let invalid = |reason| SetupError::File { path: self.generation_path.clone(), reason };
         let GenerationConfig { temperature, top_k, top_p, min_p, .. } = self.generation;
         let top_k = top_k.map(top_k_from_signed).transpose().map_err(invalid)?;
-        let options = SamplingOptions { temperature, top_k, top_p, min_p, seed: None };
+        let options = SamplingOptions { temperature, top_k, top_p, min_p, ..Default::default() };
         options.validate().map_err(|error| invalid(error.to_string()))?;
         Ok(options)
     }

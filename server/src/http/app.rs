@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use axum::body::Bytes;
 use axum::http::StatusCode;
 use laguna_chat::Model;
 use tokio::sync::watch;
 
+use super::body::Body;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::server_options::ServerOptions;
@@ -71,9 +71,10 @@ impl App {
     /// would stall other requests' streams.
     pub(super) async fn read<T: Send + 'static>(
         self: Arc<Self>,
-        body: Bytes,
+        body: Body,
         read: impl FnOnce(&Fields<'_>, &Self) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
+        let body = body?;
         let limit = self.options.max_queued_requests.get();
         let place = self.model()?.queue.join_within(limit).ok_or_else(|| {
             let message = format!("The queue is full: {limit} requests are waiting already.");

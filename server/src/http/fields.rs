@@ -2,16 +2,12 @@
 
 use std::collections::HashMap;
 
-use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::error::ApiError;
-use super::limits::{MAX_BODY_BYTES, check_shape};
-
-pub(super) type Body = Result<Bytes, BytesRejection>;
+use super::limits::check_shape;
 
 /// The members of the body's object, or of one inside it. Those that nobody asks for are ignored.
 pub(super) struct Fields<'a> {
@@ -134,16 +130,4 @@ fn in_json_terms(reason: &str) -> String {
         other => other,
     };
     format!("{found}, expected {expected}")
-}
-
-impl From<BytesRejection> for ApiError {
-    fn from(rejection: BytesRejection) -> Self {
-        let message = match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => {
-                format!("The body is larger than the limit of {} MiB.", MAX_BODY_BYTES >> 20)
-            }
-            _ => rejection.body_text(),
-        };
-        Self::new(rejection.status(), message)
-    }
 }

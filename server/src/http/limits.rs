@@ -8,8 +8,6 @@ use laguna_runtime::RequestError;
 
 use super::error::ApiError;
 
-/// Room for a context of a million tokens, as text or as ids.
-pub(super) const MAX_BODY_BYTES: usize = 64 << 20;
 const MAX_JSON_DEPTH: usize = 128;
 /// A value of two bytes takes about a hundred once it is parsed.
 const MAX_JSON_VALUES: usize = 1 << 21;

@@ -4,6 +4,7 @@ mod access;
 mod anthropic;
 mod app;
 mod blocks;
+mod body;
 mod error;
 mod fields;
 mod ids;

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use laguna_chat::{Format, ResponseFormat, SamplingOptions, ToolChoice, top_k_from_signed};
-use laguna_runtime::Penalties;
 use serde::Deserialize;
 use serde_json::{Map, Number};
 
@@ -33,15 +32,10 @@ pub(super) fn read_sampling(fields: &Fields<'_>) -> Result<SamplingOptions, ApiE
     options.top_p = fields.get("top_p")?;
     options.min_p = fields.get("min_p")?;
     options.seed = seed.transpose()?;
+    options.repetition_penalty = fields.get("repetition_penalty")?;
+    options.presence_penalty = fields.get("presence_penalty")?;
+    options.frequency_penalty = fields.get("frequency_penalty")?;
     Ok(options)
-}
-
-pub(super) fn read_penalties(fields: &Fields<'_>) -> Result<Penalties, ApiError> {
-    let mut penalties = Penalties::NONE;
-    penalties.repetition = fields.get("repetition_penalty")?.unwrap_or(penalties.repetition);
-    penalties.presence = fields.get("presence_penalty")?.unwrap_or(penalties.presence);
-    penalties.frequency = fields.get("frequency_penalty")?.unwrap_or(penalties.frequency);
-    Ok(penalties)
 }
 
 pub(super) fn read_stop_strings(

@@ -10,8 +10,8 @@ use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
 
 use super::app::App;
+use super::body::MAX_BODY_BYTES;
 use super::error::ApiError;
-use super::limits::MAX_BODY_BYTES;
 use super::{access, anthropic, openai, responses, trace, utilities, welcome};
 use crate::metrics::Metrics;
 

@@ -10,8 +10,9 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::app::App;
+use super::body::Body;
 use super::error::ApiError;
-use super::fields::{Body, Fields};
+use super::fields::Fields;
 use super::limits;
 use super::openai::{read_chat, read_function_choice};
 
@@ -19,7 +20,7 @@ pub(super) async fn tokenize(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Result<Json<Value>, ApiError> {
-    let reply = app.read(body?, |fields, app| {
+    let reply = app.read(body, |fields, app| {
         app.check_model_name(fields)?;
         let (model, tokens) = (app.model()?, read_tokens(fields, app)?);
         let names = fields.get("return_token_strs")?.unwrap_or(false).then(|| {
@@ -56,7 +57,7 @@ pub(super) async fn detokenize(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Result<Json<Value>, ApiError> {
-    let reply = app.read(body?, |fields, app| {
+    let reply = app.read(body, |fields, app| {
         app.check_model_name(fields)?;
         let (model, tokens) = (app.model()?, fields.require::<Vec<u32>>("tokens")?);
         limits::check_ids(model, "tokens", tokens.iter().copied())?;
@@ -85,7 +86,7 @@ pub(super) async fn parse(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Result<Json<Parsed>, ApiError> {
-    app.read(body?, |fields, _| parse_output(fields).map(Json)).await
+    app.read(body, |fields, _| parse_output(fields).map(Json)).await
 }
 
 fn parse_output(fields: &Fields<'_>) -> Result<Parsed, ApiError> {

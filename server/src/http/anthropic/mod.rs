@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 
 use super::app::App;
 use super::blocks::Transcript;
+use super::body::Body;
 use super::error::ApiError;
-use super::fields::Body;
 use super::ids::new_id;
 use super::options::{positive, read_sampling, read_stop_strings};
 pub(super) use error::Error;
@@ -24,7 +24,7 @@ use request::read_request;
 
 /// Takes any `model`, because agents name smaller ones for their side tasks.
 pub(super) async fn messages(State(app): State<Arc<App>>, body: Body) -> Result<Response, Error> {
-    let started = app.read(body.map_err(ApiError::from)?, |fields, app| {
+    let started = app.read(body, |fields, app| {
         let reply = Reply { id: new_id("msg_"), model: app.name().to_owned() };
         let is_streamed = fields.get("stream")?.unwrap_or(false);
         let max_tokens =
@@ -51,8 +51,6 @@ pub(super) async fn count_tokens(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Result<Json<Value>, Error> {
-    let prompt = app.read(body.map_err(ApiError::from)?, |fields, app| {
-        Ok(read_request(fields)?.prompt(app.model()?)?)
-    });
+    let prompt = app.read(body, |fields, app| Ok(read_request(fields)?.prompt(app.model()?)?));
     Ok(Json(json!({"input_tokens": prompt.await?.1.len()})))
 }

@@ -13,15 +13,14 @@ mod tests;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::Bytes;
 use axum::extract::State;
 use axum::response::Response;
 use laguna_chat::Generation;
 use serde_json::{Value, json};
 
 use super::app::App;
+use super::body::Body;
 use super::error::ApiError;
-use super::fields::Body;
 use super::ids::new_id;
 pub(super) use chat::{read_chat, read_function_choice};
 use delivery::Delivery;
@@ -33,14 +32,14 @@ pub(super) async fn chat_completions(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    generate::<chat::ChatCompletions>(app, body?).await
+    generate::<chat::ChatCompletions>(app, body).await
 }
 
 pub(super) async fn completions(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    generate::<completions::Completions>(app, body?).await
+    generate::<completions::Completions>(app, body).await
 }
 
 pub(super) async fn models(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
@@ -59,7 +58,7 @@ pub(super) async fn models(State(app): State<Arc<App>>) -> Result<Json<Value>, A
 }
 
 /// Checks everything before the status line is sent, so that a stream too gets a real 400.
-async fn generate<E: Endpoint>(app: Arc<App>, body: Bytes) -> Result<Response, ApiError> {
+async fn generate<E: Endpoint>(app: Arc<App>, body: Body) -> Result<Response, ApiError> {
     let started = app.read(body, |fields, app| {
         app.check_model_name(fields)?;
         let delivery = Delivery::read(fields, app)?;

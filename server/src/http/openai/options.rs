@@ -12,7 +12,7 @@ use crate::http::fields::Fields;
 use crate::http::limits::{
     MAX_BIASES, MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_PROMPT_TOKENS, MAX_STOPS, at_most, check_ids,
 };
-use crate::http::options::{positive, read_penalties, read_sampling, read_stop_strings};
+use crate::http::options::{positive, read_sampling, read_stop_strings};
 
 /// Fields that would change the result, each with the JSON of the value that does not, if any.
 const UNSUPPORTED: [(&str, Option<&str>); 18] = [
@@ -50,7 +50,6 @@ pub(super) fn read_generation<E: Endpoint>(
         choices_per_prompt: positive(fields, "n")?.unwrap_or(1),
         min_tokens: fields.get("min_tokens")?.unwrap_or(0),
         sampling: read_sampling(fields)?,
-        penalties: read_penalties(fields)?,
         logit_bias: logit_bias.into_iter().collect(),
         draft_count: fields.get("num_speculative_tokens")?,
         stop_strings: read_stop_strings(fields, "stop")?,

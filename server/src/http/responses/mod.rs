@@ -14,14 +14,14 @@ use laguna_chat::Generation;
 
 use super::app::App;
 use super::blocks::Transcript;
+use super::body::Body;
 use super::error::ApiError;
-use super::fields::Body;
-use super::options::{positive, read_penalties, read_sampling};
+use super::options::{positive, read_sampling};
 use reply::Reply;
 use request::read_request;
 
 pub(super) async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
-    let started = app.read(body?, |fields, app| {
+    let started = app.read(body, |fields, app| {
         app.check_model_name(fields)?;
         let is_streamed = fields.get("stream")?.unwrap_or(false);
         let (request, toolbox) = read_request(fields)?;
@@ -31,7 +31,6 @@ pub(super) async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Re
                 id: Some(reply.id.clone()),
                 max_tokens: positive(fields, "max_output_tokens")?,
                 sampling: read_sampling(fields)?,
-                penalties: read_penalties(fields)?,
                 ..request.generation(app.model()?)?
             };
             let events = app.intake()?.start(&generation);
