@@ -76,8 +76,19 @@ fn add_score(sum: f32, query_at: u32, key: Word) -> f32 {
     return add_products(add_products(sum, {{ queries.name }}[query_at], key.low), {{ queries.name }}[query_at + 1u], key.high);
 }
 
+// A comparison keeps a NaN, which max would turn into a number.
+fn weight_of(score: f32, top: f32) -> f32 {
+    let below = score - top;
+    return select(exp(select(below, -80.0, below < -80.0)), 0.0, score <= MASKED);
+}
+
 fn add_value(sum: Word, weight: f32, value: Word) -> Word {
     return Word(fma(vec4(weight), value.low, sum.low), fma(vec4(weight), value.high, sum.high));
+}
+
+fn is_finite(value: Word) -> bool {
+    let exponent = vec4(0x7f800000u);
+    return all((bitcast<vec4<u32>>(value.low) & exponent) != exponent) && all((bitcast<vec4<u32>>(value.high) & exponent) != exponent);
 }
 
 fn oldest_visible(position: u32) -> u32 {
@@ -145,6 +156,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         }
     }
 {% endfor %}
+{% if tile_rows > 1 %}
+    // A weight of 0 does not hide a value that is NaN or infinite from the rows before it. So such
+    // a value counts as 0, and the rows from the first of them on become NaN at the end.
+    var first_spoilt = end;
+{% endif %}
     storageBarrier();
     workgroupBarrier();
 
@@ -195,7 +211,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         if rows > {{ r }}u {
 {% for query in range(r * group, (r + 1) * group) %}
             score{{ query }} = scores[{{ query }}u * STRIDE + thread];
-            scores[{{ query }}u * STRIDE + thread] = select(exp(max(score{{ query }} - largest[{{ query }}], -80.0)), 0.0, score{{ query }} <= MASKED);
+            scores[{{ query }}u * STRIDE + thread] = weight_of(score{{ query }}, largest[{{ query }}]);
 {% endfor %}
         }
 {% endfor %}
@@ -218,6 +234,16 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
                 value{{ k }} = load_word(page, head, (PAGE + first % PAGE + {{ k }}u) * WORDS + word, scales[{{ k }}]);
             }
 {% endfor %}
+{% if tile_rows > 1 %}
+            if rows > 1u && first + 3u > position {
+{% for k in range(4) %}
+                if !is_finite(value{{ k }}) {
+                    value{{ k }} = Word();
+                    first_spoilt = min(first_spoilt, first + {{ k }}u);
+                }
+{% endfor %}
+            }
+{% endif %}
 {% for i in range(own_queries) %}
             if query{{ i }} < live {
                 let at = query{{ i }} * STRIDE + first % THREADS;
@@ -233,6 +259,12 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 {% for i in range(own_queries) %}
     if query{{ i }} < live {
         let at = record_at(first_row, first_head, split, query{{ i }});
+{% if tile_rows > 1 %}
+        if first_spoilt < min(end, position + query{{ i }} / GROUP + 1u) {
+            // WGSL has no constant NaN.
+            sum{{ i }}.low = vec4(bitcast<f32>(0x7fc00000u | (first_spoilt & 1u)));
+        }
+{% endif %}
         if total{{ i }} != 0.0 {
             {{ partials.name }}[at + 2u * word] = sum{{ i }}.low;
             {{ partials.name }}[at + 2u * word + 1u] = sum{{ i }}.high;

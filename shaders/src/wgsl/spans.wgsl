@@ -91,7 +91,9 @@ fn job{{ j }}(row: u32, span: u32, thread: u32) {
         let word = codes.x | (codes.y << 8u) | (codes.z << 16u) | (codes.w << 24u);
 {% elif per_word == 2 %}
         let pair = vec2(value{{ j }}(row, at, scale, column), value{{ j }}(row, at, scale, column + 1u));
-        let word = pack2x16float(clamp(pair, vec2(-65504.0), vec2(65504.0)));
+        // A NaN stays one, so that its request fails. Neither clamp nor packing promises that.
+        let nans = select(vec2(0u), vec2(0x7e00u, 0x7e000000u), (bitcast<vec2<u32>>(pair) & vec2(0x7fffffffu)) > vec2(0x7f800000u));
+        let word = pack2x16float(clamp(pair, vec2(-65504.0), vec2(65504.0))) | nans.x | nans.y;
 {% else %}
         let word = bitcast<u32>(value{{ j }}(row, at, scale, column));
 {% endif %}

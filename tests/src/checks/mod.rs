@@ -2,5 +2,6 @@
 
 pub mod golden;
 pub mod kernels;
+pub mod nans;
 pub mod shaping;
 pub mod speculation;

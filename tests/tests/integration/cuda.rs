@@ -6,6 +6,7 @@ use laguna_tests::checks::golden::{
     CASES, Fusion, LARGER_CASES, check_exact, check_f16_cache, check_int8_cache, check_long_prompts,
 };
 use laguna_tests::checks::kernels::check_random_shapes;
+use laguna_tests::checks::nans::check_nans;
 use laguna_tests::checks::shaping::{check_logprobs, check_shaping};
 use laguna_tests::checks::speculation::{
     EVERY_COUNT, ODD, S, check_acceptance, check_draft_logits, check_same_bits, check_same_tokens,
@@ -48,6 +49,12 @@ fn int8_cache() {
         check_int8_cache(CUDA, &["w4a16-asym"]);
         check_same_bits(CUDA.with_int8_cache(), &[7])
     });
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn a_nan_spoils_no_earlier_position() {
+    on_emulator(&[], || check_nans(CUDA));
 }
 
 #[test]

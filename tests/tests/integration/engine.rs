@@ -1,6 +1,7 @@
 //! Scheduling, the cache, the sampler, and what a step asks of the device.
 
 use laguna_runtime::{Finish, Request, Sampling};
+use laguna_tests::checks::nans::check_nans;
 use laguna_tests::{Setup, Tensors, generate, golden, rewrite_tensors};
 use pollster::block_on;
 
@@ -164,6 +165,12 @@ fn a_nan_fails_its_own_request_and_its_pages_spoil_no_later_one() {
         let again = generate(&mut engine, [Request::new(vec![cursed; 20], 4)]);
         assert_eq!(again[0].cached_tokens, 0);
     }
+}
+
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn a_nan_spoils_no_earlier_position() {
+    [Setup::CPU, Setup::GPU_TILES].into_iter().for_each(check_nans);
 }
 
 #[test]

@@ -116,7 +116,7 @@ __device__ __forceinline__ uint4 widen_word(const unsigned char* at, const unsig
 
 // All warps turn a stage into what an f16 cache would have given, once for all their queries.
 // Positions outside `begin..end` have stale scales, perhaps NaN, and become zeros.
-__device__ __forceinline__ const unsigned char* readable(const unsigned char* stage, unsigned position, unsigned begin, unsigned end) {
+__device__ __forceinline__ unsigned char* readable(const unsigned char* stage, unsigned position, unsigned begin, unsigned end) {
     unsigned char* const wide = dynamic_shared() + STAGES * STAGE_BYTES;
 #pragma unroll 2
     for (unsigned index = threadIdx.x; index < STAGE_KEYS * WORDS; index += blockDim.x) {
@@ -147,8 +147,25 @@ __device__ __forceinline__ void fetch_page(unsigned char* stage, unsigned slot, 
     }
 }
 
-__device__ __forceinline__ const unsigned char* readable(const unsigned char* stage, unsigned, unsigned, unsigned) { return stage; }
+__device__ __forceinline__ unsigned char* readable(unsigned char* stage, unsigned, unsigned, unsigned) { return stage; }
 {% endif %}
+
+// The mask hides a key from the rows before it, but a weight of 0 does not hide a value that is NaN
+// or infinite. So such a value becomes 0, and its key NaN, which spoils only the rows that see it.
+__device__ __forceinline__ void move_nans_to_keys(unsigned char* stage) {
+    // Adding its lowest bit to an exponent of all ones carries into the sign.
+    constexpr unsigned EXPONENTS = WORD_BYTES == 16 ? 0x7c007c00u : 0x7f800000u;
+    constexpr unsigned LOWEST = WORD_BYTES == 16 ? 0x04000400u : 0x00800000u;
+    const auto carries = [](unsigned bits) { return ((bits & EXPONENTS) + LOWEST) & ~EXPONENTS; };
+#pragma unroll 1
+    for (unsigned at = 16 * threadIdx.x; at < HALF_BYTES; at += 16 * blockDim.x) {
+        const uint4 values = load16(stage + HALF_BYTES + at);
+        if ((carries(values.x) | carries(values.y) | carries(values.z) | carries(values.w)) == 0) continue;
+        store16(stage + HALF_BYTES + at, uint4{0, 0, 0, 0});
+        store4(stage + at, 0x7fff7fffu);
+    }
+    __syncthreads();
+}
 
 // One of a lane's two queries, and the state of its softmax.
 struct Query {
@@ -319,7 +336,8 @@ extern "C" __global__ void __launch_bounds__({{ most_threads }}, 1) attention({{
         // All threads' copies have landed, and all warps are done with the stage that is refilled.
         __syncthreads();
         fetch(stage + STAGES - 1);
-        const unsigned char* const cached = readable(stage_at(stage), key, begin, end);
+        unsigned char* const cached = readable(stage_at(stage), key, begin, end);
+        if (min(key + STAGE_KEYS, end) > position + 1) move_nans_to_keys(cached);
         if (computes) attend(sums, own, operands, cached, key, lane);
     }
     copy_wait<0>();
