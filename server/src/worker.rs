@@ -43,10 +43,18 @@ impl Intake {
         });
         Ok(stream::select_all(streams).boxed())
     }
+
+    /// Ends once the engine has forgotten its cached prefixes, which it does between two steps.
+    pub(crate) async fn reset_prefix_cache(&self) -> Result<(), Error> {
+        let (report, done) = oneshot::channel();
+        self.commands.send(Command::ResetPrefixCache(report)).map_err(|_| Error::EngineLost)?;
+        done.await.map_err(|_| Error::EngineLost)
+    }
 }
 
 enum Command {
     Submit(Submission),
+    ResetPrefixCache(oneshot::Sender<()>),
     Stop,
 }
 
@@ -129,6 +137,11 @@ impl Driver {
             for command in awaited.into_iter().chain(inbox.try_iter()) {
                 match command {
                     Command::Submit(submission) => self.session.submit(submission),
+                    Command::ResetPrefixCache(report) => {
+                        self.session.reset_prefix_cache();
+                        // Whoever asked may have hung up.
+                        report.send(()).ok();
+                    }
                     Command::Stop => return Ok(()),
                 }
             }

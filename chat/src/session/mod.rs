@@ -99,6 +99,11 @@ impl Session {
         }
     }
 
+    /// See [`Engine::reset_prefix_cache`].
+    pub fn reset_prefix_cache(&mut self) {
+        self.engine.reset_prefix_cache();
+    }
+
     /// Whether polling would do nothing until more is submitted.
     pub fn is_idle(&self) -> bool {
         self.engine.is_idle()

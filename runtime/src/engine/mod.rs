@@ -13,6 +13,8 @@ mod sequence;
 mod settings;
 mod shaping;
 mod step;
+#[cfg(all(test, feature = "native"))]
+mod tests;
 mod tracer;
 
 use cache::Cache;
@@ -147,7 +149,7 @@ impl Engine {
             };
         let sequences =
             options.max_sequences.min(decode_rows / (fixed_drafts.unwrap_or(0) as u32 + 1));
-        let window = settings::widest_window(blueprint).unwrap_or(0);
+        let window = cache::widest_window(blueprint).unwrap_or(0);
         let cache = Cache::new(&options, sequences, window, settings.prefix_caching);
         let prefill_shapes = runner.shapes(Role::Target, Family::Prefill).collect();
         let limits = Limits {
@@ -219,7 +221,8 @@ impl Engine {
         &self.planned_bytes
     }
 
-    /// Queues a request. Requests start in the order in which they came.
+    /// Queues a request. Requests start in the order in which they came, except that one waits
+    /// while another computes the start of its prompt.
     pub fn submit(&mut self, mut request: Request) -> Result<RequestId, RequestError> {
         self.limits.check(&request)?;
         let id = RequestId(self.next_id);
@@ -233,5 +236,10 @@ impl Engine {
     /// Drops a request and frees its pages. One that has already ended is ignored.
     pub fn cancel(&mut self, id: RequestId) {
         self.scheduler.remove(id);
+    }
+
+    /// Forgets every cached prefix. Running requests go on, but no other starts from their pages.
+    pub fn reset_prefix_cache(&mut self) {
+        self.scheduler.cache.forget_all();
     }
 }

@@ -131,6 +131,10 @@ pub struct Request {
     /// Lengths of the prompt at which later requests are likely to branch off, such as the end of
     /// a system message. The cache keeps what they would need for longer.
     pub landmarks: Vec<usize>,
+    /// Only requests with the same salt, or with none, share cached prefixes.
+    pub cache_salt: Option<String>,
+    /// Off, no token is taken from the cache. What the request computes is still cached.
+    pub cache_prompt: bool,
     /// Drafts to verify in each step, as far as [`Limits::draft_width`] and the step have room. By
     /// default, what the engine was set up with.
     pub draft_width: Option<usize>,
@@ -151,6 +155,8 @@ impl Request {
             logprobs: None,
             prompt_logprobs: false,
             landmarks: Vec::new(),
+            cache_salt: None,
+            cache_prompt: true,
             draft_width: None,
         }
     }

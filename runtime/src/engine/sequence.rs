@@ -18,6 +18,8 @@ pub(super) struct Sequence {
     /// How many of the prompt's were there already when it first started.
     pub cached_tokens: Option<usize>,
     pub prefix: Prefix,
+    /// Whether it may start from pages that are in the cache.
+    reuses: bool,
     pub landmarks: Vec<usize>,
     pub sampling: Sampling,
     pub shaper: Shaper,
@@ -43,7 +45,8 @@ impl Sequence {
             prompt_len,
             cached: 0,
             cached_tokens: None,
-            prefix: Prefix::default(),
+            prefix: Prefix::salted(request.cache_salt),
+            reuses: request.cache_prompt,
             landmarks: request.landmarks,
             sampling: request.sampling,
             fixed_drafts: request.draft_width,
@@ -78,7 +81,19 @@ impl Sequence {
     /// How many of its first tokens may be taken from the cache. The last is always computed, for
     /// its logits.
     pub(super) fn reusable(&self) -> usize {
-        self.prompt_logprobs.as_ref().map_or(self.tokens.len() - 1, Vec::len)
+        let known = self.prompt_logprobs.as_ref().map_or(self.tokens.len() - 1, Vec::len);
+        if self.reuses { known } else { 0 }
+    }
+
+    /// Whether a pass gave it a NaN in place of its first token, which may be the fault of the pages
+    /// that it found. If so, it takes none from the cache when it next starts.
+    pub(super) fn blames_the_cache(&mut self, reused: usize, drawn: &[Drawn]) -> bool {
+        let is_first = self.tokens.len() == self.prompt_len && !self.scores_its_prompt();
+        let blames = reused > 0 && is_first && drawn.iter().any(|it| it.token == NOT_FINITE);
+        if blames {
+            (self.reuses, self.cached_tokens) = (false, None);
+        }
+        blames
     }
 
     /// The tokens of the prompt that the last of its next `rows` rows are to score.

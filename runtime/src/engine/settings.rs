@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use laguna_compiler::format::CacheElement;
-use laguna_compiler::step::{DECODE_ROWS, PAGE};
 use laguna_compiler::{Layout, Options, Rounded};
 
+use super::cache::SlidingSize;
 use crate::{Blueprint, LoadError};
 
 /// Where the policy chooses, the largest step has room for so many drafts of every sequence. A verify
@@ -200,12 +200,8 @@ impl Settings {
     }
 }
 
-/// The positions that a sequence keeps in the sliding pool, if any layer uses it.
-pub(super) fn widest_window(blueprint: &Blueprint) -> Option<u32> {
-    blueprint.model.caches().iter().filter_map(|cache| cache.window).max()
-}
-
-/// `options` for a context of `max_model_len`, with at least `full_pages` in the full pool.
+/// `options` for a context of `max_model_len`, with at least `full_pages` in the full pool, and the
+/// least sliding pool.
 pub(super) fn with_cache(
     options: &Options,
     blueprint: &Blueprint,
@@ -214,15 +210,7 @@ pub(super) fn with_cache(
 ) -> Options {
     let mut options = Options { max_model_len, ..options.clone() };
     let has_full = blueprint.model.caches().iter().any(|cache| cache.window.is_none());
-    // Enough that it never runs out: each sequence's window and verify, neither aligned to pages,
-    // and one prefill step.
-    let sliding = widest_window(blueprint).map_or(0, |window| {
-        let ahead =
-            blueprint.drafter.as_ref().map_or(0, |drafter| drafter.block_size).max(DECODE_ROWS);
-        let each = options.table_len().min((window + ahead).div_ceil(PAGE) + 1);
-        let step = options.prefill_rows.div_ceil(PAGE);
-        (options.max_sequences * each + step).min(options.max_sequences * options.table_len())
-    });
-    options.pages = [if has_full { options.table_len().max(full_pages) } else { 0 }, sliding];
+    let full = if has_full { options.table_len().max(full_pages) } else { 0 };
+    options.pages = [full, SlidingSize::new(&options, blueprint).least];
     options
 }

@@ -131,7 +131,7 @@ impl Engine {
         let Scheduler { running, cache, .. } = &mut self.scheduler;
         let segments: Vec<Segment> = (parts.iter().filter(|part| count(part) > 0))
             .map(|part| {
-                let Running { sequence, pages } = &running[part.share.index];
+                let Running { sequence, pages, .. } = &running[part.share.index];
                 let tokens = block.tokens(sequence.pending()[0], count(part));
                 Segment {
                     shaping: Some(&part.shaping),
@@ -205,7 +205,7 @@ impl Engine {
         let Scheduler { running, cache, .. } = &mut self.scheduler;
         let segments: Vec<Segment> = (parts.iter())
             .map(|Part { share, draws, drafts, shaping, .. }| {
-                let Running { sequence, pages } = &running[share.index];
+                let Running { sequence, pages, .. } = &running[share.index];
                 let mut tokens = PerRow::from_slice(&sequence.pending()[..share.tokens]);
                 tokens.extend_from_slice(drafts);
                 let given = sequence.unscored(share.tokens);
@@ -228,12 +228,19 @@ impl Engine {
     fn accept(&mut self, parts: Vec<Part>, Pass { drawn, routes }: Pass) -> Vec<Update> {
         let Scheduler { running, cache, .. } = &mut self.scheduler;
         let (mut updates, mut first_row) = (Vec::with_capacity(parts.len()), 0);
+        let mut to_repeat = Vec::new();
         for (part, drawn) in parts.into_iter().zip(drawn) {
-            let Running { sequence, pages } = &mut running[part.share.index];
+            let Running { sequence, pages, .. } = &mut running[part.share.index];
             let rows = first_row..first_row + part.share.tokens + part.drafts.len();
             first_row = rows.end;
             self.tracer.note_sequence(sequence, &part, &drawn, &routes, rows);
 
+            if sequence.blames_the_cache(pages.reused(), &drawn) {
+                tracing::warn!("a cached prefix led to a NaN, so its prompt is computed again");
+                cache.discredit(pages, &sequence.prefix);
+                to_repeat.push(part.share.index);
+                continue;
+            }
             let update = sequence.advance(part.share.tokens, &part.drafts, drawn);
             cache.publish(pages, &sequence.tokens[..sequence.cached], &mut sequence.prefix);
             cache.slide(pages, sequence.cached);
@@ -245,6 +252,8 @@ impl Engine {
             self.tracer.note_update(&update);
             updates.push(update);
         }
+        to_repeat.sort_unstable();
+        to_repeat.into_iter().rev().for_each(|index| self.scheduler.requeue(index));
         for update in updates.iter().filter(|update| update.finish.is_some()) {
             self.scheduler.remove(update.id);
         }

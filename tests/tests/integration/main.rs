@@ -18,6 +18,7 @@ mod plans;
 mod rounding;
 mod shaping;
 mod sharding;
+mod sharing;
 mod speculation;
 mod trace;
 mod tuning;

@@ -4,30 +4,33 @@
 //! of its length: later writes replace what lies beyond it. A page is published once all its
 //! positions are accepted, and stays findable after its release until its room is needed.
 
+mod landmarks;
 mod pool;
+mod prefix;
+mod size;
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
 use laguna_compiler::Options;
 use laguna_compiler::plan::Pool;
-use pool::{PagePool, PrefixHash};
+use landmarks::{Landmarks, Window, Worth};
+use pool::PagePool;
+pub(super) use prefix::Prefix;
+use prefix::{Hashers, PrefixHash};
+pub(super) use size::{SlidingSize, widest_window};
 
 const PAGE: usize = laguna_compiler::step::PAGE as usize;
 const FULL: usize = Pool::Full as usize;
 const SLIDING: usize = Pool::Sliding as usize;
-/// A long prompt keeps a window of sliding pages this often, for when its history is edited.
-const LANDMARK_INTERVAL: usize = 8192;
 
 pub(super) struct Cache {
     pools: [PagePool; 2],
     /// The starts of the page tables that no sequence has.
     free_tables: Vec<u32>,
-    /// Positions that a sequence keeps in the sliding pool.
-    window: usize,
-    /// `None` turns reuse off. The keys are random, so that no prompt can be made to collide.
-    hashers: Option<[RandomState; 2]>,
+    window: Window,
+    /// `None` turns reuse off.
+    hashers: Option<Hashers>,
     unsent: Vec<TableUpdate>,
 }
 
@@ -37,10 +40,6 @@ pub(super) struct TableUpdate {
     pub at: usize,
     pub pages: Vec<u32>,
 }
-
-/// The hashes of a sequence's first pages. They outlive its [`Pages`], so none is computed twice.
-#[derive(Default)]
-pub(super) struct Prefix(Vec<PrefixHash>);
 
 /// The pages of one sequence. They must be given back with [`Cache::close`].
 #[derive(Debug, Default)]
@@ -52,8 +51,7 @@ pub(super) struct Pages {
     /// Of its first pages: how many it found in the cache, and how many it found or has published.
     reused: usize,
     published: usize,
-    /// Lengths at which a later request is likely to branch off.
-    pub landmarks: Vec<usize>,
+    landmarks: Landmarks,
 }
 
 impl Pages {
@@ -73,6 +71,11 @@ impl Pages {
     pub(super) fn reused(&self) -> usize {
         self.reused * PAGE
     }
+
+    /// Another request will start after so many of its positions.
+    pub(super) fn expect_branch(&mut self, length: usize) {
+        self.landmarks.add(length, Worth::Branch);
+    }
 }
 
 impl Cache {
@@ -81,7 +84,7 @@ impl Cache {
         Self {
             pools: options.pages.map(PagePool::new),
             free_tables: (0..sequences).rev().map(|index| index * options.table_len()).collect(),
-            window: window as usize,
+            window: Window(window as usize),
             hashers: reuse.then(Default::default),
             unsent: Vec::new(),
         }
@@ -92,13 +95,25 @@ impl Cache {
         Some(Pages { table_at: self.free_tables.pop()?, ..Pages::default() })
     }
 
+    /// How many more sequences can start.
+    pub(super) fn free_tables(&self) -> usize {
+        self.free_tables.len()
+    }
+
+    /// How many of `tokens` a sequence would find, were it to start now.
+    pub(super) fn cached(&self, tokens: &[u32], prefix: &mut Prefix) -> usize {
+        self.longest_match(self.hashes(tokens, prefix)).1 * PAGE
+    }
+
     /// Starts a sequence on the longest cached prefix of the first `reusable` of `tokens`, with
-    /// full-attention pages for the rest, if `spare` more are then still free.
+    /// full-attention pages for the rest, if `spare` more are then still free. Other requests are
+    /// expected to part from it at the lengths `branches`.
     pub(super) fn open(
         &mut self,
         tokens: &[u32],
         reusable: usize,
         prefix: &mut Prefix,
+        branches: &[usize],
         spare: usize,
     ) -> Option<Pages> {
         self.free_tables.last()?;
@@ -107,22 +122,24 @@ impl Cache {
         let found = |pool: usize, pages: Range<usize>| -> Vec<u32> {
             hashes[pages].iter().filter_map(|&hash| self.pools[pool].find(hash)).collect()
         };
-        let first_sliding = self.first_visible_page(reused * PAGE);
-        let found = [found(FULL, 0..reused), found(SLIDING, first_sliding..reused)];
+        let window = self.window.before(reused);
+        let found = [found(FULL, 0..reused), found(SLIDING, window.clone())];
         let full = &self.pools[FULL];
         let in_use = found[FULL].iter().filter(|&&page| full.is_held(page)).count();
         if full.size() > 0 && tokens.len().div_ceil(PAGE) - in_use + spare > full.available() {
             return None;
         }
 
-        let landmarks = vec![tokens.len(), matched * PAGE];
-        let mut pages = Pages {
-            released: [0, first_sliding],
-            reused,
-            published: reused,
-            landmarks,
-            ..self.open_empty()?
-        };
+        let mut pages =
+            Pages { released: [0, window.start], reused, published: reused, ..self.open_empty()? };
+        branches.iter().for_each(|&length| pages.expect_branch(length));
+        pages.landmarks.add(tokens.len(), Worth::Latest);
+        // Anywhere but at the end of a conversation's last turn, two prompts were seen to part.
+        let last = found[SLIDING].last().filter(|_| matched == reused);
+        let goes_on = last.is_some_and(|&page| self.pools[SLIDING].worth(page) >= Worth::Latest);
+        pages.landmarks.add(matched * PAGE, if goes_on { Worth::Latest } else { Worth::Branch });
+        self.supersede(&hashes[..window.start], &pages.landmarks);
+
         for (pool, found) in [Pool::Full, Pool::Sliding].into_iter().zip(found) {
             found.iter().for_each(|&page| self.pools[pool as usize].share(page));
             self.append(&mut pages, pool, found);
@@ -131,20 +148,44 @@ impl Cache {
         Some(pages)
     }
 
-    pub(super) fn close(&mut self, pages: Pages) {
-        // The last pages go first, as those before them serve more prefixes. The window at the end
-        // of a reply is a landmark.
-        for (pool, held) in pages.held.into_iter().enumerate() {
-            held.into_iter().rev().for_each(|page| self.pools[pool].release(page, pool == SLIDING));
+    /// A conversation has gone on from a window after the pages `passed`. The ends of its earlier
+    /// turns make way, so that a busy agent does not push out the last window of one that waits.
+    fn supersede(&mut self, passed: &[PrefixHash], landmarks: &Landmarks) {
+        let sliding = &mut self.pools[SLIDING];
+        for (index, &hash) in passed.iter().enumerate() {
+            let Some(page) = sliding.find(hash) else { continue };
+            match (sliding.worth(page), landmarks.worth(index, self.window)) {
+                (Worth::Latest, own) => sliding.renew(page, own.max(Worth::Earlier)),
+                (before, own) if own >= before.max(Worth::Earlier) => sliding.renew(page, own),
+                _ => {}
+            }
         }
-        self.free_tables.push(pages.table_at);
     }
 
-    /// Makes sure that nothing which this sequence computed is used again.
-    pub(super) fn discredit(&mut self, pages: &Pages, prefix: &Prefix) {
-        for &hash in &prefix.0[pages.reused..pages.published] {
-            self.pools.iter_mut().for_each(|pool| pool.forget(hash));
+    pub(super) fn close(&mut self, pages: Pages) {
+        let Pages { table_at, released, held: [full, sliding], landmarks, .. } = pages;
+        // The last pages go first, as those before them serve more prefixes.
+        full.into_iter().rev().for_each(|page| self.pools[FULL].release(page, Worth::Ordinary));
+        for (offset, page) in sliding.into_iter().enumerate().rev() {
+            let worth = landmarks.worth(released[SLIDING] + offset, self.window);
+            self.pools[SLIDING].release(page, worth.max(Worth::Latest));
         }
+        self.free_tables.push(table_at);
+    }
+
+    /// Makes sure that no page of this sequence is used again, whoever computed it.
+    pub(super) fn discredit(&mut self, pages: &Pages, prefix: &Prefix) {
+        for (pool, held) in self.pools.iter_mut().zip(&pages.held) {
+            let found = prefix.hashes[..pages.published].iter().filter_map(|&hash| pool.find(hash));
+            let suspects: Vec<u32> = found.chain(held.iter().copied()).collect();
+            suspects.into_iter().for_each(|page| pool.forget(page));
+        }
+    }
+
+    /// Makes sure that nothing which has been published is used again. Running sequences keep their
+    /// pages.
+    pub(super) fn forget_all(&mut self) {
+        self.pools.iter_mut().for_each(PagePool::forget_all);
     }
 
     /// Gives a sequence pages for its first `positions` positions, or nothing if they are lacking.
@@ -172,21 +213,14 @@ impl Cache {
         pages.published = hashes.len();
     }
 
-    /// Lets go of the sliding pages that no row from position `length` on can see.
+    /// Lets go of the sliding pages before the window of the last whole page of `length` positions.
     pub(super) fn slide(&mut self, pages: &mut Pages, length: usize) {
-        let first_visible = self.first_visible_page(length);
-        for index in pages.released[SLIDING]..first_visible {
+        let first_kept = self.window.before(length / PAGE).start;
+        for index in pages.released[SLIDING]..first_kept {
             let Some(page) = pages.held[SLIDING].pop_front() else { break };
-            // A request that branches just before a landmark needs the window of the page before.
-            let serves = |landmark: usize| {
-                let end = landmark / PAGE;
-                (self.first_visible_page(end.saturating_sub(1) * PAGE)..end).contains(&index)
-            };
-            let periodic = (index * PAGE + 1).next_multiple_of(LANDMARK_INTERVAL);
-            let is_landmark = serves(periodic) || pages.landmarks.iter().copied().any(serves);
-            self.pools[SLIDING].release(page, is_landmark);
+            self.pools[SLIDING].release(page, pages.landmarks.worth(index, self.window));
         }
-        pages.released[SLIDING] = pages.released[SLIDING].max(first_visible);
+        pages.released[SLIDING] = pages.released[SLIDING].max(first_kept);
     }
 
     pub(super) fn take_updates(&mut self) -> Vec<TableUpdate> {
@@ -199,19 +233,11 @@ impl Cache {
         pools.map(|pool| 1.0 - pool.available() as f64 / pool.size() as f64).fold(0.0, f64::max)
     }
 
-    fn first_visible_page(&self, length: usize) -> usize {
-        length.saturating_sub(self.window) / PAGE
-    }
-
     /// The hashes of the whole pages of `tokens`; none if reuse is off.
-    fn hashes<'a>(&self, tokens: &[u32], Prefix(known): &'a mut Prefix) -> &'a [PrefixHash] {
+    fn hashes<'a>(&self, tokens: &[u32], prefix: &'a mut Prefix) -> &'a [PrefixHash] {
         let Some(hashers) = &self.hashers else { return &[] };
-        for page in tokens.chunks_exact(PAGE).skip(known.len()) {
-            let [high, low] =
-                hashers.each_ref().map(|hasher| hasher.hash_one((known.last(), page)));
-            known.push(PrefixHash::from(high) << 64 | PrefixHash::from(low));
-        }
-        &known[..tokens.len() / PAGE]
+        prefix.extend(hashers, tokens);
+        &prefix.hashes[..tokens.len() / PAGE]
     }
 
     /// How many first pages are in the full-attention pool, and how many of those can be used:
@@ -226,7 +252,7 @@ impl Cache {
             if !has(SLIDING, hash) {
                 unbroken_from = index + 1;
             }
-            if unbroken_from <= self.first_visible_page((index + 1) * PAGE) {
+            if unbroken_from <= self.window.before(index + 1).start {
                 usable = index + 1;
             }
         }
@@ -243,10 +269,19 @@ impl Cache {
     }
 
     fn grow_pool(&mut self, pages: &mut Pages, pool: Pool, positions: usize) {
-        let taken = (0..self.missing(pages, pool, positions))
-            .map(|_| self.pools[pool as usize].take())
-            .collect();
+        let taken = (0..self.missing(pages, pool, positions)).map(|_| self.take(pool)).collect();
         self.append(pages, pool, taken);
+    }
+
+    fn take(&mut self, pool: Pool) -> u32 {
+        let (page, evicted) = self.pools[pool as usize].take();
+        // A sliding page is of no use without its full-attention page.
+        let sliding = &mut self.pools[SLIDING];
+        let orphan = evicted.and_then(|hash| sliding.find(hash));
+        if let Some(orphan) = orphan.filter(|&orphan| !sliding.is_held(orphan)) {
+            sliding.forget(orphan);
+        }
+        page
     }
 
     fn append(&mut self, pages: &mut Pages, pool: Pool, more: Vec<u32>) {

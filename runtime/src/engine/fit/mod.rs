@@ -2,15 +2,18 @@
 //! size of the cache. What fits here runs.
 #![allow(missing_docs, reason = "internal to laguna-rt")]
 
+mod room;
 mod survey;
 
 use laguna_compiler::format::Format;
 use laguna_compiler::human_bytes;
 use laguna_compiler::step::PAGE;
 use laguna_compiler::{Capabilities, CompileError, Footprint, Layout, Options, Program, compile};
+use room::Room;
 pub use survey::Candidate;
 
 use super::Settings;
+use super::cache::SlidingSize;
 use super::settings::with_cache;
 use crate::{Blueprint, LoadError};
 use laguna_device::{Description, Memory, names};
@@ -91,42 +94,47 @@ impl<'a> Fitting<'a> {
         self.cards[..layout.cards()].iter().map(|card| card.capabilities).collect()
     }
 
-    /// Pages that the full-attention pool could have, given a program whose pool has `pages`.
-    /// `None` if even the rest does not fit.
-    fn room_for_pages(&self, program: &Program, pages: u32) -> Option<u64> {
-        let room = |(card, (buffers, &page_bytes)): (usize, (_, &u64))| {
-            let footprint = Footprint::of(buffers);
-            let spare = self.usable(card).checked_sub(footprint.total() - footprint.cache)?;
-            let cache = spare.min(self.settings.cache_bytes.unwrap_or(u64::MAX));
-            let pool = cache.checked_sub(footprint.cache - u64::from(pages) * page_bytes)?;
-            Some(pool.checked_div(page_bytes).unwrap_or(u64::MAX))
-        };
-        program.buffers.iter().zip(&program.page_bytes).enumerate().map(room).min().flatten()
+    fn room(&self, program: &Program, options: &Options) -> Option<Room> {
+        Room::new(program, options.pages, |card| self.usable(card), self.settings.cache_bytes)
     }
 
-    /// Each round gives up what the last was short of: first room for other requests, then context.
+    /// Pages that the full-attention pool could have. The windows of waiting conversations come
+    /// before a longer context than was asked for.
+    fn full_pages(&self, room: Option<&Room>, options: &Options) -> u32 {
+        let sliding = SlidingSize::new(options, self.blueprint);
+        room.map_or(0, |room| room.full_pages(sliding, self.shortest_context.div_ceil(PAGE)))
+    }
+
+    /// Each round gives up what the last was short of: first room for other requests, then context,
+    /// then the windows of waiting conversations.
     fn compile_in(&self, layout: Layout) -> Result<(Options, Program), LoadError> {
         let (cards, name) = (self.capabilities(&layout), names(&self.cards[..layout.cards()]));
         let wanted = Options { layout, ..self.wanted.clone() };
-        let (mut context, mut pages) = (wanted.max_model_len, wanted.pages[0]);
+        let (mut context, mut pages, mut most_sliding) =
+            (wanted.max_model_len, wanted.pages[0], u32::MAX);
         loop {
             let context_pages = context.div_ceil(PAGE);
             pages = pages.clamp(context_pages, wanted.max_sequences * context_pages);
-            let options = with_cache(&wanted, self.blueprint, context, pages);
-            let is_least = context == self.shortest_context && pages == context_pages;
+            let mut options = with_cache(&wanted, self.blueprint, context, pages);
+            let sliding = SlidingSize::new(&options, self.blueprint);
+            options.pages[1] =
+                sliding.beside(options.pages[0]).min(most_sliding).max(sliding.least);
+            let is_shortest = context == self.shortest_context && pages == context_pages;
+            let is_least = is_shortest && options.pages[1] == sliding.least;
             let fewer = match compile(&self.blueprint.model, self.formats, &cards, &options) {
-                Ok(program) => match self.room_for_pages(&program, options.pages[0]) {
-                    Some(room) if room >= u64::from(options.pages[0]) => {
-                        return Ok((options, program));
-                    }
+                Ok(program) => match self.room(&program, &options) {
+                    Some(room) if room.holds(options.pages) => return Ok((options, program)),
                     room if is_least => {
-                        return Err(self.too_big(&program, &name, context, room.unwrap_or(0)));
+                        let most = room.map_or(0, |room| room.most_full_pages(sliding));
+                        return Err(self.too_big(&program, &name, context, most.into()));
                     }
-                    Some(room) => room as u32,
-                    // A shorter context has smaller page tables and fewer sliding pages.
-                    None => 0,
+                    // Without any room, a shorter context still has smaller page tables.
+                    room => [
+                        self.full_pages(room.as_ref(), &options),
+                        room.map_or(0, |room| room.most_sliding_pages(options.pages[0])),
+                    ],
                 },
-                Err(CompileError::CacheTooLarge) if !is_least => pages / 2,
+                Err(CompileError::CacheTooLarge) if !is_least => [pages / 2, options.pages[1] / 2],
                 Err(error @ CompileError::CacheTooLarge) => {
                     return Err(LoadError(format!(
                         "{name}: {error}; lower --max-model-len from {context}"
@@ -134,8 +142,11 @@ impl<'a> Fitting<'a> {
                 }
                 Err(error) => return Err(LoadError(format!("{name}: {error}"))),
             };
-            pages = fewer;
+            pages = fewer[0];
             context = context.min(pages.saturating_mul(PAGE)).max(self.shortest_context);
+            if is_shortest {
+                most_sliding = fewer[1];
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use laguna_compiler::tensors::Role;
 use laguna_compiler::{CompileError, Footprint, Layout, Options, compile_shapes, deal_layers};
 use rayon::prelude::*;
 
-use super::{Fitting, with_cache};
+use super::{Fitting, SlidingSize, with_cache};
 use crate::LoadError;
 
 /// A short and a long context of a coding agent.
@@ -210,8 +210,17 @@ impl Fitting<'_> {
             }
         };
 
-        let pages = self.room_for_pages(&program, options.pages[0]);
-        let kv_tokens = pages.map_or(0, |pages| pages.min(u32::MAX.into()) * u64::from(PAGE));
+        let room = self.room(&program, &options);
+        let pages = self.full_pages(room.as_ref(), &options);
+        let mut footprints: Vec<_> = program.buffers.iter().map(Footprint::of).collect();
+        if let Some(room) = room {
+            let sliding = SlidingSize::new(&options, self.blueprint).beside(pages);
+            let more = sliding.min(room.most_sliding_pages(pages)).saturating_sub(options.pages[1]);
+            for (footprint, bytes) in footprints.iter_mut().zip(room.sliding_bytes(more)) {
+                footprint.cache += bytes;
+            }
+        }
+        let kv_tokens = u64::from(pages) * u64::from(PAGE);
         let plans = std::mem::take(&mut program.plans);
         let [drafting @ .., _, one_row, prefill] = &plans[..] else {
             unreachable!("there are three plans or six")
@@ -220,7 +229,7 @@ impl Fitting<'_> {
             if let [_, draft, verify] = drafting { Some((draft, verify)) } else { None };
         let workload = Workload { cards: options.layout.cards(), one_row, prefill, speculation };
         Ok(Candidate {
-            footprints: program.buffers.iter().map(Footprint::of).collect(),
+            footprints,
             kv_tokens,
             fits: kv_tokens >= self.shortest_context.into(),
             weight_bytes_read: one_row.cost(&one_row.launches_at(1), 1).weight_bytes,

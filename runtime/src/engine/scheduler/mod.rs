@@ -4,6 +4,8 @@
 //! alone; decode steps give a row the same result in any company. So other requests change no
 //! token, unless they leave a prefix in the cache or take the pages that a request needs.
 
+mod admission;
+
 use std::collections::VecDeque;
 
 use laguna_compiler::plan::{Family, StepShape};
@@ -13,9 +15,15 @@ use super::cache::{Cache, Pages};
 use super::sequence::Sequence;
 use super::{Load, RequestId};
 
+/// After a prefill step, running answers get a decode step for so many of its rows. On a GPU, that
+/// is predicted to be about a quarter of the time.
+const PREFILL_ROWS_PER_DECODE_STEP: usize = 64;
+
 pub(super) struct Running {
     pub sequence: Sequence,
     pub pages: Pages,
+    /// The lowest gets the next prefill step.
+    turn: u64,
 }
 
 /// A running sequence's part in a step.
@@ -48,6 +56,9 @@ pub(super) struct Scheduler {
     pub chunk: usize,
     room: Room,
     pub last_family: Family,
+    prefill_steps: u64,
+    /// Decode steps that may come before the next prefill step.
+    owed_decode_steps: usize,
     preemptions: u64,
 }
 
@@ -61,6 +72,8 @@ impl Scheduler {
             chunk: chunk.min(longest_segment as usize),
             room,
             last_family: Family::Decode,
+            prefill_steps: 0,
+            owed_decode_steps: 0,
             preemptions: 0,
         }
     }
@@ -88,45 +101,32 @@ impl Scheduler {
             // The families take turns, so that a long prompt does not stall the other requests.
             let (prefill, decode) = (self.prefill_shares(), self.decode_shares());
             let prefill_is_due =
-                !prefill.is_empty() && (decode.is_empty() || self.last_family == Family::Decode);
+                !prefill.is_empty() && (decode.is_empty() || self.owed_decode_steps == 0);
             let (family, shares) =
                 if prefill_is_due { (Family::Prefill, prefill) } else { (Family::Decode, decode) };
             let fits = shares.iter().all(|share| {
-                let Running { sequence, pages } = &mut self.running[share.index];
+                let Running { sequence, pages, .. } = &mut self.running[share.index];
                 self.cache.grow(pages, sequence.cached + share.tokens + share.drafts)
             });
             if fits {
-                self.last_family = family;
+                self.note_turn(family, &shares);
                 return (family, shares);
             }
             self.preempt_newest();
         }
     }
 
-    fn admit(&mut self) {
-        while let Some(mut sequence) = self.waiting.pop_front() {
-            // With a page to spare for each, a newcomer is not put out again at once.
-            let spare = if self.running.is_empty() { 0 } else { self.running.len() + 1 };
-            let reusable = sequence.reusable();
-            let Some(mut pages) =
-                self.cache.open(&sequence.tokens, reusable, &mut sequence.prefix, spare)
-            else {
-                return self.waiting.push_front(sequence);
-            };
-            pages.landmarks.extend(&sequence.landmarks);
-            sequence.cached = pages.reused();
-            sequence.cached_tokens.get_or_insert(sequence.cached);
-            self.running.push(Running { sequence, pages });
+    fn note_turn(&mut self, family: Family, shares: &[Share]) {
+        self.last_family = family;
+        if family == Family::Decode {
+            self.owed_decode_steps = self.owed_decode_steps.saturating_sub(1);
+            return;
         }
-    }
-
-    fn preempt_newest(&mut self) {
-        assert!(self.running.len() > 1, "the cache holds any one sequence");
-        if let Some(Running { sequence, pages }) = self.running.pop() {
-            self.cache.close(pages);
-            self.waiting.push_front(sequence);
-            self.preemptions += 1;
-        }
+        self.prefill_steps += 1;
+        // That is behind a request which starts before the next prefill step.
+        shares.iter().for_each(|share| self.running[share.index].turn = self.prefill_steps + 1);
+        let rows: usize = shares.iter().map(|share| share.tokens).sum();
+        self.owed_decode_steps = rows.div_ceil(PREFILL_ROWS_PER_DECODE_STEP);
     }
 
     /// The running sequences' next segments, were each alone, that belong to a family.
@@ -158,12 +158,13 @@ impl Scheduler {
         })
     }
 
-    /// The oldest long segment, and with it others that would alone use the same plan.
+    /// The long segment whose turn it is, and with it others that would alone use the same plan.
     fn prefill_shares(&self) -> Vec<Share> {
         let own_shape = |share: &Share| {
             self.room.prefill_shapes.iter().find(|shape| shape.rows as usize >= share.tokens)
         };
         let mut shares: Vec<Share> = self.wanted(Family::Prefill).collect();
+        shares.sort_by_key(|share| self.running[share.index].turn);
         let Some(shape) = shares.first().and_then(own_shape) else { return Vec::new() };
         let mut rows = shape.rows as usize;
         shares.retain(|share| {
