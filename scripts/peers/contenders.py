@@ -108,6 +108,8 @@ class Laguna:
     def __init__(self, bench: Bench) -> None:
         command = bench.command("serve", "--port", "0", "--api-key", "bench", "--max-num-seqs", "1")
         command += ["--max-model-len", str(bench.context), "--no-enable-prefix-caching"]
+        # Random weights repeat themselves, and look-up drafts would then flatter the kernels.
+        command += ["--num-speculative-tokens", "0"]
         started = time.perf_counter()
         self.bench, self.process = bench, Process(command, bench.variables)
         while not (ready := re.search(r"ready: .* at http://(\S+)/v1", self.process.log())):

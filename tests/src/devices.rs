@@ -94,7 +94,7 @@ impl Setup {
         Rig::join(cards.map(open).collect())
     }
 
-    /// An engine with exact precision, a short context and 7 drafts a step, unless `adjust` says otherwise.
+    /// An engine with exact precision, a short context and 7 drafts a step or none, unless `adjust` says otherwise.
     pub fn engine(
         self,
         target: &Path,
@@ -119,7 +119,7 @@ impl Setup {
             (Precision::Exact, Some(128), 2);
         settings.tensor_parallel_size = Some(self.layout.0);
         settings.pipeline_parallel_size = Some(self.layout.1);
-        settings.num_speculative_tokens = drafter.map(|_| 7);
+        settings.num_speculative_tokens = Some(drafter.map_or(0, |_| 7));
         settings.kv_cache_dtype = self.cache;
         adjust(&mut settings);
         let open = |folder| Checkpoint::open(folder).expect("the checkpoint opens");

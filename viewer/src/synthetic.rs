@@ -111,6 +111,7 @@ impl Synthetic {
         let rows = if is_prefill { next } else { drafts + 1 };
         let token = |offset: usize| ((next + offset) % self.pieces.len()) as u32;
         let draft = |at: usize| Draft {
+            matched: None,
             token: token(if at < accepted { at } else { at + 2 }),
             probability: if at < accepted { 0.95 } else { 0.5 } - at as f32 / 40.0,
         };

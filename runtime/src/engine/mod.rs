@@ -1,9 +1,11 @@
 //! The engine: requests in, tokens out, one step at a time. It has no thread of its own.
 
 mod cache;
+mod drafting;
 mod fit;
 mod inspect;
 mod load;
+mod look_up;
 mod measure;
 mod policy;
 mod request;
@@ -144,7 +146,7 @@ impl Engine {
             [Role::Target, Role::Drafter].into_iter().filter_map(largest).min().unwrap_or(1);
         let (fixed_drafts, most_drafts) =
             match (&blueprint.drafter, settings.num_speculative_tokens) {
-                (Some(drafter), None) => (None, drafter.max_drafts()),
+                (drafter, None) => (None, drafter.as_ref().map_or(0, |it| it.max_drafts())),
                 _ => (Some(options.usual_drafts as usize), options.usual_drafts),
             };
         let sequences =

@@ -135,8 +135,8 @@ pub struct Request {
     pub cache_salt: Option<String>,
     /// Off, no token is taken from the cache. What the request computes is still cached.
     pub cache_prompt: bool,
-    /// Drafts to verify in each step, as far as [`Limits::draft_width`] and the step have room. By
-    /// default, what the engine was set up with.
+    /// The drafter's drafts to verify in each step, as far as [`Limits::draft_width`] and the step
+    /// have room. Any count turns look-up drafts off. By default, what the engine was set up with.
     pub draft_width: Option<usize>,
 }
 
@@ -229,7 +229,7 @@ pub struct Limits {
     pub max_model_len: usize,
     /// Token ids run from 0 to one less than this.
     pub vocab_size: usize,
-    /// The most drafts that a step verifies for a request; 0 without a drafter.
+    /// The most drafts that the drafter makes for a request in a step; 0 without one.
     pub draft_width: usize,
     /// Tokens that the full-attention cache holds, for all requests together.
     pub cache_tokens: usize,

@@ -3,10 +3,11 @@
 use laguna_compiler::step::NOT_FINITE;
 
 use super::cache::Prefix;
-use super::policy::Bets;
+use super::look_up::{Index, Match};
+use super::policy::{Bets, Draft, Evidence};
 use super::runner::Drawn;
 use super::shaping::Shaper;
-use super::{Finish, Limits, Logprobs, Request, RequestId, Sampling, Update};
+use super::{Finish, Limits, Logprobs, PerRow, Request, RequestId, Sampling, Update};
 
 pub(super) struct Sequence {
     pub id: RequestId,
@@ -26,6 +27,10 @@ pub(super) struct Sequence {
     /// `None` leaves it to the policy.
     pub fixed_drafts: Option<usize>,
     pub bets: Bets,
+    /// Only kept if the policy chooses the drafts.
+    index: Index,
+    /// Where its last tokens have come before.
+    pub found: Option<Match>,
     /// The last audience of the trace that was told its history.
     pub told_audience: Option<u64>,
     /// The length at which it ends.
@@ -51,6 +56,8 @@ impl Sequence {
             sampling: request.sampling,
             fixed_drafts: request.draft_width,
             bets: Bets::default(),
+            index: Index::default(),
+            found: None,
             told_audience: None,
             max_len: prompt_len.saturating_add(request.max_tokens).min(limits.max_model_len),
             logprobs: request.logprobs.map(|ranked| ranked.min(limits.vocab_size)),
@@ -108,6 +115,14 @@ impl Sequence {
         self.logprobs.or(self.scores_its_prompt().then_some(0))
     }
 
+    /// So many look-up drafts, or none.
+    pub(super) fn look_up(&self, count: usize) -> PerRow<Draft> {
+        let drafts = self.found.into_iter().flat_map(|found| {
+            found.continuation(&self.tokens, count).into_iter().zip(found.length..)
+        });
+        drafts.map(|(token, length)| Draft { token, evidence: Evidence::Match(length) }).collect()
+    }
+
     /// One with no news.
     pub(super) fn update(&self) -> Update {
         Update {
@@ -144,6 +159,9 @@ impl Sequence {
         let update = self.accept(drafts, drawn);
         if update.finish.is_some() {
             return Some(update);
+        }
+        if self.fixed_drafts.is_none() {
+            self.found = self.index.search(&self.tokens);
         }
         Some(match self.shaper.advance(&update.tokens) {
             Ok(()) => update,

@@ -65,8 +65,8 @@ pub struct Settings {
     pub max_num_batched_tokens: usize,
     /// Requests that run at once; more wait.
     pub max_num_seqs: usize,
-    /// Drafts that each step verifies. By default, in each step as many as are expected to give
-    /// the most tokens per second.
+    /// The drafter's drafts that each step verifies. By default, in each step as many of those and
+    /// of look-up drafts as are expected to give the most tokens per second.
     pub num_speculative_tokens: Option<usize>,
     /// Tokens that the full-attention cache holds for all requests together; never fewer than
     /// `max_model_len`. By default it follows from the device's memory.

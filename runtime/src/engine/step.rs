@@ -1,31 +1,34 @@
 //! One step of the engine: schedule, draft, verify, accept.
 
 use laguna_compiler::plan::Family;
-use laguna_compiler::step::{MOST_RANKED, NOT_FINITE};
 use laguna_compiler::tensors::Role;
 use web_time::Instant;
 
-use super::policy::{Draft, Intent, Situation};
+use super::policy::Draft;
 use super::runner::{Drawn, Pass, Segment};
 use super::scheduler::{Running, Scheduler, Share};
 use super::shaping::Shaping;
 use super::{Engine, Finish, PerRow, Update};
 use crate::DeviceError;
-use crate::trace::{self, Reason};
+use crate::trace;
 
 /// A sequence's part in the step, as it takes form.
 pub(super) struct Part {
     pub share: Share,
     /// Whether its rows reach the end of its tokens, so that it draws.
     pub draws: bool,
-    shaping: Shaping,
+    pub shaping: Shaping,
     /// Whether the policy chooses how many drafts it verifies.
-    is_free: bool,
-    /// What the drafter drew, and the first of those tokens, which the target verifies.
+    pub is_free: bool,
+    /// The most drafts that the drafter may make for it.
+    pub drafter_room: usize,
+    /// What the drafter drew, and the same as the policy sees it.
     pub proposed: Vec<Drawn>,
+    pub block: PerRow<Draft>,
+    pub looked_up: PerRow<Draft>,
+    /// What comes of both, and the first of those tokens, which the target verifies.
+    pub offered: PerRow<Draft>,
     pub drafts: PerRow<u32>,
-    /// All that it drew, as the policy sees it.
-    block: PerRow<Draft>,
     /// Only for the trace.
     pub decision: Option<trace::Decision>,
 }
@@ -89,111 +92,27 @@ impl Engine {
             let sequence = &mut self.scheduler.running[share.index].sequence;
             let draws = share.tokens == sequence.pending().len();
             let shaping = if draws { sequence.shaper.next() } else { Ok(Shaping::default()) };
+            let looked_up = sequence.look_up(share.drafts);
+            let needs_drafter = !self.policy.relies_on(&looked_up);
             parts.push(Part {
                 share,
                 draws,
                 shaping: shaping.map_err(|error| Box::new(sequence.update().failed(error)))?,
                 is_free: sequence.is_generating() && sequence.fixed_drafts.is_none(),
+                drafter_room: if needs_drafter {
+                    share.drafts.min(self.limits.draft_width)
+                } else {
+                    0
+                },
                 proposed: Vec::new(),
-                drafts: PerRow::new(),
                 block: PerRow::new(),
+                looked_up,
+                offered: PerRow::new(),
+                drafts: PerRow::new(),
                 decision: None,
             });
         }
         Ok(parts)
-    }
-
-    fn situation(&self, parts: &[Part]) -> Situation {
-        let mut situation = Situation { sequences: parts.len(), ..Situation::default() };
-        for Part { share, is_free, .. } in parts {
-            situation.context += self.scheduler.running[share.index].sequence.cached;
-            situation.target_rows += share.tokens;
-            if *is_free {
-                situation.rooms.push(share.drafts);
-            } else if share.drafts > 0 {
-                situation.target_rows += share.drafts;
-                situation.drafter_rows += 1 + share.drafts;
-            }
-        }
-        situation
-    }
-
-    /// One pass of the drafter, whose rows it gives. It draws with the target's noise and its
-    /// present shaping, which makes the two agree more often.
-    async fn draft(&mut self, parts: &mut [Part], depth: usize) -> Result<usize, DeviceError> {
-        let count =
-            |part: &Part| part.share.drafts.min(if part.is_free { depth } else { usize::MAX });
-        let Some(block) = self.block.filter(|_| parts.iter().any(|part| count(part) > 0)) else {
-            return Ok(0);
-        };
-        let ranked =
-            if self.tracer.is_on { self.limits.vocab_size.min(MOST_RANKED as usize) } else { 0 };
-        let Scheduler { running, cache, .. } = &mut self.scheduler;
-        let segments: Vec<Segment> = (parts.iter().filter(|part| count(part) > 0))
-            .map(|part| {
-                let Running { sequence, pages, .. } = &running[part.share.index];
-                let tokens = block.tokens(sequence.pending()[0], count(part));
-                Segment {
-                    shaping: Some(&part.shaping),
-                    ranked: Some(ranked),
-                    ..Segment::new(pages, sequence.cached, tokens, count(part), sequence.sampling)
-                }
-            })
-            .collect();
-        let rows = segments.iter().map(|segment| segment.tokens.len()).sum();
-        let shape = self.runner.shape_for(Role::Drafter, Family::Decode, rows);
-        let pass = self.runner.sample(shape, &segments, cache, false).await?;
-        self.tracer.note_pass(&mut self.runner, shape, &segments, cache).await?;
-
-        for (part, mut drawn) in parts.iter_mut().filter(|part| count(part) > 0).zip(pass.drawn) {
-            // A broken drafter costs speed, never a request.
-            drawn.truncate(drawn.iter().take_while(|drawn| drawn.token != NOT_FINITE).count());
-            part.drafts = drawn.iter().map(|drawn| drawn.token).collect();
-            let draft =
-                |drawn: &Drawn| Draft { token: drawn.token, confidence: drawn.probability() };
-            part.block = drawn.iter().map(draft).collect();
-            part.proposed = drawn;
-        }
-        Ok(rows)
-    }
-
-    fn choose_draft_counts(
-        &mut self,
-        parts: &mut [Part],
-        situation: &Situation,
-        intent: Option<&mut Intent>,
-    ) {
-        if let Some(intent) = intent {
-            let free = parts.iter().filter(|part| part.is_free);
-            let blocks: Vec<&[Draft]> = free.map(|part| &part.block[..]).collect();
-            let counts = self.policy.choose(situation, intent, &blocks);
-            let all: usize = counts.iter().sum();
-            let free = parts.iter_mut().filter(|part| part.is_free);
-            for (part, count) in free.zip(counts) {
-                part.drafts.truncate(count);
-                part.decision = self.tracer.is_on.then(|| trace::Decision {
-                    drafts: 0,
-                    reason: intent.reason,
-                    candidates: match &part.block[..] {
-                        [] => intent.candidates.clone(),
-                        block => self.policy.candidates(situation, intent, block, all - count),
-                    },
-                });
-            }
-        }
-        for part in parts.iter_mut().filter(|part| part.draws) {
-            let sequence = &mut self.scheduler.running[part.share.index].sequence;
-            sequence.shaper.follow(&mut part.shaping, &mut part.drafts);
-            if let Some(fixed) =
-                sequence.fixed_drafts.filter(|_| self.block.is_some() && sequence.is_generating())
-            {
-                let reason = if part.share.drafts < fixed { Reason::NoRoom } else { Reason::Fixed };
-                part.decision = Some(trace::Decision { reason, ..Default::default() });
-            }
-            part.decision
-                .iter_mut()
-                .for_each(|decision| decision.drafts = part.drafts.len() as u32);
-        }
     }
 
     /// The target's pass, and its rows.
@@ -233,7 +152,7 @@ impl Engine {
             let Running { sequence, pages, .. } = &mut running[part.share.index];
             let rows = first_row..first_row + part.share.tokens + part.drafts.len();
             first_row = rows.end;
-            self.tracer.note_sequence(sequence, &part, &drawn, &routes, rows);
+            self.tracer.note_sequence(sequence, &part, &self.policy.odds, &drawn, &routes, rows);
 
             if sequence.blames_the_cache(pages.reused(), &drawn) {
                 tracing::warn!("a cached prefix led to a NaN, so its prompt is computed again");
@@ -248,7 +167,11 @@ impl Engine {
             if update.finish == Some(Finish::NotFinite) {
                 cache.discredit(pages, &sequence.prefix);
             }
-            self.policy.odds.settle(&mut sequence.bets, &part.block, &update.tokens);
+            self.policy.odds.settle(
+                &mut sequence.bets,
+                &[&part.block, &part.looked_up],
+                &update.tokens,
+            );
             self.tracer.note_update(&update);
             updates.push(update);
         }

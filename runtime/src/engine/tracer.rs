@@ -9,6 +9,7 @@ use laguna_compiler::step::NOT_FINITE;
 use web_time::Instant;
 
 use super::cache::Cache;
+use super::policy::{Draft, Evidence, Odds};
 use super::runner::{Drawn, Readback, Runner, Segment};
 use super::sequence::Sequence;
 use super::step::Part;
@@ -78,7 +79,7 @@ impl Tracer {
         }
         header.drafter = (blueprint.drafter.as_ref())
             .map(|_| trace::Drafter { name: String::new(), max_drafts: limits.draft_width as u32 });
-        let adaptive = settings.num_speculative_tokens.is_none() && header.drafter.is_some();
+        let adaptive = settings.num_speculative_tokens.is_none();
         let drafts = if adaptive { "adaptive".into() } else { limits.draft_width.into() };
         let named = [
             ("precision", format!("{:?}", settings.precision).to_lowercase().into()),
@@ -145,6 +146,7 @@ impl Tracer {
         &mut self,
         sequence: &mut Sequence,
         part: &Part,
+        odds: &Odds,
         drawn: &[Drawn],
         routes: &[Readback],
         rows: Range<usize>,
@@ -155,8 +157,13 @@ impl Tracer {
             tokens: sequence.tokens.clone(),
             prompt_length: sequence.prompt_len as u32,
         });
-        let draft =
-            |drawn: &Drawn| trace::Draft { token: drawn.token, probability: drawn.probability() };
+        let draft = |(index, &Draft { token, evidence }): (usize, &Draft)| match evidence {
+            Evidence::Confidence(probability) => trace::Draft { token, probability, matched: None },
+            Evidence::Match(length) => {
+                let probability = odds.chance(index, evidence) as f32;
+                trace::Draft { token, probability, matched: Some(length as u32) }
+            }
+        };
         let choice = |(index, drawn): (usize, &Drawn)| {
             let likeliest = part.proposed.get(index).and_then(|draft| draft.logprobs.as_ref());
             let place = likeliest.and_then(|likeliest| {
@@ -183,7 +190,7 @@ impl Tracer {
             rows: rows.len() as u32,
             history,
             decision: part.decision.clone(),
-            drafts: part.proposed.iter().map(draft).collect(),
+            drafts: part.offered.iter().enumerate().map(draft).collect(),
             choices: choices
                 .take_while(|drawn| drawn.token != NOT_FINITE)
                 .enumerate()

@@ -88,7 +88,7 @@ pub struct Sequence {
     /// How many drafts were verified, and why. Absent where the step could not speculate.
     #[serde(rename = "width", skip_serializing_if = "Option::is_none")]
     pub decision: Option<Decision>,
-    /// What the drafter proposed. Those beyond the chosen count were not verified.
+    /// What was proposed. Those beyond the chosen count were not verified.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub drafts: Vec<Draft>,
     /// What the target drew at each of the last rows: one more than there are verified drafts, and
@@ -117,15 +117,18 @@ pub struct History {
     pub prompt_length: u32,
 }
 
-/// A token that the drafter proposed.
+/// A token that the drafter proposed, or that was looked up in the sequence's own text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Draft {
     /// Its id.
     pub token: u32,
-    /// The drafter's probability of it.
+    /// The drafter's probability of it, or how often such matches have been right.
     #[serde(rename = "p", serialize_with = "brief::one")]
     pub probability: f32,
+    /// Only of a look-up draft: how many tokens before it match those where it was found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub matched: Option<u32>,
 }
 
 /// A token that the target drew.
@@ -138,7 +141,7 @@ pub struct Choice {
     #[serde(rename = "p", serialize_with = "brief::one")]
     pub probability: f32,
     /// Its place among the drafter's likeliest tokens for this position, 1 being the likeliest.
-    /// Absent below the first 20, and where there was no draft.
+    /// Absent below the first 20, and where the drafter made no draft.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rank: Option<u32>,
 }

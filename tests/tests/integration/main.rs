@@ -14,6 +14,7 @@ mod engine;
 mod gguf;
 mod golden;
 mod kernels;
+mod look_up;
 mod plans;
 mod rounding;
 mod shaping;

@@ -5,7 +5,7 @@ use eframe::egui::{
     StrokeKind, Ui, pos2,
 };
 use eframe::epaint::text::{LayoutJob, TextWrapping};
-use laguna_runtime::trace::{Decision, Ending, Reason, Stage};
+use laguna_runtime::trace::{Choice, Decision, Draft, Ending, Reason, Stage};
 
 use super::text::fill;
 use super::theme::small;
@@ -35,7 +35,7 @@ pub(super) fn show(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
         let (upper, lower) = cells.split_top_bottom_at_fraction(0.5);
         [upper.shrink(2.0), lower.shrink(2.0)]
     };
-    for (row, name) in halves(area).into_iter().zip(["drafter", "target"]) {
+    for (row, name) in halves(area).into_iter().zip([source(part), "target"]) {
         let font = FontId::proportional(13.0);
         ui.painter().text(row.left_center(), Align2::LEFT_CENTER, name, font, view.palette.weak);
     }
@@ -46,6 +46,9 @@ pub(super) fn show(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
         let mark = part.mark(column);
         let (place, colour) = match mark {
             Some(Mark::Correction) => (format!("{} refused", column + 1), view.palette.orange),
+            _ if first_looked_up(part) == Some(column) && column > 0 => {
+                (format!("{} look-up", column + 1), view.palette.weak)
+            }
             _ => ((column + 1).to_string(), view.palette.weak),
         };
         ui.painter().text(rect.center_top(), Align2::CENTER_TOP, place, small(), colour);
@@ -71,6 +74,15 @@ pub(super) fn show(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
             playback.column = column;
         }
     }
+}
+
+/// Look-up drafts come after the drafter's, if it made any.
+fn first_looked_up(part: &Part) -> Option<usize> {
+    part.event.drafts.iter().position(|draft| draft.matched.is_some())
+}
+
+fn source(part: &Part) -> &'static str {
+    if first_looked_up(part) == Some(0) { "look-up" } else { "drafter" }
 }
 
 /// A token over its probability. Without a mark it is faint, as it is not in the text.
@@ -171,7 +183,7 @@ fn outcome(view: View<'_>, part: &Part) -> String {
             accepted + 1,
             label(choice.token),
             label(draft.token),
-            ranking(choice.rank),
+            ranking(draft, choice),
         );
     }
     text + match event.finish {
@@ -182,10 +194,11 @@ fn outcome(view: View<'_>, part: &Part) -> String {
     }
 }
 
-fn ranking(rank: Option<u32>) -> String {
-    match rank {
-        Some(rank) => format!("That was the drafter's number {rank}."),
-        None => "That was not in the drafter's top 20.".to_owned(),
+fn ranking(draft: Draft, choice: Choice) -> String {
+    match (draft.matched, choice.rank) {
+        (Some(matched), _) => format!("The {matched} tokens before it had come earlier too."),
+        (_, Some(rank)) => format!("That was the drafter's number {rank}."),
+        (_, None) => "That was not in the drafter's top 20.".to_owned(),
     }
 }
 
@@ -207,12 +220,14 @@ fn story(view: View<'_>, part: &Part, column: usize) -> String {
             None => "drafted, and not worth verifying.",
         }
     )];
-    lines.extend(
-        draft.map(|it| format!("The drafter proposed {}", token(it.token, it.probability))),
-    );
+    lines.extend(draft.map(|draft| {
+        let source = if draft.matched.is_some() { "Look-up" } else { "The drafter" };
+        format!("{source} proposed {}", token(draft.token, draft.probability))
+    }));
     if let Some(choice) = part.event.choices.get(column) {
         lines.push(format!("The target chose {}", token(choice.token, choice.probability)));
-        lines.extend((column < part.verified()).then(|| ranking(choice.rank)));
+        let verified = draft.filter(|_| column < part.verified());
+        lines.extend(verified.map(|&draft| ranking(draft, *choice)));
     }
     lines.join("\n")
 }

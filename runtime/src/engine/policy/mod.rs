@@ -5,6 +5,8 @@
 //! that goes by the drafts at hand. Both maximise `tokens - rate * seconds`, where `rate` is the
 //! best that can be kept up, since time spent on this step is taken from later ones.
 //!
+//! Look-up drafts cost no pass, so they take part only in the second decision.
+//!
 //! The policy reads no clock; it is told what each step took.
 
 mod costs;
@@ -13,7 +15,7 @@ mod odds;
 use std::collections::{HashMap, VecDeque};
 
 use costs::{Costs, Pass};
-pub(super) use odds::{Bets, Draft, Odds};
+pub(super) use odds::{Bets, Draft, Evidence, Odds};
 
 use super::PerRow;
 use crate::trace::{Candidate, Reason};
@@ -25,6 +27,11 @@ const OUTLOOK: usize = 16;
 /// A probe is due when plain steps have taken this many times its cost. The wait doubles with each
 /// probe, up to the second figure, and shrinks again while drafting pays.
 const PATIENCE: (f64, f64) = (8.0, 64.0);
+/// A match of this length takes the drafter's place, while such matches have been this good.
+const SURE_MATCH: (usize, f64) = (12, 0.75);
+/// A look-up draft that is likelier wrong than right is not verified, however cheap a row seems.
+/// Prose is full of them.
+const LEAST_LOOK_UP_CHANCE: f64 = 0.5;
 /// Loads differ when their contexts differ by a doubling, from this many positions on.
 const SHORT_CONTEXT: usize = 2048;
 
@@ -37,8 +44,10 @@ pub(super) struct Situation {
     /// Rows that the two passes have in any case: anchors, pieces of prompts and fixed counts of drafts.
     pub target_rows: usize,
     pub drafter_rows: usize,
-    /// For each sequence whose count of drafts is free, the most drafts that it has room for.
+    /// For each sequence whose count of drafts is free, the most that the drafter may make.
     pub rooms: Vec<usize>,
+    /// The most drafts, of either source, that those sequences have room for together.
+    pub verify_room: usize,
 }
 
 impl Situation {
@@ -98,10 +107,18 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// Whether a sequence that has these look-up drafts does without the drafter's.
+    pub(super) fn relies_on(&self, looked_up: &[Draft]) -> bool {
+        looked_up.first().is_some_and(|&Draft { evidence, .. }| {
+            matches!(evidence, Evidence::Match(length) if length >= SURE_MATCH.0)
+                && self.odds.chance(0, evidence) >= SURE_MATCH.1
+        })
+    }
+
     pub(super) fn intend(&mut self, situation: &Situation) -> Intent {
         self.steps += 1;
         let costs = self.costs.entry(situation.load()).or_default();
-        let verify = costs.verify_curve(situation.target_rows, situation.rooms.iter().sum());
+        let verify = costs.verify_curve(situation.target_rows, situation.verify_room);
         let deepest = situation.rooms.iter().copied().max().unwrap_or(0);
         let mut depths: Vec<usize> = DEPTHS.iter().map(|&depth| depth.min(deepest)).collect();
         depths.insert(0, 0);
@@ -113,11 +130,14 @@ impl Policy {
         let rate = situation.sequences as f64 / (verify[0] + draft[0]);
         let mut intent =
             Intent { depth: 0, reason: Reason::Measure, candidates: Vec::new(), rate, verify };
-        if deepest == 0 {
+        if situation.verify_room == 0 {
             return Intent { reason: Reason::NoRoom, ..intent };
         }
         if intent.verify[0] == 0.0 {
             return intent;
+        }
+        if deepest == 0 {
+            return Intent { reason: Reason::Best, ..intent };
         }
 
         let outlooks = self.outlooks(&situation.rooms);
@@ -168,15 +188,11 @@ impl Policy {
         blocks: &[&[Draft]],
     ) -> Vec<usize> {
         let mut verified = vec![0; blocks.len()];
-        if intent.depth == 0 {
+        // Until a plain step has been timed, there is nothing to weigh a draft against.
+        if intent.verify[0] == 0.0 || blocks.iter().all(|block| block.is_empty()) {
             return verified;
         }
-        self.seconds_without_drafts = 0.0;
-        let confidences: Vec<PerRow<f32>> = blocks
-            .iter()
-            .map(|block| block.iter().map(|draft| draft.confidence).collect())
-            .collect();
-        let prospects = self.prospects(confidences.iter().map(|block| (&block[..], block.len())));
+        let prospects = rank(blocks.iter().map(|block| self.chances(block)));
         let (rows, _) = intent.best_count(prospects.iter());
         prospects[..rows].iter().for_each(|prospect| verified[prospect.sequence] += 1);
         let is_known =
@@ -185,8 +201,13 @@ impl Policy {
             intent.reason = Reason::Measure;
         }
 
-        for block in confidences {
-            self.recent.push_front((self.steps, block));
+        if intent.depth == 0 {
+            return verified;
+        }
+        self.seconds_without_drafts = 0.0;
+        for (block, _) in blocks.iter().zip(&situation.rooms).filter(|&(_, &room)| room > 0) {
+            self.recent
+                .push_front((self.steps, block.iter().map_while(Draft::confidence).collect()));
         }
         self.recent.truncate(OUTLOOK.max(blocks.len()));
         self.recent.retain(|&(step, _)| self.steps - step < OUTLOOK as u64);
@@ -201,15 +222,14 @@ impl Policy {
         block: &[Draft],
         others: usize,
     ) -> Vec<Candidate> {
-        let confidences: Vec<f32> = block.iter().map(|draft| draft.confidence).collect();
-        let prospects = self.prospects([(&confidences[..], block.len())].into_iter());
+        let prospects = rank([self.chances(block)].into_iter());
         let draft = self.costs[&situation.load()]
             .seconds(Pass::Draft, situation.drafter_rows_at(intent.depth));
         let expect = |drafts| {
             let gained: f64 = prospects[..drafts].iter().map(|prospect| prospect.survival).sum();
             candidate((drafts, 1.0 + gained, draft + intent.verify[others + drafts]))
         };
-        (0..=block.len()).map(expect).collect()
+        (0..=prospects.len()).map(expect).collect()
     }
 
     /// Takes the rows and the seconds of a step's two passes. The host's time goes with the target's.
@@ -231,27 +251,41 @@ impl Policy {
     fn outlooks(&self, rooms: &[usize]) -> Vec<Vec<Prospect>> {
         let count = (self.recent.len() / rooms.len()).max(1);
         let mut blocks = self.recent.iter().map(|(_, block)| &block[..]).cycle();
-        let mut deal = |&room: &usize| (blocks.next().unwrap_or(&[]), room);
-        (0..count).map(|_| self.prospects(rooms.iter().map(&mut deal))).collect()
+        let mut deal = |&room: &usize| self.expected_chances(blocks.next().unwrap_or(&[]), room);
+        (0..count).map(|_| rank(rooms.iter().map(&mut deal))).collect()
     }
 
-    /// The drafts of blocks of some lengths, the likeliest to be accepted first. A block with fewer
-    /// confidences than that is taken to go on at their mean.
-    fn prospects<'a>(&self, blocks: impl Iterator<Item = (&'a [f32], usize)>) -> Vec<Prospect> {
-        let mut prospects = Vec::new();
-        for (sequence, (confidences, length)) in blocks.enumerate() {
-            let mean = confidences.iter().sum::<f32>() / confidences.len().max(1) as f32;
-            let mut survival = 1.0;
-            for index in 0..length {
-                survival *=
-                    self.odds.chance(index, confidences.get(index).copied().unwrap_or(mean));
-                prospects.push(Prospect { sequence, index, survival });
-            }
-        }
-        // Stable, so that a block's drafts stay in their order.
-        prospects.sort_by(|a, b| b.survival.total_cmp(&a.survival));
-        prospects
+    /// For a block of the drafter's of some length. If it has fewer confidences than that, it is
+    /// taken to go on at their mean.
+    fn expected_chances(&self, confidences: &[f32], length: usize) -> impl Iterator<Item = f64> {
+        let mean = confidences.iter().sum::<f32>() / confidences.len().max(1) as f32;
+        let confidence = move |index| confidences.get(index).copied().unwrap_or(mean);
+        (0..length)
+            .map(move |index| self.odds.chance(index, Evidence::Confidence(confidence(index))))
     }
+
+    /// Of each of a block's drafts that may be verified, given those before it.
+    fn chances(&self, block: &[Draft]) -> impl Iterator<Item = f64> {
+        block.iter().enumerate().map_while(|(index, draft)| {
+            let chance = self.odds.chance(index, draft.evidence);
+            (draft.confidence().is_some() || chance >= LEAST_LOOK_UP_CHANCE).then_some(chance)
+        })
+    }
+}
+
+/// The drafts of some blocks, given by their chances, the likeliest to be accepted first.
+fn rank(blocks: impl Iterator<Item = impl Iterator<Item = f64>>) -> Vec<Prospect> {
+    let mut prospects = Vec::new();
+    for (sequence, chances) in blocks.enumerate() {
+        let mut survival = 1.0;
+        for (index, chance) in chances.enumerate() {
+            survival *= chance;
+            prospects.push(Prospect { sequence, index, survival });
+        }
+    }
+    // Stable, so that a block's drafts stay in their order.
+    prospects.sort_by(|a, b| b.survival.total_cmp(&a.survival));
+    prospects
 }
 
 impl Intent {

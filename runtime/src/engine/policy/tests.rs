@@ -79,14 +79,13 @@ impl<'a> Simulation<'a> {
 
     fn step(&mut self, text: Text, fixed: Option<usize>) -> (usize, f64) {
         let count = self.sequences.len();
-        let rooms = vec![15; count];
-        let situation =
-            Situation { sequences: count, target_rows: count, rooms, ..Default::default() };
+        let situation = situation(vec![15; count]);
         let mut intent = fixed.is_none().then(|| self.policy.intend(&situation));
         let depth = intent.as_ref().map(|intent| intent.depth).or(fixed).unwrap();
         let mut draft = |position: u32| {
             let (chance, confidence) = text(position);
-            Draft { token: if self.rng.f64() < chance { position } else { u32::MAX }, confidence }
+            let token = if self.rng.f64() < chance { position } else { u32::MAX };
+            Draft { token, evidence: Evidence::Confidence(confidence) }
         };
         let blocks: Vec<Vec<Draft>> = (self.sequences.iter())
             .map(|&(length, _)| (length..).take(depth).map(&mut draft).collect())
@@ -106,7 +105,7 @@ impl<'a> Simulation<'a> {
             let accepted =
                 block[..drafts].iter().take_while(|draft| draft.token != u32::MAX).count();
             let tokens: Vec<u32> = (*length..).take(accepted + 1).collect();
-            self.policy.odds.settle(bets, block, &tokens);
+            self.policy.odds.settle(bets, &[block], &tokens);
             (*length, gained) = (*length + tokens.len() as u32, gained + tokens.len());
         }
         self.drafting_steps += usize::from(depth > 0);
@@ -120,6 +119,11 @@ impl<'a> Simulation<'a> {
         self.policy.record(&situation, (rows[0], draft), (rows[1], verify));
         (gained, seconds[0] + seconds[1])
     }
+}
+
+fn situation(rooms: Vec<usize>) -> Situation {
+    let (sequences, verify_room) = (rooms.len(), rooms.iter().sum());
+    Situation { sequences, target_rows: sequences, rooms, verify_room, ..Default::default() }
 }
 
 fn best_fixed(curves: &Curves, sequences: u32, text: Text) -> f64 {
@@ -181,7 +185,34 @@ fn a_machine_that_changes_its_speed_does_not_mislead_it() {
 fn no_sequence_is_given_more_drafts_than_it_has_room_for() {
     let mut simulation = Simulation::new(&GPU, 2);
     simulation.run(PREDICTABLE, None, 200);
-    let situation = |rooms| Situation { sequences: 2, target_rows: 2, rooms, ..Default::default() };
     assert_eq!(simulation.policy.intend(&situation(vec![0, 0])).reason, Reason::NoRoom);
     assert_eq!(simulation.policy.intend(&situation(vec![2, 0])).depth, 2);
+}
+
+#[test]
+fn look_up_drafts_are_verified_while_matches_of_their_length_come_true() {
+    let mut policy = Policy::default();
+    let without_drafter = Situation { verify_room: 15, ..situation(vec![0]) };
+    let block = |matched: usize| -> Vec<Draft> {
+        (matched..matched + 15)
+            .map(|it| Draft { token: 7, evidence: Evidence::Match(it) })
+            .collect()
+    };
+    let verified = |policy: &mut Policy, matched| {
+        let mut intent = policy.intend(&without_drafter);
+        policy.choose(&without_drafter, &mut intent, &[&block(matched)])[0]
+    };
+    assert_eq!(verified(&mut policy, 64), 0, "nothing has been timed");
+    for rows in [1, 1, 8, 8, 16, 16] {
+        policy.record(&without_drafter, (0, 0.0), (rows, cost(GPU.verify, rows)));
+    }
+    assert_eq!([4, 64].map(|matched| verified(&mut policy, matched)), [0, 15]);
+    assert_eq!([11, 12].map(|matched| policy.relies_on(&block(matched))), [false, true]);
+
+    for _ in 0..100 {
+        policy.odds.settle(&mut Bets::default(), &[&block(4)[..3]], &[7; 3]);
+        policy.odds.settle(&mut Bets::default(), &[&block(64)], &[8]);
+    }
+    assert!(verified(&mut policy, 4) >= 3 && verified(&mut policy, 64) == 0);
+    assert!(!policy.relies_on(&block(64)) && !policy.odds.has_warned());
 }

@@ -13,7 +13,7 @@ use laguna_compiler::step::DECODE_ROWS;
 
 use super::cache::{Cache, Pages};
 use super::sequence::Sequence;
-use super::{Load, RequestId};
+use super::{Load, RequestId, look_up};
 
 /// After a prefill step, running answers get a decode step for so many of its rows. On a GPU, that
 /// is predicted to be about a quarter of the time.
@@ -38,7 +38,7 @@ pub(super) struct Share {
 
 /// What a step can take.
 pub(super) struct Room {
-    /// Of one sequence.
+    /// Of the drafter's, for one sequence.
     pub drafts: usize,
     pub decode_rows: usize,
     /// Edits to logits, of all sequences together.
@@ -133,8 +133,7 @@ impl Scheduler {
     /// The newest wait while the others' edits fill the step.
     fn wanted(&self, family: Family) -> impl Iterator<Item = Share> {
         // Each has rows of its own in a decode step, so that drafts starve no prompt.
-        let most_drafts =
-            self.room.drafts.min(self.room.decode_rows / self.running.len().max(1) - 1);
+        let most_drafts = self.room.decode_rows / self.running.len().max(1) - 1;
         let mut edits = 0;
         let running = self.running.iter().map(|running| &running.sequence).enumerate();
         let fitting = running.take_while(move |(_, sequence)| {
@@ -146,7 +145,8 @@ impl Scheduler {
             let drafts = match sequence.fixed_drafts {
                 _ if !sequence.is_generating() => 0,
                 Some(fixed) => fixed.min(sequence.room()),
-                None => sequence.room() - 1,
+                None if sequence.found.is_some() => look_up::MOST_DRAFTS.min(sequence.room() - 1),
+                None => self.room.drafts.min(sequence.room() - 1),
             };
             // A prefill step has logits only for the last row of a segment.
             let is_prefill = tokens > DECODE_ROWS as usize && !sequence.scores_its_prompt();
