@@ -46,6 +46,8 @@ pub use queue::{Place, Queue};
 pub use sampling::{SamplingOptions, top_k_from_signed};
 pub use session::{Notice, Session};
 pub use source::ModelSource;
-pub use template::{Chat, ChatTemplate, Ending, Json, Message, Tool};
+pub use template::{
+    Chat, ChatTemplate, Ending, Json, Message, Tool, mend_surrogates, switch_from_word,
+};
 pub use text::{Overrides, TextModel, TextSummary, Tokenizer};
 pub use vocabulary::Vocabulary;

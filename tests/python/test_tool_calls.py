@@ -3,6 +3,8 @@
 Its weights are random, so the call is one that `tool_choice` forces: a tool without arguments.
 """
 
+import json
+
 import anthropic
 import openai
 import pydantic
@@ -132,3 +134,66 @@ def test_structured_output_and_logprobs(url, openai_client):
     with anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key=KEY) as client:
         message = client.messages.parse(**request, output_format=Verdict, extra_body=SAMPLING)
     assert message.parsed_output == choice.message.parsed
+
+
+REMOVE = {"type": "object", "properties": {"path": {"enum": ["target/tmp"]}}, "required": ["path"]}
+# The model cannot end its turn, so it calls again and again.
+ENDLESS = {"logit_bias": {"2": -100, "24": -100}, "enable_thinking": False, **SAMPLING}
+
+
+def streamed_chat_calls(url, length, extra):
+    tool = {"type": "function", "function": {"name": "rm", "parameters": REMOVE}}
+    request = {"messages": [QUESTION], "tools": [tool], "tool_choice": "required"}
+    with (
+        openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client,
+        client.chat.completions.stream(
+            model=MODEL, max_tokens=length, extra_body=extra, **request
+        ) as events,
+    ):
+        message = events.until_done().current_completion_snapshot.choices[0].message
+    return [json.loads(call.function.arguments) for call in message.tool_calls or []]
+
+
+def streamed_responses_calls(url, length, extra):
+    tool = {"type": "function", "name": "rm", "parameters": REMOVE}
+    request = {"input": [QUESTION], "tools": [tool], "tool_choice": "required"}
+    with (
+        openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client,
+        client.responses.stream(
+            model=MODEL, max_output_tokens=length, extra_body=extra, **request
+        ) as stream,
+    ):
+        events = list(stream)
+    response = events[-1].response
+    openai.types.responses.ResponseUsage.model_validate(response.usage.to_dict())
+    added = [event for event in events if event.type == "response.output_item.added"]
+    assert len(added) == len(response.output)
+    return [json.loads(call.arguments) for call in response.output]
+
+
+def streamed_messages_calls(url, length, extra):
+    tool = {"name": "rm", "input_schema": REMOVE}
+    request = {"messages": [QUESTION], "tools": [tool], "tool_choice": {"type": "any"}}
+    with (
+        anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key=KEY) as client,
+        client.messages.stream(
+            model=MODEL, max_tokens=length, extra_body=extra, **request
+        ) as events,
+    ):
+        return [call.input for call in events.get_final_message().content]
+
+
+@pytest.mark.parametrize(
+    "calls", [streamed_chat_calls, streamed_responses_calls, streamed_messages_calls]
+)
+def test_a_call_that_is_cut_short_never_reaches_the_client(url, calls):
+    assert calls(url, 64, ENDLESS | {"stop": "/tmp"}) == []
+    assert calls(url, 75, ENDLESS) == [{"path": "target/tmp"}]
+
+
+def test_both_clients_read_the_models(url, openai_client):
+    assert openai_client.models.retrieve(MODEL).id == MODEL
+    with anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key=KEY) as client:
+        (model,) = client.models.list()
+        assert client.models.retrieve(MODEL) == model
+    assert anthropic.types.ModelInfo.model_validate(model.to_dict()).display_name == MODEL

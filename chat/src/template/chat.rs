@@ -2,7 +2,8 @@
 
 use minijinja::Value;
 
-use super::messages::{Message, Tool};
+use super::messages::Message;
+use super::tool::Tool;
 
 /// A conversation to render. Every API translates its request into this.
 pub struct Chat {
@@ -18,13 +19,21 @@ impl Chat {
         Self { messages, tools: Vec::new(), variables: Vec::new(), ending: Ending::NewTurn }
     }
 
-    /// Laguna thinks or does not, so any effort but `none` is on.
-    pub fn set_effort(&mut self, effort: &str) {
-        self.set_thinking(effort != "none");
+    pub fn set_thinking(&mut self, is_on: bool) {
+        self.set_switch("enable_thinking", is_on);
     }
 
-    pub fn set_thinking(&mut self, is_on: bool) {
-        self.variables.push(("enable_thinking".to_owned(), is_on.into()));
+    pub fn set_switch(&mut self, variable: &str, is_on: bool) {
+        self.variables.push((variable.to_owned(), is_on.into()));
+    }
+}
+
+/// Whether a word that stands for a boolean means on.
+pub fn switch_from_word(word: &str) -> Option<bool> {
+    let is_among = |words: [&str; 5]| words.iter().any(|it| it.eq_ignore_ascii_case(word));
+    match is_among(["true", "on", "yes", "1", "enabled"]) {
+        true => Some(true),
+        false => is_among(["false", "off", "no", "0", "disabled"]).then_some(false),
     }
 }
 

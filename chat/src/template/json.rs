@@ -1,5 +1,6 @@
 //! JSON read as Python reads it: keys keep their order and integers every digit.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -32,6 +33,40 @@ impl<'de> Deserialize<'de> for Json {
         let raw = <&RawValue>::deserialize(deserializer)?;
         convert(raw.get(), MAX_DEPTH).map(Self).map_err(de::Error::custom)
     }
+}
+
+/// A map of the members that are present, in order.
+pub(super) fn object<const N: usize>(members: [(&str, Option<Value>); N]) -> Value {
+    Value::from_pairs(members.into_iter().filter_map(|(key, value)| Some((key, value?))))
+}
+
+/// JSON text with U+FFFD for each escape of half a surrogate pair. JavaScript writes one when it
+/// cuts a string inside an emoji, and no Rust string can hold it.
+pub fn mend_surrogates(json: &str) -> Cow<'_, str> {
+    const ESCAPE: &str = r"\ufffd";
+    let unit = |at: usize| {
+        let digits = json.get(at..at + ESCAPE.len())?.strip_prefix(r"\u")?;
+        u16::from_str_radix(digits, 16).ok()
+    };
+    let (mut mended, mut read) = (Cow::Borrowed(json), 0);
+    for (at, _) in json.match_indices('\\') {
+        if at < read {
+            continue;
+        }
+        let next = at + ESCAPE.len();
+        read = match unit(at) {
+            Some(0xd800..0xdc00) if matches!(unit(next), Some(0xdc00..0xe000)) => {
+                next + ESCAPE.len()
+            }
+            Some(0xd800..0xe000) => {
+                mended.to_mut().replace_range(at..next, ESCAPE);
+                next
+            }
+            // The escaped character may be a backslash.
+            _ => at + 2,
+        };
+    }
+    mended
 }
 
 /// `text` is valid JSON with no space around it.

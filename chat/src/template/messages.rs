@@ -1,223 +1,156 @@
-//! Messages and tools as clients send them, and the plainer form that templates expect.
+//! Messages of plain text, and the form in which templates expect them.
 //!
-//! Laguna's templates render content that is not a string, and roles that they do not know, as
-//! nothing at all. So everything is either converted here or refused.
+//! Laguna's templates render roles that they do not know as nothing at all, so those are refused.
+
+use std::borrow::Cow;
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
-use serde::Deserialize;
 
-use super::json::Json;
+use super::json::{Json, mend_surrogates, object};
+use super::results::in_order_of_calls;
 use crate::error::ChatError;
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
-/// One message in OpenAI's form.
-#[derive(Clone, Default, Deserialize)]
-#[serde(expecting = "a message object")]
+/// The key under which a call shows arguments that are not an object.
+const LOOSE_ARGUMENTS: &str = "arguments";
+
+/// In the argument strings of one conversation, which is more than any context holds. A value
+/// takes about a hundred bytes once it is parsed, so strings past this are shown as text.
+const MAX_ARGUMENT_VALUES: usize = 1 << 21;
+
+#[derive(Clone, Default)]
 pub struct Message {
-    role: String,
-    /// A string, a list of parts, or null.
-    #[serde(default)]
-    content: serde_json::Value,
+    pub(super) role: String,
+    pub(super) content: String,
     pub reasoning: Option<String>,
-    reasoning_content: Option<String>,
-    tool_calls: Option<Vec<ToolCall>>,
-    tool_call_id: Option<String>,
-    name: Option<String>,
+    /// Of the speaker, or of the tool whose result this is.
+    pub name: Option<String>,
+    pub(super) calls: Vec<ToolCall>,
+    /// Of the call whose result this is.
+    pub(super) call_id: Option<String>,
 }
 
 impl Message {
     pub fn text(role: &str, content: &str) -> Self {
-        Self { role: role.to_owned(), content: content.into(), ..Self::default() }
+        Self { role: role.to_owned(), content: content.to_owned(), ..Self::default() }
     }
 
     pub fn tool_result(call_id: Option<String>, content: &str) -> Self {
-        Self { tool_call_id: call_id, ..Self::text("tool", content) }
+        Self { call_id, ..Self::text("tool", content) }
     }
 
     pub fn is_assistant(&self) -> bool {
         self.role == "assistant"
     }
 
+    pub fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.content.is_empty() && !self.has_reasoning() && !self.has_calls()
+    }
+
     pub(crate) fn has_reasoning(&self) -> bool {
-        self.reasoning.as_ref().or(self.reasoning_content.as_ref()).is_some_and(|it| !it.is_empty())
+        self.reasoning.as_ref().is_some_and(|it| !it.is_empty())
     }
 
-    /// Adds to content that is a string.
     pub fn append_text(&mut self, text: &str) {
-        if let serde_json::Value::String(content) = &mut self.content {
-            *content += text;
-        }
+        self.content += text;
     }
 
-    /// `arguments` is an object, or its JSON text.
+    pub fn append_reasoning(&mut self, text: &str) {
+        *self.reasoning.get_or_insert_default() += text;
+    }
+
+    /// `arguments` should be an object, or its JSON text.
     pub fn append_call(&mut self, id: Option<String>, name: String, arguments: Option<Json>) {
-        let call = ToolCall { id, function: FunctionCall { name, arguments } };
-        self.tool_calls.get_or_insert_default().push(call);
+        self.calls.push(ToolCall { id, name, arguments });
     }
 
-    fn content_text(&self, index: usize) -> Result<String, ChatError> {
-        let param = format!("messages[{index}].content");
-        match &self.content {
-            serde_json::Value::Null => Ok(String::new()),
-            serde_json::Value::String(text) => Ok(text.clone()),
-            serde_json::Value::Array(parts) => {
-                let texts = parts.iter().enumerate().map(|(index, part)| {
-                    part_text(part).map_err(|why| ChatError::new(format!("{param}[{index}]"), why))
-                });
-                Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
-            }
-            _ => Err(ChatError::new(param, "Content must be a string or a list of text parts.")),
-        }
+    fn to_value(&self, values_left: &mut usize) -> Value {
+        let reasoning = self.reasoning.as_ref().map(Value::from);
+        let calls = self.calls.iter().map(|call| call.to_value(values_left));
+        object([
+            ("role", Some(self.role.as_str().into())),
+            ("content", Some(self.content.as_str().into())),
+            ("reasoning", reasoning.clone()),
+            ("reasoning_content", reasoning),
+            ("tool_calls", self.has_calls().then(|| calls.collect())),
+            ("tool_call_id", self.call_id.as_ref().map(Value::from)),
+            ("name", self.name.as_ref().map(Value::from)),
+        ])
     }
 }
 
-fn part_text(part: &serde_json::Value) -> Result<&str, String> {
-    match (part["type"].as_str(), part.as_str().or(part["text"].as_str())) {
-        (None | Some("text" | "input_text" | "output_text"), text) => {
-            text.ok_or_else(|| "A text part needs a `text` that is a string.".to_owned())
-        }
-        (Some(kind), _) => {
-            Err(format!("This model is text-only; it cannot read a part of type `{kind}`."))
-        }
-    }
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(expecting = "a tool call object")]
-struct ToolCall {
-    id: Option<String>,
-    function: FunctionCall,
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(expecting = "an object with `name` and `arguments`")]
-struct FunctionCall {
+#[derive(Clone)]
+pub(super) struct ToolCall {
+    pub(super) id: Option<String>,
     name: String,
-    /// An object, or usually its JSON text.
     arguments: Option<Json>,
 }
 
 impl ToolCall {
-    fn to_value(&self) -> Value {
-        let parsed = self.function.arguments.as_ref().and_then(|sent| match sent.0.as_str() {
-            Some(text) => serde_json::from_str::<Json>(text).ok(),
-            None => Some(sent.clone()),
-        });
-        // Refusing broken arguments would fail every later turn of the conversation too.
-        let arguments = match parsed {
-            Some(Json(object)) if object.kind() == ValueKind::Map => object,
-            _ => object([]),
-        };
-        let name = Value::from(&self.function.name);
+    fn to_value(&self, values_left: &mut usize) -> Value {
+        let (name, arguments) = (Value::from(&self.name), self.arguments(values_left));
         object([
             ("id", self.id.as_ref().map(Value::from)),
             ("type", Some("function".into())),
             ("function", Some(object([("name", Some(name)), ("arguments", Some(arguments))]))),
         ])
     }
-}
 
-/// A function that the model may call.
-#[derive(Deserialize)]
-#[serde(expecting = "a tool object")]
-pub struct Tool {
-    function: Function,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "a function object")]
-struct Function {
-    name: String,
-    description: Option<String>,
-    parameters: Option<Json>,
-    strict: Option<bool>,
-}
-
-impl Tool {
-    pub fn new(name: String, description: Option<String>, parameters: Option<Json>) -> Self {
-        Self { function: Function { name, description, parameters, strict: None } }
-    }
-
-    /// Whether a call's arguments must follow the schema, even if the call is not forced.
-    pub fn is_strict(&self) -> bool {
-        self.function.strict == Some(true)
-    }
-
-    pub fn name(&self) -> &str {
-        &self.function.name
-    }
-
-    /// The schema of the arguments, or none.
-    pub(crate) fn parameters(&self) -> Value {
-        self.function.parameters.as_ref().map(|schema| schema.0.clone()).into()
-    }
-
-    /// The keys come in vLLM's order whatever the client's was, because they end up in the prompt.
-    pub(super) fn to_value(&self) -> Value {
-        let Function { name, description, parameters, strict } = &self.function;
-        let function = object([
-            ("name", Some(name.into())),
-            ("description", Some(description.as_deref().into())),
-            ("parameters", Some(parameters.as_ref().map(|schema| schema.0.clone()).into())),
-            ("strict", strict.map(Value::from)),
-        ]);
-        object([("type", Some("function".into())), ("function", Some(function))])
+    /// Templates need an object. Refusing anything else would fail every later turn too, and
+    /// dropping it would hide from the model what the tool complained about.
+    fn arguments(&self, values_left: &mut usize) -> Value {
+        let Some(Json(sent)) = &self.arguments else { return object([]) };
+        let parsed = match sent.as_str() {
+            Some(text) if matches!(text.trim(), "" | "null") => return object([]),
+            Some(text) => parse_within(text, values_left),
+            None => Some(sent.clone()),
+        };
+        let parsed = parsed.filter(|value| value.kind() == ValueKind::Map);
+        parsed.unwrap_or_else(|| object([(LOOSE_ARGUMENTS, Some(sent.clone()))]))
     }
 }
 
-/// A message with a role that templates know, and plain text.
-pub(super) struct Turn<'a> {
-    role: &'a str,
-    pub(super) content: String,
-    sent: &'a Message,
+fn parse_within(text: &str, values_left: &mut usize) -> Option<Value> {
+    let most_values = text.bytes().filter(|byte| b",[{".contains(byte)).count();
+    *values_left = values_left.checked_sub(most_values)?;
+    serde_json::from_str(&mend_surrogates(text)).ok().map(|Json(value)| value)
 }
 
-impl Turn<'_> {
-    pub(super) fn into_value(self) -> Value {
-        let Message { reasoning, reasoning_content, tool_calls, tool_call_id, name, .. } =
-            self.sent;
-        let reasoning = reasoning.as_ref().or(reasoning_content.as_ref()).map(Value::from);
-        let calls = tool_calls.as_ref().filter(|calls| !calls.is_empty());
-        object([
-            ("role", Some(self.role.into())),
-            ("content", Some(self.content.into())),
-            ("reasoning", reasoning.clone()),
-            ("reasoning_content", reasoning),
-            ("tool_calls", calls.map(|calls| calls.iter().map(ToolCall::to_value).collect())),
-            ("tool_call_id", tool_call_id.as_ref().map(Value::from)),
-            ("name", name.as_ref().map(Value::from)),
-        ])
-    }
-}
-
-pub(super) fn normalise(messages: &[Message]) -> Result<Vec<Turn<'_>>, ChatError> {
-    if messages.is_empty() {
+/// The messages as a template should see them.
+pub(super) fn normalise(sent: &[Message]) -> Result<Vec<Cow<'_, Message>>, ChatError> {
+    if sent.is_empty() {
         return Err(ChatError::new("messages", "There must be at least one message."));
     }
-    let mut turns = Vec::new();
-    for (index, sent) in messages.iter().enumerate() {
-        if !ROLES.contains(&sent.role.as_str()) {
-            let why = format!("Unknown role `{}`; the roles are {}.", sent.role, ROLES.join(", "));
-            return Err(ChatError::new(format!("messages[{index}].role"), why));
-        }
-        let role = if sent.role == "developer" { "system" } else { &sent.role };
-        turns.push(Turn { role, content: sent.content_text(index)?, sent });
+    if let Some(index) = sent.iter().position(|it| !ROLES.contains(&it.role.as_str())) {
+        let (role, roles) = (&sent[index].role, ROLES.join(", "));
+        let why = format!("Unknown role `{role}`; the roles are {roles}.");
+        return Err(ChatError::new(format!("messages[{index}].role"), why));
+    }
+    let mut messages = in_order_of_calls(sent);
+    for message in messages.iter_mut().filter(|it| it.role == "developer") {
+        "system".clone_into(&mut message.to_mut().role);
     }
 
     // Leading instructions become one system message. Later ones stay where they are, so that the
     // prompt before them does not change.
-    let leading = turns.iter().take_while(|turn| turn.role == "system").count();
-    if messages[..leading].iter().any(|message| message.role == "developer") {
-        let texts = turns[..leading].iter().map(|turn| turn.content.as_str());
-        turns[0].content = texts.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n");
-        turns.drain(1..leading);
+    let leading = messages.iter().take_while(|it| it.role == "system").count();
+    if sent[..leading].iter().any(|it| it.role == "developer") {
+        let texts = sent[..leading].iter().map(|it| it.content.as_str());
+        let texts: Vec<_> = texts.filter(|text| !text.is_empty()).collect();
+        messages[0].to_mut().content = texts.join("\n\n");
+        messages.drain(1..leading);
     }
-    Ok(turns)
+    Ok(messages)
 }
 
-/// A map of the members that are present, in order.
-fn object<const N: usize>(members: [(&str, Option<Value>); N]) -> Value {
-    Value::from_pairs(members.into_iter().filter_map(|(key, value)| Some((key, value?))))
+/// The template's variable `messages`.
+pub(super) fn to_value(messages: &[Cow<'_, Message>]) -> Value {
+    let mut values_left = MAX_ARGUMENT_VALUES;
+    messages.iter().map(|message| message.to_value(&mut values_left)).collect()
 }

@@ -5,11 +5,14 @@ mod json;
 mod messages;
 mod python;
 mod render;
+mod results;
 #[cfg(test)]
 mod tests;
 mod tojson;
+mod tool;
 
-pub use chat::{Chat, Ending};
-pub use json::Json;
-pub use messages::{Message, Tool};
+pub use chat::{Chat, Ending, switch_from_word};
+pub use json::{Json, mend_surrogates};
+pub use messages::Message;
 pub use render::ChatTemplate;
+pub use tool::Tool;

@@ -3,9 +3,9 @@
 use jiff::ZonedDateTime;
 use minijinja::{Environment, ErrorKind, Value};
 
-use super::chat::{Chat, Ending};
-use super::messages::{Tool, Turn, normalise};
-use super::python;
+use super::chat::{Chat, Ending, switch_from_word};
+use super::tool::Tool;
+use super::{messages, python};
 use crate::error::ChatError;
 
 /// Has no file ending, which keeps HTML escaping off.
@@ -19,6 +19,7 @@ const END_MARK: &str = "LAGUNA_RT_END_OF_LAST_MESSAGE ";
 const FUEL: u64 = 10_000_000;
 
 pub struct ChatTemplate {
+    source: String,
     environment: Environment<'static>,
     /// The checkpoint's variables, which a chat's own override.
     defaults: Vec<(String, Value)>,
@@ -32,27 +33,36 @@ impl ChatTemplate {
         let mut environment = python::environment()?;
         environment.set_fuel(Some(FUEL));
         environment.add_template_owned(NAME, python::translate(source))?;
-        Ok(Self { environment, defaults })
+        Ok(Self { source: source.to_owned(), environment, defaults })
+    }
+
+    pub(crate) fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// The checkpoint's text for a variable such as `eos_token`.
+    pub(crate) fn default_text(&self, variable: &str) -> Option<&str> {
+        self.defaults.iter().rfind(|(name, _)| name == variable)?.1.as_str()
     }
 
     /// `date` is what the template's `strftime_now` writes.
     pub fn render(&self, chat: &Chat, date: ZonedDateTime) -> Result<String, ChatError> {
-        let mut messages = normalise(&chat.messages)?;
+        let mut messages = messages::normalise(&chat.messages)?;
         let continues = chat.ending == Ending::InsideLastMessage;
         if continues && let Some(last) = messages.last_mut() {
-            last.content += END_MARK;
+            last.to_mut().content += END_MARK;
         }
         let tools: Option<Value> =
             (!chat.tools.is_empty()).then(|| chat.tools.iter().map(Tool::to_value).collect());
         let conversation = [
-            ("messages", messages.into_iter().map(Turn::into_value).collect()),
+            ("messages", messages::to_value(&messages)),
             ("tools", Value::from(tools)),
             ("add_generation_prompt", Value::from(chat.ending == Ending::NewTurn)),
         ];
         let chosen = self.defaults.iter().chain(&chat.variables);
         let variables = [("documents", Value::from(())), ("strftime_now", python::strftime(date))]
             .into_iter()
-            .chain(chosen.map(|(name, value)| (name.as_str(), value.clone())))
+            .chain(chosen.filter_map(|(name, value)| Some((name.as_str(), meant(name, value)?))))
             .chain(conversation);
 
         let template = self.environment.get_template(NAME).expect("`new` added the template");
@@ -66,6 +76,16 @@ impl ChatTemplate {
             ChatError::new("messages", message)
         })?;
         if continues { cut_at_mark(&prompt) } else { Ok(prompt) }
+    }
+}
+
+/// A template would take `"false"` for true and null for false, so the switches for thinking are
+/// given as their writer meant them. `None` leaves a switch as it was.
+fn meant(name: &str, value: &Value) -> Option<Value> {
+    match value.as_str().and_then(switch_from_word) {
+        _ if !name.ends_with("_thinking") => Some(value.clone()),
+        Some(is_on) => Some(is_on.into()),
+        None => (!value.is_none()).then(|| value.clone()),
     }
 }
 

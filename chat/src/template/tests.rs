@@ -7,20 +7,26 @@ use crate::test_data::date;
 const BOS: &str = "\u{3008}|EOS|\u{3009}";
 
 #[derive(serde::Deserialize)]
-struct Sent {
-    messages: Vec<Message>,
+struct Said {
+    role: String,
     #[serde(default)]
-    tools: Vec<Tool>,
+    content: String,
+}
+
+#[derive(serde::Deserialize)]
+struct Sent {
+    messages: Vec<Said>,
     variables: Option<Json>,
     #[serde(default)]
     continues: bool,
 }
 
 fn render(source: &str, json: &str) -> Result<String, ChatError> {
-    let Sent { messages, tools, variables, continues } = serde_json::from_str(json).unwrap();
+    let Sent { messages, variables, continues } = serde_json::from_str(json).unwrap();
+    let messages = messages.iter().map(|it| Message::text(&it.role, &it.content)).collect();
     let variables = variables.map_or(Vec::new(), |json| json.entries().unwrap());
     let ending = if continues { Ending::InsideLastMessage } else { Ending::NewTurn };
-    let chat = Chat { messages, tools, variables, ending };
+    let chat = Chat { variables, ending, ..Chat::new(messages) };
     ChatTemplate::new(source, Vec::new()).unwrap().render(&chat, date())
 }
 
@@ -32,17 +38,18 @@ fn evaluate(source: &str, x: &str) -> String {
 
 #[test]
 fn the_built_in_template_writes_a_tool_round_trip() {
-    let request = r#"{
-        "tools": [{"function": {"parameters": {"b": 1, "a": "<é>"}, "name": "add"}}],
-        "messages": [
-            {"role": "system", "content": "One."},
-            {"role": "developer", "content": [{"type": "text", "text": "Two. "}]},
-            {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
-            {"role": "assistant", "content": null, "reasoning_content": "Hm.", "tool_calls": [
-                {"function": {"name": "add", "arguments": "{\"items\": [1,2.50], \"to\": \"x\"}"}},
-                {"function": {"name": "add", "arguments": "{\"cut"}}]},
-            {"role": "tool", "content": "3.5"}]}"#;
-    let prompt = render(ChatTemplate::LAGUNA, request).unwrap();
+    let mut answer = Message::text("assistant", "");
+    answer.append_reasoning("Hm.");
+    for arguments in [r#"{"items": [1,2.50], "to": "x"}"#, r#"{"cut"#] {
+        answer.append_call(None, "add".into(), Some(Json::string(arguments.into())));
+    }
+    let said = [("system", "One."), ("developer", "Two. "), ("user", "a\nb")];
+    let mut chat = Chat::new(said.map(|(role, text)| Message::text(role, text)).into());
+    chat.messages.extend([answer, Message::tool_result(None, "3.5")]);
+    let tool = r#"{"function": {"parameters": {"b": 1, "a": "<é>"}, "name": "add"}}"#;
+    chat.tools.push(serde_json::from_str(tool).unwrap());
+    let template = ChatTemplate::new(ChatTemplate::LAGUNA, Vec::new()).unwrap();
+    let prompt = template.render(&chat, date()).unwrap();
     assert!(prompt.starts_with(&format!("{BOS}<system>One.\n\nTwo.\n\n### Tools\n\n")), "{prompt}");
     assert_eq!(
         prompt.split_once("<available_tools>\n").unwrap().1,
@@ -51,7 +58,8 @@ fn the_built_in_template_writes_a_tool_round_trip() {
             r#""parameters": {"b": 1, "a": "<é>"}}}"#,
             "\n</available_tools></system>\n<user>a\nb</user>\n<assistant><think>Hm.</think>",
             "<tool_call>add<arg_key>items</arg_key><arg_value>[1, 2.5]</arg_value>",
-            "<arg_key>to</arg_key><arg_value>x</arg_value></tool_call><tool_call>add</tool_call>",
+            "<arg_key>to</arg_key><arg_value>x</arg_value></tool_call>",
+            "<tool_call>add<arg_key>arguments</arg_key><arg_value>{\"cut</arg_value></tool_call>",
             "</assistant>\n<tool_response>3.5</tool_response>\n<assistant><think>"
         )
     );
@@ -116,10 +124,18 @@ fn what_a_template_would_silently_drop_is_refused() {
     };
     assert_eq!(refused("").param, "messages");
     assert_eq!(refused(r#"{"role": "robot"}"#).param, "messages[0].role");
-    assert_eq!(refused(r#"{"role": "user", "content": 5}"#).param, "messages[0].content");
-    let image = refused(r#"{"role": "user", "content": [{"type": "image_url"}]}"#);
-    assert_eq!(image.param, "messages[0].content[0]");
-    assert!(image.message.contains("text-only"));
+}
+
+#[test]
+fn only_half_a_surrogate_pair_is_mended() {
+    for (sent, mended) in [
+        (r"a\ud83d", r"a\ufffd"),
+        (r"\uDE00\ud83d\ud83d\ude00\ud83d\n", r"\ufffd\ufffd\ud83d\ude00\ufffd\n"),
+        (r"\\ud83d\\\ud83d", r"\\ud83d\\\ufffd"),
+        (r"\é\u00e9\ud8é\", r"\é\u00e9\ud8é\"),
+    ] {
+        assert_eq!(mend_surrogates(sent), mended);
+    }
 }
 
 #[test]

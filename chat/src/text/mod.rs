@@ -3,6 +3,7 @@
 mod detokenizer;
 mod files;
 mod gguf;
+mod info;
 mod stop_strings;
 mod tokenizer;
 

@@ -1,16 +1,17 @@
 //! A turn as a list of blocks, which is how Anthropic's API and OpenAI's Responses both show it.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use axum::response::sse::{self, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
-use laguna_chat::{End, Event, Piece};
+use laguna_chat::{End, Event, Generation, Piece};
 use serde_json::Value;
 
 use super::error::ApiError;
 use super::ids::new_id;
-use super::limits::PING_INTERVAL;
+use super::tally::Tally;
 use crate::events::Events;
 
 #[derive(PartialEq)]
@@ -28,8 +29,6 @@ pub(super) struct Block {
     pub(super) kind: Kind,
     /// For a call, its arguments.
     pub(super) text: String,
-    /// A call that is unfinished and must not run.
-    pub(super) is_dropped: bool,
 }
 
 /// What has just happened to a block.
@@ -40,46 +39,38 @@ pub(super) enum Change<'a> {
     Closed,
 }
 
-/// The turn so far.
-#[derive(Default)]
+/// The turn so far, from events that have only whole calls.
 pub(super) struct Transcript {
-    closed: Vec<Block>,
+    /// Those that are complete.
+    pub(super) blocks: Vec<Block>,
     open: Option<Block>,
-    pub(super) prompt_tokens: usize,
-    pub(super) cached_tokens: usize,
-    pub(super) tokens: usize,
-    pub(super) reasoning_tokens: usize,
+    pub(super) tally: Tally,
     pub(super) has_calls: bool,
     pub(super) end: Option<End>,
 }
 
 impl Transcript {
-    pub(super) fn new(prompt_tokens: usize) -> Self {
-        Self { prompt_tokens, ..Self::default() }
-    }
-
-    /// Those that are complete.
-    pub(super) fn blocks(&self) -> impl Iterator<Item = &Block> {
-        self.closed.iter().filter(|block| !block.is_dropped)
+    pub(super) fn new(generation: &Generation) -> Self {
+        let tally = Tally::new(generation);
+        Self { blocks: Vec::new(), open: None, tally, has_calls: false, end: None }
     }
 
     fn add(&mut self, event: Event, report: &mut impl FnMut(&Block, Change<'_>)) {
+        self.tally.add(&event);
         for piece in event.pieces {
             match piece {
                 Piece::Reasoning(text) => self.write(Some(Kind::Reasoning), &text, report),
                 Piece::Content(text) => self.write(Some(Kind::Text), &text, report),
                 Piece::CallStart(name) => self.write(Some(Kind::Call(name)), "", report),
                 Piece::Arguments(text) => self.write(None, &text, report),
-                Piece::CallEnd | Piece::CallDropped => self.close(piece != Piece::CallEnd, report),
+                Piece::CallEnd => self.close(report),
+                Piece::CallDropped => unreachable!("a dropped call is held back"),
             }
         }
         if event.end.is_some() {
-            self.close(false, report);
+            self.close(report);
         }
-        self.tokens += event.tokens.len();
-        self.reasoning_tokens += event.reasoning_tokens;
-        (self.cached_tokens, self.has_calls) = (event.cached_tokens, event.has_calls);
-        self.end = event.end;
+        (self.has_calls, self.end) = (event.has_calls, event.end);
     }
 
     /// Adds to the open block, or to a new one if that is not of `kind`.
@@ -91,9 +82,9 @@ impl Transcript {
     ) {
         if let Some(kind) = kind.filter(|kind| self.open.as_ref().is_none_or(|it| it.kind != *kind))
         {
-            self.close(false, report);
-            let (index, id) = (self.closed.len(), new_id(""));
-            let block = Block { index, id, kind, text: String::new(), is_dropped: false };
+            self.close(report);
+            let (index, id) = (self.blocks.len(), new_id(""));
+            let block = Block { index, id, kind, text: String::new() };
             report(self.open.insert(block), Change::Opened);
         }
         if let Some(block) = self.open.as_mut().filter(|_| !text.is_empty()) {
@@ -102,60 +93,68 @@ impl Transcript {
         }
     }
 
-    fn close(&mut self, is_dropped: bool, report: &mut impl FnMut(&Block, Change<'_>)) {
+    fn close(&mut self, report: &mut impl FnMut(&Block, Change<'_>)) {
         if let Some(block) = self.open.take() {
-            let block = Block { is_dropped, ..block };
             report(&block, Change::Closed);
-            self.closed.push(block);
+            self.blocks.push(block);
         }
     }
 
     /// Waits for the whole turn.
     pub(super) async fn complete(mut self, mut events: Events) -> Result<Self, ApiError> {
         while let Some(event) = events.next().await {
-            self.add(event.map_err(ApiError::internal)?, &mut |_, _| {});
+            self.add(event.map_err(ApiError::failed)?, &mut |_, _| {});
         }
         Ok(self)
     }
 
-    /// Sends the turn as server-sent events, each named after its `type`.
-    pub(super) fn stream<D: Dialect>(self, events: Events, dialect: D) -> Response {
-        let (opening, ping) = (dialect.opening(&self), dialect.ping(&self));
-        let rest = stream::unfold(Some((self, events, dialect)), |state| async move {
-            let (mut turn, mut events, dialect) = state?;
-            let mut sent = Vec::new();
-            match events.next().await {
-                Some(Ok(event)) => {
-                    turn.add(event, &mut |block, change| {
-                        sent.extend(dialect.change(block, change))
-                    });
-                }
+    /// Sends the turn as server-sent events, each named after its `type`. Each `silence` is broken
+    /// by a ping, or by a comment while the stream has not opened.
+    pub(super) fn stream<D: Dialect>(
+        self,
+        events: Events,
+        dialect: D,
+        silence: Duration,
+    ) -> Response {
+        let opening = if D::OPENS_AT_ONCE { dialect.opening(&self) } else { Vec::new() };
+        let ping = dialect.ping(&self);
+        let start = Some((self, events, dialect, D::OPENS_AT_ONCE));
+        let rest = stream::unfold(start, |state| async move {
+            let (mut turn, mut events, dialect, is_open) = state?;
+            let event = match events.next().await {
+                Some(Ok(event)) => event,
                 Some(Err(message)) => return Some((vec![dialect.failure(&turn, message)], None)),
                 None => return Some((dialect.closing(&turn), None)),
-            }
-            Some((sent, Some((turn, events, dialect))))
+            };
+            turn.tally.add_cached(&event);
+            let mut sent = if is_open { Vec::new() } else { dialect.opening(&turn) };
+            turn.add(event, &mut |block, change| sent.extend(dialect.change(block, change)));
+            Some((sent, Some((turn, events, dialect, true))))
         });
         let all = stream::iter(opening).chain(rest.flat_map(stream::iter)).boxed();
-        let with_pings = stream::unfold((all, ping), |(mut all, ping)| async {
-            let next = tokio::time::timeout(PING_INTERVAL, all.next()).await;
-            Some((next.unwrap_or_else(|_| Some(ping.clone()))?, (all, ping)))
-        });
-        let frames = with_pings.enumerate().map(|(number, mut data)| {
+        let frames = stream::unfold((all, ping, 0_u64), move |(mut all, ping, count)| async move {
+            let mut data = match tokio::time::timeout(silence, all.next()).await {
+                Ok(next) => next?,
+                Err(_) if count > 0 => ping.clone(),
+                Err(_) => return Some((sse::Event::default().comment("ping"), (all, ping, 0))),
+            };
             if D::NUMBERS_EVENTS {
-                data["sequence_number"] = number.into();
+                data["sequence_number"] = count.into();
             }
             let frame = sse::Event::default().event(data["type"].as_str().unwrap_or_default());
-            Ok::<_, Infallible>(frame.data(data.to_string()))
+            Some((frame.data(data.to_string()), (all, ping, count + 1)))
         });
-        Sse::new(frames).into_response()
+        Sse::new(frames.map(Ok::<_, Infallible>)).into_response()
     }
 }
 
 /// The events of one API's stream.
 pub(super) trait Dialect: Send + 'static {
     const NUMBERS_EVENTS: bool;
+    /// Otherwise the stream opens with the first token.
+    const OPENS_AT_ONCE: bool;
 
-    /// What breaks a silence. A comment would not do: it never reaches a client's idle timer.
+    /// What breaks a silence once the stream has opened.
     fn ping(&self, turn: &Transcript) -> Value;
     fn opening(&self, turn: &Transcript) -> Vec<Value>;
     fn change(&self, block: &Block, change: Change<'_>) -> Vec<Value>;
@@ -163,14 +162,15 @@ pub(super) trait Dialect: Send + 'static {
     fn failure(&self, turn: &Transcript, message: String) -> Value;
 }
 
-/// The events that `dialect` sends for a choice.
+/// The events that `dialect` sends after a prompt of five tokens. A comment is a string.
 #[cfg(test)]
-pub(super) async fn streamed(
-    dialect: impl Dialect,
-    events: Vec<Result<Event, String>>,
-) -> Vec<Value> {
-    let body = Transcript::new(5).stream(stream::iter(events).boxed(), dialect).into_body();
+pub(super) async fn streamed(dialect: impl Dialect, events: Events) -> Vec<Value> {
+    let turn = Transcript::new(&Generation::new(vec![vec![7; 5]]));
+    let body = turn.stream(events, dialect, crate::test_data::SILENCE).into_body();
     let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
-    let lines = str::from_utf8(&body).unwrap().lines();
-    lines.filter_map(|line| Some(line.strip_prefix("data: ")?.parse().unwrap())).collect()
+    let frames = str::from_utf8(&body).unwrap().lines().filter_map(|line| {
+        let comment = line.strip_prefix(": ").map(Value::from);
+        comment.or_else(|| Some(line.strip_prefix("data: ")?.parse().unwrap()))
+    });
+    frames.collect()
 }

@@ -9,6 +9,12 @@ use serde_json::{Value, json};
 
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("5");
 
+/// Tells the official clients not to send a request again.
+const SHOULD_RETRY: &str = "x-should-retry";
+
+/// In the messages of the failures that a request brings on itself. The rest are the server's.
+const RECURRING: [&str; 2] = ["NaN or infinite", "cannot be kept to its format"];
+
 #[derive(Debug)]
 pub(super) struct ApiError {
     pub(super) status: StatusCode,
@@ -18,11 +24,14 @@ pub(super) struct ApiError {
     code: Option<&'static str>,
     /// The lengths of a prompt that does not fit and of the context, which each API words its own way.
     pub(super) overflow: Option<(usize, usize)>,
+    /// Whether this is a 500 that the same request would get again.
+    would_recur: bool,
 }
 
 impl ApiError {
     pub(super) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None, overflow: None }
+        let message = message.into();
+        Self { status, message, param: None, code: None, overflow: None, would_recur: false }
     }
 
     pub(super) fn invalid(param: impl Into<String>, message: impl Into<String>) -> Self {
@@ -46,8 +55,15 @@ impl ApiError {
         Self { status: StatusCode::NOT_FOUND, code, ..Self::invalid("model", message) }
     }
 
+    /// A bug of ours that the request has run into.
     pub(super) fn internal(message: impl Into<String>) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+        Self { would_recur: true, ..Self::new(StatusCode::INTERNAL_SERVER_ERROR, message) }
+    }
+
+    /// The error that ended a generation's events.
+    pub(super) fn failed(message: String) -> Self {
+        let would_recur = RECURRING.iter().any(|cause| message.contains(cause));
+        Self { would_recur, ..Self::internal(message) }
     }
 
     /// `prompt_param` is the field that the prompt came from.
@@ -70,6 +86,9 @@ impl ApiError {
         let mut response = (self.status, Json(body)).into_response();
         if self.status == StatusCode::SERVICE_UNAVAILABLE {
             response.headers_mut().insert(header::RETRY_AFTER, RETRY_AFTER_SECONDS);
+        }
+        if self.would_recur {
+            response.headers_mut().insert(SHOULD_RETRY, HeaderValue::from_static("false"));
         }
         response
     }

@@ -20,8 +20,15 @@ pub(super) const MAX_STOPS: usize = 1024;
 pub(super) const MAX_STOP_BYTES: usize = 1024;
 pub(super) const MAX_BIASES: usize = 1024;
 pub(super) const MAX_TOP_LOGPROBS: usize = 20;
-/// For the echoed prompts of all choices, the likeliest tokens' included. They make one reply.
-pub(super) const MAX_PROMPT_LOGPROBS: usize = 1 << 21;
+/// For the echoed prompts of all choices, and again for their answers, the likeliest tokens'
+/// included. Each takes about 75 bytes of the reply.
+pub(super) const MAX_LOGPROBS: usize = 1 << 21;
+/// A request for logprobs that names no length is cut to the limit if that leaves each choice so
+/// many tokens, and refused otherwise.
+pub(super) const MIN_SCORED_TOKENS: usize = 4096;
+pub(super) const MAX_SALT_BYTES: usize = 1024;
+/// It is repeated in the name of each of its tools.
+pub(super) const MAX_NAMESPACE_BYTES: usize = 128;
 
 /// A long prompt can take minutes, and proxies close connections that stay silent.
 pub(super) const PING_INTERVAL: Duration = Duration::from_secs(10);

@@ -12,18 +12,20 @@ use serde_json::{Value, json};
 use super::app::App;
 use super::body::MAX_BODY_BYTES;
 use super::error::ApiError;
-use super::{access, anthropic, openai, responses, trace, utilities, welcome};
+use super::{access, anthropic, models, openai, responses, trace, utilities, welcome};
 use crate::metrics::Metrics;
 
 pub(super) fn router(app: Arc<App>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(openai::chat_completions))
         .route("/v1/completions", post(openai::completions))
-        .route("/v1/models", get(openai::models))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::retrieve))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/responses", post(responses::create))
         .route("/tokenize", post(utilities::tokenize))
+        .route("/tokenizer_info", get(utilities::tokenizer_info))
         .route("/detokenize", post(utilities::detokenize))
         .route("/parse", post(utilities::parse))
         .route("/", get(welcome::page))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use laguna_chat::{ChatRequest, Close, End, Markup, Schemas, Tool, ToolChoice, Turn};
+use laguna_chat::{Close, End, Markup, Schemas, Tool, ToolChoice, Turn};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -14,7 +14,8 @@ use super::body::Body;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::limits;
-use super::openai::{read_chat, read_function_choice};
+use super::openai::read_chat;
+use super::options::{read_prompt_options, read_tool_choice, unwrapped};
 
 pub(super) async fn tokenize(
     State(app): State<Arc<App>>,
@@ -22,7 +23,7 @@ pub(super) async fn tokenize(
 ) -> Result<Json<Value>, ApiError> {
     let reply = app.read(body, |fields, app| {
         app.check_model_name(fields)?;
-        let (model, tokens) = (app.model()?, read_tokens(fields, app)?);
+        let (model, tokens) = (app.model()?, read_tokens(&unwrapped(fields)?, app)?);
         let names = fields.get("return_token_strs")?.unwrap_or(false).then(|| {
             tokens.iter().map(|&id| model.text.tokenizer.token_of(id)).collect::<Vec<_>>()
         });
@@ -45,12 +46,23 @@ fn read_tokens(fields: &Fields<'_>, app: &App) -> Result<Vec<u32>, ApiError> {
             return Ok(app.model()?.tokenize(&text, adds, name)?);
         }
     }
-    if fields.get::<&RawValue>("messages")?.is_none() {
+    if fields.raw("messages").is_none() {
         return Err(ApiError::invalid("prompt", "`prompt` or `messages` is required."));
     }
-    let mut request = ChatRequest::new(read_chat(fields)?, ToolChoice::None);
-    request.add_special_tokens = add_special_tokens.unwrap_or(false);
-    Ok(request.prompt(app.model()?)?.1)
+    Ok(read_prompt_options(fields, read_chat(fields)?)?.prompt(app.model()?)?.1)
+}
+
+/// What lm-eval needs in order to use `/tokenize` in place of a tokenizer of its own.
+pub(super) async fn tokenizer_info(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
+    let model = app.model()?;
+    let mut info = json!({
+        "chat_template": model.text.template_source(),
+        "model_max_length": model.limits.max_model_len,
+    });
+    for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
+        info[name] = json!(model.text.named_token(name));
+    }
+    Ok(Json(info))
 }
 
 pub(super) async fn detokenize(
@@ -96,7 +108,7 @@ fn parse_output(fields: &Fields<'_>) -> Result<Parsed, ApiError> {
         Some(other) => return Err(fields.unknown("engine_finish", other, "`stop` or `length`")),
     };
     let tools: Vec<Tool> = fields.get("tools")?.unwrap_or_default();
-    let choice = read_function_choice(fields)?;
+    let (choice, _) = read_tool_choice(fields, &tools)?;
     let has_tools = !tools.is_empty() && choice != ToolChoice::None;
     let markup = Markup {
         prompt_opens_think: Some(fields.get("prompt_opens_think")?.unwrap_or(false)),

@@ -140,10 +140,9 @@ fn each_api_refuses_in_its_own_words() {
         |content| json!({"max_tokens": 1, "messages": [{"role": "user", "content": content}]});
     for (path, request, cause) in [
         (MESSAGES, message(json!(long)), "tokens > 512 maximum"),
-        (MESSAGES, message(json!([{"type": "image"}])), "text-only"),
         (
             MESSAGES,
-            message(json!([{"type": "tool_use"}])),
+            json!({"max_tokens": 1, "messages": [{"role": "assistant", "content": [{"type": "tool_use"}]}]}),
             "`messages[0].content[0].name` is required",
         ),
         (MESSAGES, json!({"messages": []}), "`max_tokens` is required"),

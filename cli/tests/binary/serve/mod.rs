@@ -3,8 +3,10 @@
 mod agents;
 mod builtin;
 mod cache;
+mod clients;
 mod limits;
 mod operations;
+mod settings;
 mod shaping;
 mod trace;
 
@@ -295,7 +297,6 @@ fn hanging_up_cancels_a_request() {
 #[test]
 fn a_bad_field_is_named_and_the_server_goes_on() {
     let server = serve();
-    let image = json!([{"role": "user", "content": [{"type": "image_url"}]}]);
     let tools = json!([{"type": "function", "function": {"name": "ls"}}]);
     let overflow = "maximum context length is 512 tokens. However, your prompt contains 512 input";
     let completions = [
@@ -329,8 +330,8 @@ fn a_bad_field_is_named_and_the_server_goes_on() {
     ];
     let chats = [
         (json!({"messages": "Hi"}), "messages", "expected a list"),
-        (json!({"messages": [{"content": "Hi"}]}), "messages[0]", "missing field `role`"),
-        (json!({"messages": image}), "messages[0].content[0]", "text-only"),
+        (json!({"messages": [{"content": "Hi"}]}), "messages[0].role", "required"),
+        (json!({"messages": [7]}), "messages[0]", "expected an object"),
         (json!({"chat_template_kwargs": [1]}), "chat_template_kwargs", "an object"),
         (json!({"tool_choice": "required"}), "tool_choice", "no tools"),
         (json!({"tool_choice": "any"}), "tool_choice", "`required`"),
@@ -430,9 +431,11 @@ fn a_nan_fails_only_its_own_request() {
     let prompt = [vec![2, POISONED_TOKEN], vec![100; 64]].concat();
     let poisoned = completion(json!({"prompt": prompt}));
     refusal(server.post(COMPLETIONS, &poisoned.to_string()), 500, "NaN");
+    let reply = read_all(server.open(COMPLETIONS, &poisoned));
+    assert!(reply.contains("x-should-retry: false"), "{reply}");
     let chunks = server.stream(COMPLETIONS, &poisoned);
     assert!(chunks[0]["error"]["message"].as_str().unwrap().contains("NaN"), "{chunks:?}");
-    assert_eq!(server.metric("prefix_cache_queries_total"), 2.0 * prompt.len() as f64);
+    assert_eq!(server.metric("prefix_cache_queries_total"), 3.0 * prompt.len() as f64);
     assert_eq!(server.metric("prefix_cache_hits_total"), 0.0);
     assert_gives_the_golden_tokens(&server);
 }

@@ -1,19 +1,17 @@
 //! `POST /v1/chat/completions`.
 
-use laguna_chat::{
-    Chat, ChatRequest, Ending, Event, Generation, Json, Piece, Score, ToolChoice, Turn, Vocabulary,
-};
+use laguna_chat::{Chat, Event, Generation, Model, Piece, Score, Turn, Vocabulary};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::delivery::Delivery;
 use super::endpoint::Endpoint;
 use super::logprobs;
-use super::options::read_max_tokens;
-use crate::http::app::App;
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
+use crate::http::history::{Api, History};
 use crate::http::ids::new_id;
-use crate::http::options::{read_format, read_tool_choice};
+use crate::http::options::{read_chat_request, read_length, read_tool_choice};
 use crate::http::server_options::ReasoningField;
 
 pub(super) struct ChatCompletions;
@@ -25,15 +23,9 @@ impl Endpoint for ChatCompletions {
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const PROMPT_IDS_IN_CHOICES: bool = false;
 
-    fn generation(fields: &Fields<'_>, app: &App) -> Result<Generation, ApiError> {
-        if fields.get("echo")? == Some(true) {
-            return Err(ApiError::unsupported(
-                "echo",
-                "`echo` is implemented only for completions.",
-            ));
-        }
+    fn generation(fields: &Fields<'_>, model: &Model) -> Result<Generation, ApiError> {
         let logprobs = match (fields.get("logprobs")?, fields.get("top_logprobs")?.unwrap_or(0)) {
-            (Some(true), top) => Some(logprobs::request(app.model()?, "top_logprobs", top)?),
+            (Some(true), top) => Some(logprobs::request(model, "top_logprobs", top)?),
             (_, 0) => None,
             _ => {
                 return Err(ApiError::invalid(
@@ -42,18 +34,11 @@ impl Endpoint for ChatCompletions {
                 ));
             }
         };
-        let request = ChatRequest {
-            format: read_format(fields, "response_format", false)?,
-            parallel_calls: fields.get("parallel_tool_calls")?.unwrap_or(true),
-            thinking_budget: fields.get("thinking_token_budget")?,
-            add_special_tokens: fields.get("add_special_tokens")?.unwrap_or(false),
-            ..ChatRequest::new(read_chat(fields)?, read_function_choice(fields)?)
-        };
-        Ok(Generation {
-            max_tokens: read_max_tokens(fields)?,
-            logprobs,
-            ..request.generation(app.model()?)?
-        })
+        let mut request = read_chat_request(fields, read_chat(fields)?)?;
+        (request.tool_choice, request.allowed_tools) =
+            read_tool_choice(fields, &request.chat.tools)?;
+        let max_tokens = read_length(fields, false)?.or(None);
+        Ok(Generation { max_tokens, logprobs, ..request.generation(model)? })
     }
 
     fn output(whole: &Event, delivery: Delivery) -> (&'static str, Value) {
@@ -83,7 +68,7 @@ impl Endpoint for ChatCompletions {
         ("delta", delta)
     }
 
-    fn logprobs(scores: &[Score], vocabulary: &Vocabulary) -> Value {
+    fn logprobs<'a>(scores: &'a [Score], vocabulary: &'a Vocabulary) -> impl Serialize {
         logprobs::of_chat(scores, vocabulary)
     }
 
@@ -106,34 +91,7 @@ fn write_reasoning(holder: &mut Value, text: Option<&str>, delivery: Delivery) {
     }
 }
 
-pub(in crate::http) fn read_function_choice(fields: &Fields<'_>) -> Result<ToolChoice, ApiError> {
-    read_tool_choice(fields, |choice| {
-        choice.object("function")?.ok_or_else(|| choice.missing("function"))?.require("name")
-    })
-}
-
 pub(in crate::http) fn read_chat(fields: &Fields<'_>) -> Result<Chat, ApiError> {
-    let mut chat = Chat::new(fields.require("messages")?);
-    chat.tools = fields.get("tools")?.unwrap_or_default();
-    if let Some(effort) = fields.get::<String>("reasoning_effort")? {
-        chat.set_effort(&effort);
-    }
-    if let Some(variables) = fields.get::<Json>("chat_template_kwargs")? {
-        chat.variables.extend(variables.entries().ok_or_else(|| {
-            ApiError::invalid("chat_template_kwargs", "`chat_template_kwargs` must be an object.")
-        })?);
-    }
-    let continues = fields.get("continue_final_message")?.unwrap_or(false);
-    chat.ending = match (continues, fields.get("add_generation_prompt")?) {
-        (false, None | Some(true)) => Ending::NewTurn,
-        (false, Some(false)) => Ending::Closed,
-        (true, None | Some(false)) => Ending::InsideLastMessage,
-        (true, Some(true)) => {
-            return Err(ApiError::invalid(
-                "continue_final_message",
-                "`continue_final_message` and `add_generation_prompt` cannot both be true.",
-            ));
-        }
-    };
-    Ok(chat)
+    let chat = History::read(Api::Chat, fields)?;
+    Ok(Chat { tools: fields.get("tools")?.unwrap_or_default(), ..chat })
 }

@@ -2,18 +2,17 @@
 
 use laguna_chat::{Event, Generation, Guide, Model, Piece, Score, Vocabulary};
 use laguna_runtime::Request;
+use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::delivery::Delivery;
 use super::endpoint::Endpoint;
 use super::logprobs;
-use super::options::read_max_tokens;
-use crate::http::app::App;
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
 use crate::http::limits::{MAX_CHOICES, at_most};
-use crate::http::options::read_format;
+use crate::http::options::{read_format, read_length};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -54,9 +53,7 @@ fn read_prompts(fields: &Fields<'_>, model: &Model) -> Result<Generation, ApiErr
 }
 
 fn read_guide(fields: &Fields<'_>, model: &Model) -> Result<Option<Guide>, ApiError> {
-    const PARAM: &str = "response_format";
-    let format = read_format(fields, PARAM, false)?;
-    Ok(format.map(|asked| model.guide(&asked.format, PARAM)).transpose()?)
+    Ok(read_format(fields)?.map(|asked| model.guide(&asked.format, &asked.param)).transpose()?)
 }
 
 impl Endpoint for Completions {
@@ -66,24 +63,16 @@ impl Endpoint for Completions {
     const CHUNK_OBJECT: &str = "text_completion";
     const PROMPT_IDS_IN_CHOICES: bool = true;
 
-    fn generation(fields: &Fields<'_>, app: &App) -> Result<Generation, ApiError> {
-        if fields.get::<Value>("thinking_token_budget")?.is_some() {
-            let message = "`thinking_token_budget` is not implemented for plain completions.";
-            return Err(ApiError::unsupported("thinking_token_budget", message));
-        }
-        let model = app.model()?;
+    fn generation(fields: &Fields<'_>, model: &Model) -> Result<Generation, ApiError> {
         let generation = read_prompts(fields, model)?;
         // Evaluation tools ask for no tokens when they only score a prompt.
-        let max_tokens = match fields.get::<i64>("max_tokens")? {
-            Some(0) if !generation.echoes.is_empty() => 0,
-            _ => read_max_tokens(fields)?.unwrap_or(DEFAULT_MAX_TOKENS),
-        };
+        let length = read_length(fields, !generation.echoes.is_empty())?;
         let top = match fields.get::<bool>("logprobs") {
             Ok(is_asked) => (is_asked == Some(true)).then_some(0),
             Err(_) => fields.get("logprobs")?,
         };
         Ok(Generation {
-            max_tokens: Some(max_tokens),
+            max_tokens: length.or(Some(DEFAULT_MAX_TOKENS)),
             logprobs: top.map(|top| logprobs::request(model, "logprobs", top)).transpose()?,
             guide: read_guide(fields, model)?,
             ..generation
@@ -98,7 +87,7 @@ impl Endpoint for Completions {
         ("text", if let Some(Piece::Content(text)) = piece { json!(text) } else { json!("") })
     }
 
-    fn logprobs(scores: &[Score], vocabulary: &Vocabulary) -> Value {
+    fn logprobs<'a>(scores: &'a [Score], vocabulary: &'a Vocabulary) -> impl Serialize {
         logprobs::of_completion(scores, vocabulary)
     }
 

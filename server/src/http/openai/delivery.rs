@@ -1,11 +1,12 @@
 //! The request fields that shape the reply, and not what is generated.
 
-use serde::Deserialize;
-use serde_json::Value;
+use std::time::Duration;
 
 use crate::http::app::App;
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
+use crate::http::limits::PING_INTERVAL;
+use crate::http::remarks::say_unread;
 use crate::http::server_options::ReasoningField;
 
 /// How the reply is sent.
@@ -15,7 +16,8 @@ pub(super) struct Delivery {
     /// Whether a stream ends with a chunk that holds `usage`.
     pub(super) include_usage: bool,
     pub(super) token_ids: bool,
-    pub(super) include_reasoning: bool,
+    /// After so long, a stream gets a comment.
+    pub(super) silence: Duration,
     pub(super) reasoning_field: ReasoningField,
     /// Whether the request names the tool to call, in which case a call finishes with `stop`.
     pub(super) names_tool: bool,
@@ -23,19 +25,23 @@ pub(super) struct Delivery {
 
 impl Delivery {
     pub(super) fn read(fields: &Fields<'_>, app: &App) -> Result<Self, ApiError> {
-        #[derive(Default, Deserialize)]
-        #[serde(expecting = "an object")]
-        struct StreamOptions {
-            include_usage: Option<bool>,
+        let mut include_usage = false;
+        // The second is OpenRouter's.
+        for (holder, name) in [("stream_options", "include_usage"), ("usage", "include")] {
+            if let Some(options) = fields.object(holder)? {
+                include_usage |= options.get(name)?.unwrap_or(false);
+                say_unread(&options);
+            }
         }
-        let options: StreamOptions = fields.get("stream_options")?.unwrap_or_default();
+        let choice = fields.raw("tool_choice").and_then(|raw| Fields::of(raw, ""));
         Ok(Self {
             stream: fields.get("stream")?.unwrap_or(false),
-            include_usage: options.include_usage.unwrap_or(false),
+            include_usage,
             token_ids: fields.get("return_token_ids")?.unwrap_or(false),
-            include_reasoning: fields.get("include_reasoning")?.unwrap_or(true),
+            silence: PING_INTERVAL,
             reasoning_field: app.options.reasoning_field,
-            names_tool: fields.get::<Value>("tool_choice")?.is_some_and(|it| it.is_object()),
+            names_tool: choice
+                .is_some_and(|it| it.text("type").as_deref() != Some("allowed_tools")),
         })
     }
 }

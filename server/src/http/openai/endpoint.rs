@@ -1,10 +1,10 @@
 //! What chat and completions each have of their own.
 
-use laguna_chat::{Event, Generation, Piece, Score, Vocabulary};
+use laguna_chat::{Event, Generation, Model, Piece, Score, Vocabulary};
+use serde::Serialize;
 use serde_json::Value;
 
 use super::delivery::Delivery;
-use crate::http::app::App;
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
 
@@ -21,7 +21,7 @@ pub(super) trait Endpoint: 'static {
 
     /// A generation with the request's prompts and `max_tokens`, and what else only this endpoint
     /// has.
-    fn generation(fields: &Fields<'_>, app: &App) -> Result<Generation, ApiError>;
+    fn generation(fields: &Fields<'_>, model: &Model) -> Result<Generation, ApiError>;
 
     /// The member of a choice that holds all its output.
     fn output(whole: &Event, delivery: Delivery) -> (&'static str, Value);
@@ -30,7 +30,7 @@ pub(super) trait Endpoint: 'static {
     fn delta(piece: Option<&Piece>, calls: usize, delivery: Delivery) -> (&'static str, Value);
 
     /// A choice's `logprobs`.
-    fn logprobs(scores: &[Score], vocabulary: &Vocabulary) -> Value;
+    fn logprobs<'a>(scores: &'a [Score], vocabulary: &'a Vocabulary) -> impl Serialize;
 
     /// The member with the output in a chunk that opens each streamed choice, if there is one.
     fn opening() -> Option<(&'static str, Value)>;

@@ -16,42 +16,41 @@ use super::app::App;
 use super::blocks::Transcript;
 use super::body::Body;
 use super::error::ApiError;
-use super::options::{positive, read_sampling};
+use super::limits::PING_INTERVAL;
+use super::options::{read_generation, read_length, start, unwrapped};
 use reply::Reply;
-use request::read_request;
+pub(super) use request::read_request;
 
 pub(super) async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
     let started = app.read(body, |fields, app| {
+        let (fields, model) = (&unwrapped(fields)?, app.model()?);
         app.check_model_name(fields)?;
         let is_streamed = fields.get("stream")?.unwrap_or(false);
         let (request, toolbox) = read_request(fields)?;
         let mut reply = Reply::new(app.name(), fields, toolbox)?;
-        let start = || {
-            let generation = Generation {
+        let begin = || {
+            let prompted = Generation {
                 id: Some(reply.id.clone()),
-                max_tokens: positive(fields, "max_output_tokens")?,
-                sampling: read_sampling(fields)?,
-                ..request.generation(app.model()?)?
+                max_tokens: read_length(fields, false)?.or(None),
+                ..request.generation(model)?
             };
-            let events = app.intake()?.start(&generation);
-            Ok((
-                generation.prompts[0].len(),
-                events.map_err(|error| ApiError::refused(&error, "input"))?,
-            ))
+            let generation = read_generation(fields, model, prompted)?;
+            Ok((Transcript::new(&generation), start(fields, app, &generation, "input")?))
         };
-        let (prompt_tokens, events) = match start() {
+        let (turn, events) = match begin() {
             // Codex compacts its history only if it finds this code in a stream.
-            Err(ApiError { overflow: Some((prompt, _)), message, .. }) if is_streamed => {
+            Err(ApiError { overflow: Some(_), message, .. }) if is_streamed => {
                 reply.failure_code = "context_length_exceeded";
-                (prompt, stream::iter([Err(message)]).boxed())
+                let nothing = Transcript::new(&Generation::new(Vec::new()));
+                (nothing, stream::iter([Err(message)]).boxed())
             }
             started => started?,
         };
-        Ok((reply, is_streamed, Transcript::new(prompt_tokens), events))
+        Ok((reply, is_streamed, turn, events))
     });
     let (reply, is_streamed, turn, events) = started.await?;
     if is_streamed {
-        return Ok(turn.stream(events, reply));
+        return Ok(turn.stream(events, reply, PING_INTERVAL));
     }
     Ok(Json(reply.response(&turn.complete(events).await?)).into_response())
 }

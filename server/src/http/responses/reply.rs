@@ -3,11 +3,11 @@
 use laguna_chat::End;
 use serde_json::{Value, json};
 
-use super::request::REASONING_MARK;
-use super::tools::{CUSTOM_ARGUMENT, Toolbox};
+use super::tools::Toolbox;
 use crate::http::blocks::{Block, Change, Dialect, Kind, Transcript};
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
+use crate::http::history::{CUSTOM_ARGUMENT, REASONING_MARK};
 use crate::http::ids::new_id;
 
 pub(super) struct Reply {
@@ -49,8 +49,11 @@ impl Reply {
         });
         response["incomplete_details"] =
             json!(is_cut.then(|| json!({"reason": "max_output_tokens"})));
-        response["output"] = turn.blocks().map(|block| self.item(block, true)).collect();
+        response["output"] = turn.blocks.iter().map(|block| self.item(block, true)).collect();
         response["usage"] = json!(turn.end.is_some().then(|| usage(turn)));
+        if turn.end.is_some() {
+            response["timings"] = turn.tally.timings();
+        }
         response
     }
 
@@ -121,6 +124,8 @@ impl Reply {
 
 impl Dialect for Reply {
     const NUMBERS_EVENTS: bool = true;
+    /// Only events reset the idle timer of Codex, and none may come before the opening.
+    const OPENS_AT_ONCE: bool = true;
 
     fn ping(&self, turn: &Transcript) -> Value {
         json!({"type": "response.in_progress", "response": self.response(turn)})
@@ -131,10 +136,6 @@ impl Dialect for Reply {
     }
 
     fn change(&self, block: &Block, change: Change<'_>) -> Vec<Value> {
-        // Clients run a call when its item is done, so a dropped one never is.
-        if block.is_dropped {
-            return Vec::new();
-        }
         let mut events = self.inner_events(block, change);
         for (_, event) in &mut events {
             event["item_id"] = json!(item_id(block));
@@ -200,13 +201,13 @@ fn custom_input(block: &Block) -> String {
     arguments[CUSTOM_ARGUMENT].as_str().unwrap_or(&block.text).to_owned()
 }
 
-fn usage(turn: &Transcript) -> Value {
+fn usage(Transcript { tally, .. }: &Transcript) -> Value {
     json!({
-        "input_tokens": turn.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": turn.cached_tokens},
-        "output_tokens": turn.tokens,
-        "output_tokens_details": {"reasoning_tokens": turn.reasoning_tokens},
-        "total_tokens": turn.prompt_tokens + turn.tokens,
+        "input_tokens": tally.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": tally.cached_tokens(), "cache_write_tokens": 0},
+        "output_tokens": tally.tokens,
+        "output_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
+        "total_tokens": tally.prompt_tokens + tally.tokens,
     })
 }
 
@@ -215,15 +216,25 @@ mod tests {
     use super::super::tools::Declared;
     use super::*;
     use crate::http::blocks::streamed;
-    use crate::test_data::eventful_turn;
+    use crate::test_data::{eventful_turn, played, slow_call};
+
+    fn reply(toolbox: Toolbox) -> Reply {
+        Reply::new("model", &Fields::parse(b"{}").unwrap(), toolbox).unwrap()
+    }
 
     async fn events(toolbox: Toolbox) -> Vec<Value> {
-        let reply = Reply::new("model", &Fields::parse(b"{}").unwrap(), toolbox).unwrap();
-        streamed(reply, vec![Ok(eventful_turn())]).await
+        streamed(reply(toolbox), played(vec![Ok(eventful_turn())])).await
     }
 
     #[tokio::test]
-    async fn items_are_done_in_order_and_a_dropped_call_never_is() {
+    async fn events_fill_the_wait_for_a_call() {
+        let events = streamed(reply(Toolbox::default()), slow_call()).await;
+        let waiting = events[1..].iter().take_while(|it| it["type"] == "response.in_progress");
+        assert!(waiting.count() >= 3 && events.iter().all(Value::is_object), "{events:?}");
+    }
+
+    #[tokio::test]
+    async fn items_are_done_in_order_and_a_dropped_call_is_never_added() {
         let events = events(Toolbox::default()).await;
         let kinds =
             events.iter().map(|event| &event["type"].as_str().unwrap()["response.".len()..]);
@@ -234,9 +245,8 @@ mod tests {
              content_part.done output_item.done \
              output_item.added content_part.added output_text.delta output_text.done \
              content_part.done output_item.done \
-             output_item.added function_call_arguments.delta function_call_arguments.delta \
-             function_call_arguments.done output_item.done \
-             output_item.added function_call_arguments.delta completed"
+             output_item.added function_call_arguments.delta \
+             function_call_arguments.done output_item.done completed"
         );
         assert!(
             events.iter().enumerate().all(|(number, event)| event["sequence_number"] == number)

@@ -6,9 +6,10 @@ use laguna_chat::Tool;
 
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
+use crate::http::limits::{MAX_NAMESPACE_BYTES, at_most};
+use crate::http::options::flat_name;
+use crate::http::remarks::say_skipped_tool;
 
-/// The one argument of a custom tool, which takes free text.
-pub(super) const CUSTOM_ARGUMENT: &str = "input";
 const CUSTOM_SCHEMA: &str =
     r#"{"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}"#;
 
@@ -22,24 +23,32 @@ pub(super) struct Declared {
 
 /// The client's tools, by the names that the model sees.
 #[derive(Default)]
-pub(super) struct Toolbox(pub(super) HashMap<String, Declared>);
+pub(in crate::http) struct Toolbox(pub(super) HashMap<String, Declared>);
 
 impl Toolbox {
-    pub(super) fn read(fields: &Fields<'_>) -> Result<(Self, Vec<Tool>), ApiError> {
-        let (mut toolbox, mut tools) = (Self::default(), Vec::new());
-        for sent in fields.list("tools")? {
+    /// Adds the `tools` of a request or an item to this, and their functions to `functions`.
+    pub(super) fn read(
+        &mut self,
+        holder: &Fields<'_>,
+        functions: &mut Vec<Tool>,
+    ) -> Result<(), ApiError> {
+        for sent in holder.list("tools")? {
+            let sent = sent?;
             if sent.require::<String>("type")? != "namespace" {
-                tools.extend(toolbox.add(&sent, None)?);
+                functions.extend(self.add(&sent, None)?);
                 continue;
             }
+            let namespace: String = sent.require("name")?;
+            let (param, bytes) = (sent.param("name"), namespace.len());
+            at_most(&param, "bytes in a namespace's name", bytes, MAX_NAMESPACE_BYTES)?;
             for member in sent.list("tools")? {
-                tools.extend(toolbox.add(&member, Some(sent.require("name")?))?);
+                functions.extend(self.add(&member?, Some(namespace.clone()))?);
             }
         }
-        Ok((toolbox, tools))
+        Ok(())
     }
 
-    /// `None` for a tool that OpenAI would run itself, such as `web_search`.
+    /// `None` for a tool that is here already, or that OpenAI would run, such as `web_search`.
     fn add(
         &mut self,
         sent: &Fields<'_>,
@@ -50,12 +59,19 @@ impl Toolbox {
             "custom" => {
                 (true, Some(serde_json::from_str(CUSTOM_SCHEMA).expect("it is valid JSON")))
             }
-            _ => return Ok(None),
+            other => {
+                say_skipped_tool(other);
+                return Ok(None);
+            }
         };
         let name: String = sent.require("name")?;
         let flat = flat_name(namespace.as_deref(), &name);
+        if self.0.contains_key(&flat) {
+            return Ok(None);
+        }
         self.0.insert(flat.clone(), Declared { name, namespace, is_custom });
-        Ok(Some(Tool::new(flat, sent.get("description")?, parameters)))
+        let function = Tool::new(flat, read_description(sent)?, parameters);
+        Ok(Some(function.with_strictness(sent.get("strict")? == Some(true))))
     }
 
     /// A name that the model made up counts as a function's.
@@ -65,11 +81,12 @@ impl Toolbox {
     }
 }
 
-/// The model's name for the tool of an object that has a `name` and perhaps a `namespace`.
-pub(super) fn read_name(fields: &Fields<'_>) -> Result<String, ApiError> {
-    Ok(flat_name(fields.get::<String>("namespace")?.as_deref(), &fields.require::<String>("name")?))
-}
-
-fn flat_name(namespace: Option<&str>, name: &str) -> String {
-    namespace.map_or_else(|| name.to_owned(), |namespace| format!("{namespace}.{name}"))
+/// A custom tool's grammar is all that tells the model how to write its input.
+fn read_description(tool: &Fields<'_>) -> Result<Option<String>, ApiError> {
+    let description: Option<String> = tool.get("description")?;
+    let grammar = tool.object("format")?.and_then(|format| {
+        let (syntax, definition) = (format.text("syntax")?, format.text("definition")?);
+        Some(format!("The input must follow this {syntax} grammar:\n{definition}"))
+    });
+    Ok(description.into_iter().chain(grammar).reduce(|text, grammar| text + "\n\n" + &grammar))
 }
