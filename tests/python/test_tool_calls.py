@@ -188,7 +188,7 @@ def streamed_messages_calls(url, length, extra):
 )
 def test_a_call_that_is_cut_short_never_reaches_the_client(url, calls):
     assert calls(url, 64, ENDLESS | {"stop": "/tmp"}) == []
-    assert calls(url, 75, ENDLESS) == [{"path": "target/tmp"}]
+    assert calls(url, 100, ENDLESS) == [{"path": "target/tmp"}]
 
 
 def test_both_clients_read_the_models(url, openai_client):

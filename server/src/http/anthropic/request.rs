@@ -6,7 +6,7 @@ use crate::http::error::ApiError;
 use crate::http::fields::Fields;
 use crate::http::history::{Api, History};
 use crate::http::options::read_chat_request;
-use crate::http::remarks::say_skipped_tool;
+use crate::http::remarks::{say_once, say_skipped_tool};
 
 pub(in crate::http) fn read_request(fields: &Fields<'_>) -> Result<ChatRequest, ApiError> {
     let mut chat = History::read(Api::Messages, fields)?;
@@ -24,6 +24,9 @@ pub(in crate::http) fn read_request(fields: &Fields<'_>) -> Result<ChatRequest, 
                 skipped.push(tool.text("name").unwrap_or(kind));
             }
             None => {
+                if tool.raw("input_examples").is_some() {
+                    say_once(format_args!("a tool's `input_examples` are not put in the prompt"));
+                }
                 let (description, schema) = (tool.get("description")?, tool.get("input_schema")?);
                 let function = Tool::new(tool.require("name")?, description, schema);
                 chat.tools.push(function.with_strictness(tool.get("strict")? == Some(true)));

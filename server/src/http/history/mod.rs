@@ -152,12 +152,16 @@ impl History {
 
 /// The calls that chat keeps beside a message's content.
 fn append_calls(sent: &Fields<'_>, answer: &mut Message) -> Result<(), ApiError> {
-    for call in sent.list("tool_calls")?.chain(sent.object("function_call")?.map(Ok)) {
-        let call = call?;
+    let calls = each(sent.raw("tool_calls")).into_iter().chain(sent.raw("function_call"));
+    for call in calls.filter_map(|raw| Fields::of(raw, &sent.param("tool_calls[]"))) {
         let inner = call.object(call.first(&["function", "custom"]))?;
         let function = inner.as_ref().unwrap_or(&call);
+        let id = id_among(&call, &["id"]);
         let name = function.text("name").unwrap_or_default();
-        answer.append_call(id_among(&call, &["id"]), name, arguments(function)?);
+        // Clients that have no null write a blank call where there is none.
+        if id.is_some() || !name.is_empty() {
+            answer.append_call(id, name, arguments(function)?);
+        }
     }
     Ok(())
 }

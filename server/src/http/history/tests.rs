@@ -245,6 +245,9 @@ fn arguments_keep_their_text_whatever_they_are() {
             assert_eq!(turns(route, &json!([message])), answer(&call("f", key, value)));
         }
     }
+    let blank = json!({"name": "", "arguments": ""});
+    let message = json!({"role": "assistant", "tool_calls": [null], "function_call": blank});
+    assert_eq!(turns(CHAT, &json!([message])), answer(""));
     let body = r#"{"\udc00": 1, "input": [{"role": "user", "\ud83d": 1, "content": "\udc00"}]}"#;
     assert!(render(ChatTemplate::LAGUNA, RESPONSES, body).contains("<user>\u{fffd}</user>"));
 }
