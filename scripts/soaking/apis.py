@@ -1,5 +1,6 @@
 """One conversation as each of the three APIs writes it, and their replies in one form."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -188,7 +189,12 @@ def responses_reply(parts: list[Json]) -> Reply:
 
 
 def parse_calls(calls: Iterable[list[str]]) -> tuple[Call, ...]:
-    return tuple(Call(name, json.loads(arguments)) for name, arguments in calls)
+    complete = []
+    for name, arguments in calls:
+        # A chat stream has the beginning of a call that is cut short.
+        with contextlib.suppress(json.JSONDecodeError):
+            complete.append(Call(name, json.loads(arguments)))
+    return tuple(complete)
 
 
 class Api(NamedTuple):

@@ -1,9 +1,7 @@
 //! A generation's choices as one stream.
 
-use std::collections::HashMap;
-
 use futures_util::stream::{self, BoxStream, StreamExt};
-use laguna_chat::{Choice, Event, Piece};
+use laguna_chat::{Choice, Event};
 use tokio::sync::watch;
 
 use crate::record::Record;
@@ -28,34 +26,6 @@ pub(crate) fn follow(choice: Choice, record: Record, stall: watch::Receiver<()>)
         record.add(event.as_ref().ok());
         let goes_on = event.is_ok() && !choice.has_ended();
         Some((event, goes_on.then_some((choice, record, stall))))
-    });
-    events.boxed()
-}
-
-/// Holds each call back until it is complete, and leaves out those that never are. No API can take
-/// a call back once it has begun, and clients run what they have of it.
-pub(crate) fn with_whole_calls(events: Events) -> Events {
-    // By choice, the name and the arguments so far.
-    let mut held: HashMap<usize, (String, String)> = HashMap::new();
-    let events = events.map(move |event| {
-        let mut event = event?;
-        for piece in std::mem::take(&mut event.pieces) {
-            match piece {
-                Piece::CallStart(name) => _ = held.insert(event.choice, (name, String::new())),
-                Piece::Arguments(text) => held.entry(event.choice).or_default().1 += &text,
-                Piece::CallDropped => _ = held.remove(&event.choice),
-                Piece::CallEnd => {
-                    let (name, arguments) = held.remove(&event.choice).unwrap_or_default();
-                    event.pieces.extend([
-                        Piece::CallStart(name),
-                        Piece::Arguments(arguments),
-                        piece,
-                    ]);
-                }
-                Piece::Reasoning(_) | Piece::Content(_) => event.pieces.push(piece),
-            }
-        }
-        Ok(event)
     });
     events.boxed()
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 use futures_util::stream::{self, StreamExt};
 use laguna_chat::{End, Event, Piece};
 
-use crate::events::{Events, with_whole_calls};
+use crate::events::Events;
 
 /// A silence after which the tests' streams send a ping.
 pub(crate) const SILENCE: Duration = Duration::from_millis(5);
 
 /// The events as the APIs get them.
 pub(crate) fn played(events: Vec<Result<Event, String>>) -> Events {
-    with_whole_calls(stream::iter(events).boxed())
+    stream::iter(events).boxed()
 }
 
 /// A turn whose prompt and whose one call each take several times [`SILENCE`].
@@ -31,7 +31,7 @@ pub(crate) fn slow_call() -> Events {
         }
         Ok(event)
     });
-    with_whole_calls(events.boxed())
+    events.boxed()
 }
 
 /// A whole turn with reasoning, text, a call of `run`, and another one that is dropped.

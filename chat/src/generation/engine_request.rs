@@ -27,6 +27,8 @@ pub(crate) fn engine_request(
     request.logprobs = generation.logprobs.as_ref().map(|asked| asked.top);
     request.prompt_logprobs = generation.logprobs.is_some() && !generation.echoes.is_empty();
     request.landmarks.clone_from(&generation.landmarks);
+    request.cache_salt.clone_from(&generation.cache_salt);
+    request.cache_prompt = generation.cache_prompt;
     request.draft_width = generation.draft_count;
     model.limits.check(&request).map(|()| request)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::response::sse::{self, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
-use laguna_chat::{End, Event, Generation, Piece};
+use laguna_chat::{Call, End, Event, Generation, Piece};
 use serde_json::Value;
 
 use super::error::ApiError;
@@ -39,11 +39,14 @@ pub(super) enum Change<'a> {
     Closed,
 }
 
-/// The turn so far, from events that have only whole calls.
+/// The turn so far.
 pub(super) struct Transcript {
     /// Those that are complete.
     pub(super) blocks: Vec<Block>,
     open: Option<Block>,
+    /// A call is held back until it is complete. These APIs cannot take back a block that has
+    /// begun, and their clients run what they have of it.
+    held_call: Call,
     pub(super) tally: Tally,
     pub(super) has_calls: bool,
     pub(super) end: Option<End>,
@@ -52,19 +55,24 @@ pub(super) struct Transcript {
 impl Transcript {
     pub(super) fn new(generation: &Generation) -> Self {
         let tally = Tally::new(generation);
-        Self { blocks: Vec::new(), open: None, tally, has_calls: false, end: None }
+        let held_call = Call::default();
+        Self { blocks: Vec::new(), open: None, held_call, tally, has_calls: false, end: None }
     }
 
     fn add(&mut self, event: Event, report: &mut impl FnMut(&Block, Change<'_>)) {
         self.tally.add(&event);
         for piece in event.pieces {
             match piece {
-                Piece::Reasoning(text) => self.write(Some(Kind::Reasoning), &text, report),
-                Piece::Content(text) => self.write(Some(Kind::Text), &text, report),
-                Piece::CallStart(name) => self.write(Some(Kind::Call(name)), "", report),
-                Piece::Arguments(text) => self.write(None, &text, report),
-                Piece::CallEnd => self.close(report),
-                Piece::CallDropped => unreachable!("a dropped call is held back"),
+                Piece::Reasoning(text) => self.write(Kind::Reasoning, &text, report),
+                Piece::Content(text) => self.write(Kind::Text, &text, report),
+                Piece::CallStart(name) => self.held_call.name = name,
+                Piece::Arguments(text) => self.held_call.arguments += &text,
+                Piece::CallEnd => {
+                    let Call { name, arguments } = std::mem::take(&mut self.held_call);
+                    self.write(Kind::Call(name), &arguments, report);
+                    self.close(report);
+                }
+                Piece::CallDropped => self.held_call = Call::default(),
             }
         }
         if event.end.is_some() {
@@ -74,14 +82,8 @@ impl Transcript {
     }
 
     /// Adds to the open block, or to a new one if that is not of `kind`.
-    fn write(
-        &mut self,
-        kind: Option<Kind>,
-        text: &str,
-        report: &mut impl FnMut(&Block, Change<'_>),
-    ) {
-        if let Some(kind) = kind.filter(|kind| self.open.as_ref().is_none_or(|it| it.kind != *kind))
-        {
+    fn write(&mut self, kind: Kind, text: &str, report: &mut impl FnMut(&Block, Change<'_>)) {
+        if self.open.as_ref().is_none_or(|open| open.kind != kind) {
             self.close(report);
             let (index, id) = (self.blocks.len(), new_id(""));
             let block = Block { index, id, kind, text: String::new() };

@@ -13,6 +13,7 @@ use super::app::App;
 use super::body::MAX_BODY_BYTES;
 use super::error::ApiError;
 use super::{access, anthropic, models, openai, responses, trace, utilities, welcome};
+use crate::error::Error;
 use crate::metrics::Metrics;
 
 pub(super) fn router(app: Arc<App>) -> Router {
@@ -28,6 +29,7 @@ pub(super) fn router(app: Arc<App>) -> Router {
         .route("/tokenizer_info", get(utilities::tokenizer_info))
         .route("/detokenize", post(utilities::detokenize))
         .route("/parse", post(utilities::parse))
+        .route("/reset_prefix_cache", post(reset_prefix_cache))
         .route("/", get(welcome::page))
         .route("/version", get(version))
         .route("/health", get(health))
@@ -47,6 +49,12 @@ async fn version() -> Json<Value> {
 
 async fn health(State(app): State<Arc<App>>) -> Result<(), ApiError> {
     app.model().map(|_| ())
+}
+
+async fn reset_prefix_cache(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
+    let stopped = |error: Error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string());
+    app.intake()?.reset_prefix_cache().await.map_err(stopped)?;
+    Ok(Json(json!({"success": true})))
 }
 
 async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {

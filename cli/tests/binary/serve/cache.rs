@@ -45,6 +45,18 @@ fn a_repeated_prompt_is_cached_and_drafts_as_in_a_cold_run() {
 }
 
 #[test]
+fn a_client_can_salt_the_cache_do_without_it_and_reset_it() {
+    let server = serve_small("");
+    let ask = |changes| cached(&server.ask(COMPLETIONS, &completion(changes)));
+    let salted = |salt| json!({"cache_salt": salt});
+    let asked = [json!({}), salted("a"), salted("b"), salted("a"), json!({"cache_prompt": false})];
+    assert_eq!(asked.map(ask), [0, 0, 0, 48, 0]);
+    assert_eq!(ask(json!({})), 48);
+    assert_eq!(server.post("/reset_prefix_cache", ""), (200, r#"{"success":true}"#.to_owned()));
+    assert_eq!([json!({}), salted("a"), json!({})].map(ask), [0, 0, 48]);
+}
+
+#[test]
 fn a_turn_that_lost_its_long_reasoning_reuses_the_prompt_before_it() {
     let server = serve();
     let question = json!({"role": "user", "content": "Why?".repeat(30)});

@@ -331,6 +331,8 @@ fn a_bad_field_is_named_and_the_server_goes_on() {
     let chats = [
         (json!({"messages": "Hi"}), "messages", "expected a list"),
         (json!({"messages": [{"content": "Hi"}]}), "messages[0].role", "required"),
+        (json!({"messages": [{"role": "sytem", "content": "Hi"}]}), "messages[0].role", "`sytem`"),
+        (json!({"messages": [{"role": "user", "content": 5}]}), "messages[0].content", "a string"),
         (json!({"messages": [7]}), "messages[0]", "expected an object"),
         (json!({"chat_template_kwargs": [1]}), "chat_template_kwargs", "an object"),
         (json!({"tool_choice": "required"}), "tool_choice", "no tools"),

@@ -15,7 +15,6 @@ use serde_json::value::RawValue;
 
 use super::error::ApiError;
 use super::fields::{Fields, as_text};
-use super::remarks::{quoted, say_once};
 use parts::{Parts, each};
 
 /// The one argument of a custom tool, which takes free text.
@@ -70,8 +69,17 @@ impl History {
 
     fn add_message(&mut self, sent: &Fields<'_>) -> Result<(), ApiError> {
         let before = self.messages.len();
-        match known_role(&sent.require::<String>("role")?) {
+        // No client has these in a history. They are mistakes, which show at the first request.
+        let role: String = sent.require("role")?;
+        let roles = "`system`, `developer`, `user`, `assistant` or `tool`";
+        let is_scalar =
+            sent.raw("content").is_some_and(|it| !it.get().starts_with(['"', '[', '{']));
+        match known_role(&role).ok_or_else(|| sent.unknown("role", &role, roles))? {
             "tool" => self.add_result(sent, sent.raw("content")),
+            _ if is_scalar => {
+                let message = "Content must be a string or a list of parts.";
+                return Err(ApiError::invalid(sent.param("content"), message));
+            }
             role @ ("system" | "developer") => self.add_instructions(role, sent.raw("content")),
             role => self.add_turn(role, sent)?,
         }
@@ -189,18 +197,15 @@ fn id_among(sent: &Fields<'_>, names: &[&str]) -> Option<String> {
 }
 
 /// The role that templates have for one that a client names.
-fn known_role(sent: &str) -> &'static str {
-    match sent.to_ascii_lowercase().as_str() {
+fn known_role(sent: &str) -> Option<&'static str> {
+    Some(match sent.to_ascii_lowercase().as_str() {
         "system" => "system",
         "developer" => "developer",
         "user" | "human" => "user",
         "assistant" | "model" | "ai" => "assistant",
         "tool" | "function" | "ipython" | "observation" => "tool",
-        _ => {
-            say_once(format_args!("a message of role {} is read as the user's", quoted(sent)));
-            "user"
-        }
-    }
+        _ => return None,
+    })
 }
 
 /// Leaves out what Claude Code changes on every request, which would void the prefix cache.

@@ -202,7 +202,7 @@ fn hosted_tools_and_other_items_keep_their_text() {
             format!("<user>{OTHER}</user>"),
         ),
         (json!([{"id": "msg_1"}]), format!("<user>{OTHER}</user>")),
-        (json!([{"role": "critic", "content": "No."}]), "<user>No.</user>".to_owned()),
+        (json!([{"role": "human", "content": "No."}]), "<user>No.</user>".to_owned()),
         (json!([{"role": "assistant", "content": null, "refusal": "No."}]), answer("No.")),
     ] {
         assert_eq!(turns(RESPONSES, &items), expected);

@@ -151,7 +151,7 @@ impl Reply {
         self.tally.add(&event);
         let Event { choice, pieces, tokens, scores, has_calls, end, .. } = event;
         let mut deltas = Vec::new();
-        for piece in pieces.iter().filter(|&piece| *piece != Piece::CallEnd) {
+        for piece in pieces.iter().filter(|it| !matches!(it, Piece::CallEnd | Piece::CallDropped)) {
             self.calls[choice] += usize::from(matches!(piece, Piece::CallStart(_)));
             deltas.push(E::delta(Some(piece), self.calls[choice], self.delivery));
         }

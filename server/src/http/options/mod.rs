@@ -17,7 +17,7 @@ use super::app::App;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::remarks::say_unread;
-use crate::events::{Events, with_whole_calls};
+use crate::events::Events;
 pub(super) use conversation::{read_chat_request, read_prompt_options};
 pub(super) use format::read_format;
 pub(super) use generation::{Length, positive, read_generation, read_length};
@@ -43,7 +43,7 @@ pub(super) fn start(
     say_unread(fields);
     let events = app.intake()?.start(generation);
     let events = events.map_err(|error| ApiError::refused(&error, prompt_param))?;
-    let events = with_whole_calls(events).map(move |mut event| {
+    let events = events.map(move |mut event| {
         if !shows_reasoning && let Ok(event) = &mut event {
             event.pieces.retain(|piece| !matches!(piece, Piece::Reasoning(_)));
         }

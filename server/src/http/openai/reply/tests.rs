@@ -13,7 +13,7 @@ async fn failing_reply(stream: bool) -> (u16, String) {
 }
 
 #[tokio::test]
-async fn a_dropped_call_is_left_out_of_a_message_and_of_a_stream() {
+async fn a_dropped_call_is_left_out_of_a_message_and_unfinished_in_a_stream() {
     let whole: Value = send(false, played(vec![Ok(eventful_turn())])).await.1.parse().unwrap();
     let (choice, message) = (&whole["choices"][0], &whole["choices"][0]["message"]);
     assert_eq!(choice["finish_reason"], "tool_calls");
@@ -34,7 +34,7 @@ async fn a_dropped_call_is_left_out_of_a_message_and_of_a_stream() {
             );
         }
     }
-    assert_eq!(calls, [r#"run{"input": "ls"}"#, ""]);
+    assert_eq!(calls, [r#"run{"input": "ls"}"#, r#"run{"input": "rm"#]);
 }
 
 async fn send(stream: bool, events: Events) -> (u16, String) {
@@ -70,12 +70,12 @@ async fn a_failure_in_a_stream_is_its_last_chunk() {
 }
 
 #[tokio::test]
-async fn comments_fill_the_waits_for_the_first_token_and_for_a_call() {
+async fn comments_fill_the_wait_for_the_first_token() {
     let (_, body) = send(true, slow_call()).await;
     let mut frames: Vec<_> = body.split("\n\n").collect();
     frames.dedup();
-    assert_eq!([frames[0], frames[2]], [": ping"; 2], "{body}");
-    assert!(frames[1].contains(r#""role":"assistant""#) && frames[3].contains("tool_calls"));
+    assert_eq!(frames[0], ": ping", "{body}");
+    assert!(frames[1].contains(r#""role":"assistant""#) && frames[2].contains("tool_calls"));
 }
 
 #[test]
