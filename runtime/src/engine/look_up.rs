@@ -103,6 +103,24 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "a benchmark"]
+    fn benchmark() {
+        // Of four tokens there are only 256 runs, so every chain is as long as it may be.
+        for (vocabulary, length) in
+            [4, 100_000].map(|it| [4 << 10, 256 << 10].map(|n| (it, n))).concat()
+        {
+            let mut random = fastrand::Rng::with_seed(1);
+            let tokens: Vec<u32> = (0..length + 2048).map(|_| random.u32(..vocabulary)).collect();
+            let (mut index, started) = (Index::default(), std::time::Instant::now());
+            index.search(&tokens[..length]);
+            let built = started.elapsed();
+            (length..tokens.len()).for_each(|end| _ = index.search(&tokens[..=end]));
+            let (each, step) = (built / length as u32, (started.elapsed() - built) / 2048);
+            println!("{length} tokens of {vocabulary}: {each:?} to index each, {step:?} a step");
+        }
+    }
+
+    #[test]
     fn a_repetition_goes_on_past_the_end() {
         assert_eq!(drafts(&mut Index::default(), &[7, 8, 7, 8, 7, 8]), Some((4, vec![7, 8, 7])));
         assert_eq!(drafts(&mut Index::default(), &[7; 4]), None);

@@ -167,11 +167,8 @@ impl Engine {
             if update.finish == Some(Finish::NotFinite) {
                 cache.discredit(pages, &sequence.prefix);
             }
-            self.policy.odds.settle(
-                &mut sequence.bets,
-                &[&part.block, &part.looked_up],
-                &update.tokens,
-            );
+            self.policy.odds.settle(&mut sequence.bets, &part.block, &update.tokens);
+            self.policy.odds.settle_look_up(&part.looked_up, &update.tokens);
             self.tracer.note_update(&update);
             updates.push(update);
         }

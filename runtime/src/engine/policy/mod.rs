@@ -29,9 +29,9 @@ const OUTLOOK: usize = 16;
 const PATIENCE: (f64, f64) = (8.0, 64.0);
 /// A match of this length takes the drafter's place, while such matches have been this good.
 const SURE_MATCH: (usize, f64) = (12, 0.75);
-/// A look-up draft that is likelier wrong than right is not verified, however cheap a row seems.
-/// Prose is full of them.
-const LEAST_LOOK_UP_CHANCE: f64 = 0.5;
+/// Look-up drafts are verified only as far as they are this likely to be right together, however
+/// cheap a row seems. Prose is full of matches that end after a word or two.
+const LEAST_LOOK_UP_CHANCE: f64 = 0.75;
 /// Loads differ when their contexts differ by a doubling, from this many positions on.
 const SHORT_CONTEXT: usize = 2048;
 
@@ -266,9 +266,10 @@ impl Policy {
 
     /// Of each of a block's drafts that may be verified, given those before it.
     fn chances(&self, block: &[Draft]) -> impl Iterator<Item = f64> {
-        block.iter().enumerate().map_while(|(index, draft)| {
+        block.iter().enumerate().scan(1.0, |looked_up, (index, draft)| {
             let chance = self.odds.chance(index, draft.evidence);
-            (draft.confidence().is_some() || chance >= LEAST_LOOK_UP_CHANCE).then_some(chance)
+            *looked_up *= if draft.confidence().is_some() { 1.0 } else { chance };
+            (*looked_up >= LEAST_LOOK_UP_CHANCE).then_some(chance)
         })
     }
 }

@@ -83,15 +83,14 @@ impl Odds {
         (right + PRIOR * prior) / (all + PRIOR)
     }
 
-    /// Adds a step's `blocks` to a sequence's bets, and settles them by the `tokens` that it gained.
+    /// Adds a step's `block` to a sequence's bets, and settles them by the `tokens` that it gained.
     pub(in crate::engine) fn settle(
         &mut self,
         Bets(bets): &mut Bets,
-        blocks: &[&[Draft]],
+        block: &[Draft],
         tokens: &[u32],
     ) {
-        let blocks = blocks.iter().filter(|block| !block.is_empty());
-        bets.extend(blocks.map(|block| (0, PerRow::from_slice(block))));
+        bets.extend((!block.is_empty()).then(|| (0, PerRow::from_slice(block))));
         for &token in tokens {
             bets.retain_mut(|(index, block)| {
                 let is_right = block[*index].token == token;
@@ -100,6 +99,11 @@ impl Odds {
                 is_right && *index < block.len()
             });
         }
+    }
+
+    /// The next step looks up the same text again, so these count only as far as this one's `tokens`.
+    pub(in crate::engine) fn settle_look_up(&mut self, drafts: &[Draft], tokens: &[u32]) {
+        self.settle(&mut Bets::default(), drafts, tokens);
     }
 
     fn record(&mut self, index: usize, evidence: Evidence, is_right: bool) {

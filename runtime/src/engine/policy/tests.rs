@@ -105,7 +105,7 @@ impl<'a> Simulation<'a> {
             let accepted =
                 block[..drafts].iter().take_while(|draft| draft.token != u32::MAX).count();
             let tokens: Vec<u32> = (*length..).take(accepted + 1).collect();
-            self.policy.odds.settle(bets, &[block], &tokens);
+            self.policy.odds.settle(bets, block, &tokens);
             (*length, gained) = (*length + tokens.len() as u32, gained + tokens.len());
         }
         self.drafting_steps += usize::from(depth > 0);
@@ -206,12 +206,14 @@ fn look_up_drafts_are_verified_while_matches_of_their_length_come_true() {
     for rows in [1, 1, 8, 8, 16, 16] {
         policy.record(&without_drafter, (0, 0.0), (rows, cost(GPU.verify, rows)));
     }
-    assert_eq!([4, 64].map(|matched| verified(&mut policy, matched)), [0, 15]);
+    assert_eq!([4, 64].map(|matched| verified(&mut policy, matched)), [0, 7]);
+    policy.odds.settle_look_up(&block(64), &[7; 15]);
+    assert_eq!(verified(&mut policy, 64), 15);
     assert_eq!([11, 12].map(|matched| policy.relies_on(&block(matched))), [false, true]);
 
     for _ in 0..100 {
-        policy.odds.settle(&mut Bets::default(), &[&block(4)[..3]], &[7; 3]);
-        policy.odds.settle(&mut Bets::default(), &[&block(64)], &[8]);
+        policy.odds.settle_look_up(&block(4), &[7; 3]);
+        policy.odds.settle_look_up(&block(64), &[8]);
     }
     assert!(verified(&mut policy, 4) >= 3 && verified(&mut policy, 64) == 0);
     assert!(!policy.relies_on(&block(64)) && !policy.odds.has_warned());
