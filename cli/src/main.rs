@@ -1,5 +1,9 @@
 //! The `laguna-rt` command.
 
+// First, so that the other modules get its `eprintln!`.
+#[macro_use]
+mod log;
+
 mod aliases;
 mod bench;
 mod device;
@@ -16,11 +20,10 @@ mod serve;
 #[cfg(feature = "viewer")]
 mod view;
 
-use std::io::{ErrorKind, IsTerminal, stderr};
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
 
 /// Runs poolside's Laguna models, with their DFlash drafter, on any GPU or on the CPU.
 #[derive(Parser)]
@@ -55,14 +58,21 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse_from(aliases::arguments());
-    // A target matches by its start, so this covers all of our crates.
-    let filter =
-        EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("laguna=info"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logs.with_writer(stderr).with_ansi(stderr().is_terminal()).init();
+    log::start();
+    let cli = Cli::try_parse_from(aliases::arguments()).unwrap_or_else(|error| {
+        log::flush();
+        error.exit()
+    });
+    if !matches!(cli.command, Command::Serve(_)) {
+        log::write_directly();
+    }
+    let status = run(cli.command);
+    log::flush();
+    status
+}
 
-    let result = match cli.command {
+fn run(command: Command) -> ExitCode {
+    let result = match command {
         Command::Serve(args) => serve::main(args),
         Command::Run(args) => run::main(args),
         #[cfg(feature = "hub")]

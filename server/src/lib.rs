@@ -13,8 +13,10 @@ mod http;
 mod metrics;
 mod record;
 mod recorder;
+mod shield;
 #[cfg(test)]
 mod test_data;
+mod trace_file;
 mod watchdog;
 mod worker;
 

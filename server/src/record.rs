@@ -7,9 +7,15 @@ use laguna_chat::{Event, Figures, Generation};
 
 use crate::metrics::Metrics;
 
+tokio::task_local! {
+    /// The `x-request-id` of the request that is being read, already bounded and escaped.
+    pub(crate) static REQUEST_ID: Option<String>;
+}
+
 /// Writes its line when it is dropped, so that a cancelled choice has one too.
 pub(crate) struct Record {
     id: Option<String>,
+    request_id: Option<String>,
     metrics: Arc<Metrics>,
     prompt_tokens: usize,
     turns_without_reasoning: usize,
@@ -22,6 +28,7 @@ impl Record {
     pub(crate) fn new(generation: &Generation, choice: usize, metrics: Arc<Metrics>) -> Self {
         Self {
             id: generation.id.clone(),
+            request_id: REQUEST_ID.try_with(Clone::clone).ok().flatten(),
             metrics,
             prompt_tokens: generation.prompts[choice / generation.choices_per_prompt].len(),
             turns_without_reasoning: generation.turns_without_reasoning,
@@ -80,6 +87,9 @@ impl fmt::Display for Record {
             if count > 0 {
                 write!(line, "; {what}: {count}")?;
             }
+        }
+        if let Some(id) = &self.request_id {
+            write!(line, "; x-request-id \"{id}\"")?;
         }
         Ok(())
     }

@@ -3,11 +3,11 @@
 //! The engine's thread only hands a step over. Another thread makes it a line, once for all readers.
 //! Both queues are bounded and drop steps when they are full, which a reader is told.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use laguna_runtime::trace::{Event, Header, Lost, Step};
 use tokio::sync::broadcast::{self, error::RecvError};
 
 use crate::error::Error;
+use crate::trace_file;
 
 /// How many steps may wait in each queue. With all drafts, one of Laguna S is about 80 kB a
 /// request.
@@ -36,22 +37,17 @@ pub(crate) struct Recorder {
     lines: broadcast::Sender<Option<Line>>,
     /// Grows whenever a reader needs the sequences' histories: it is new, or has lost steps.
     audience: AtomicU64,
-    /// Until the trace starts.
-    file: Mutex<Option<(PathBuf, File)>>,
+    path: Option<PathBuf>,
 }
 
 impl Recorder {
-    /// Creates or empties the file now, so that a bad path does not wait for the model.
     pub(crate) fn new(path: Option<&Path>) -> Result<Arc<Self>, Error> {
-        let create = |path: &Path| match create_private(path) {
-            Ok(file) => Ok((path.to_owned(), file)),
-            Err(error) => Err(Error::File { path: path.to_owned(), reason: error.to_string() }),
-        };
+        path.map(trace_file::check).transpose()?;
         Ok(Arc::new(Self {
             header: OnceLock::new(),
             lines: broadcast::channel(BACKLOG).0,
             audience: AtomicU64::new(0),
-            file: Mutex::new(path.map(create).transpose()?),
+            path: path.map(Path::to_owned),
         }))
     }
 
@@ -60,11 +56,10 @@ impl Recorder {
         self.header.get_or_init(|| Event::Header(Box::new(header)).to_line().into());
 
         let (file_is_open, file_closed) = mpsc::channel();
-        if let Some((path, file)) = self.file.lock().unwrap_or_else(PoisonError::into_inner).take()
-        {
-            let listener = self.listen();
+        if let Some(path) = self.path.clone() {
+            let (open, listener) = (trace_file::claim(&path), self.listen());
             thread::Builder::new().name("trace file".to_owned()).spawn(move || {
-                if let Err(error) = listener.copy_to(file) {
+                if let Err(error) = open().and_then(|file| listener.copy_to(file)) {
                     tracing::warn!("{}: {error}; recording stops, serving goes on", path.display());
                 }
                 drop(file_is_open);
@@ -88,14 +83,6 @@ impl Recorder {
         let header = self.header.get().cloned();
         Listener { recorder: self.clone(), header, lines, next_index: None, overwritten: 0 }
     }
-}
-
-/// The trace holds users' text, so only the file's owner may read it.
-fn create_private(path: &Path) -> io::Result<File> {
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.write(true).create(true).truncate(true).open(path)
 }
 
 /// The engine's end of the trace. Nothing here waits for a reader, until it is dropped.

@@ -8,17 +8,27 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::anthropic;
 use super::app::App;
 use super::error::ApiError;
+use super::{anthropic, request_id};
+
+/// Routers and monitors call these without a key. Every other path needs it, known or not.
+pub(super) fn is_open(path: &str) -> bool {
+    matches!(path, "/" | "/health" | "/metrics" | "/version")
+}
 
 pub(super) async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     match check(&app, &request) {
         Ok(()) => next.run(request).await,
-        Err(error) if request.uri().path().starts_with("/v1/messages") => {
-            anthropic::Error::from(error).into_response()
-        }
-        Err(error) => error.into_response(),
+        Err(error) => refuse(request.uri().path(), error),
+    }
+}
+
+/// In the shape of the API that the path belongs to.
+pub(super) fn refuse(path: &str, error: ApiError) -> Response {
+    match path.starts_with("/v1/messages") {
+        true => anthropic::Error::from(error).into_response(),
+        false => error.into_response(),
     }
 }
 
@@ -28,7 +38,7 @@ pub(super) fn cors(app: Arc<App>) -> CorsLayer {
         .allow_origin(AllowOrigin::predicate(move |origin, _| is_allowed(&app, origin)))
         .allow_methods([Method::GET, Method::POST])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([header::RETRY_AFTER])
+        .expose_headers([header::RETRY_AFTER, request_id::HEADER])
 }
 
 fn check(app: &App, request: &Request) -> Result<(), ApiError> {
@@ -38,9 +48,7 @@ fn check(app: &App, request: &Request) -> Result<(), ApiError> {
         let message = "Requests from this web page are refused; see --allowed-origins.";
         return Err(ApiError::new(StatusCode::FORBIDDEN, message));
     }
-    // Routers and monitors call the rest without a key, as in vLLM.
-    let path = request.uri().path();
-    let is_guarded = path.starts_with("/v1/") || path == "/trace";
+    let is_guarded = !is_open(request.uri().path());
     match &app.options.api_key {
         Some(key) if is_guarded && !has_key(request.headers(), key) => Err(ApiError::wrong_key()),
         _ => Ok(()),

@@ -7,11 +7,14 @@ use laguna_chat::Model;
 use tokio::sync::watch;
 
 use super::body::Body;
+use super::body_store::BodyStore;
 use super::error::ApiError;
 use super::fields::Fields;
+use super::readers::Readers;
 use super::server_options::ServerOptions;
 use crate::error::Error;
 use crate::metrics::Metrics;
+use crate::record::REQUEST_ID;
 use crate::recorder::Recorder;
 use crate::worker::Intake;
 
@@ -28,6 +31,8 @@ pub(super) struct App {
     pub(super) recorder: Option<Arc<Recorder>>,
     /// Turns true when the server takes no more connections.
     pub(super) is_closing: watch::Sender<bool>,
+    bodies: BodyStore,
+    readers: Readers,
     /// Set once the model is loaded.
     intake: OnceLock<Intake>,
 }
@@ -47,6 +52,8 @@ impl App {
             is_closing: watch::Sender::new(false),
             started: jiff::Timestamp::now().as_second(),
             metrics: Arc::new(Metrics::new(&names[0])),
+            bodies: BodyStore::default(),
+            readers: Readers::new(),
             intake: OnceLock::new(),
             names,
             options,
@@ -74,15 +81,25 @@ impl App {
         body: Body,
         read: impl FnOnce(&Fields<'_>, &Self) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let body = body?;
-        let limit = self.options.max_queued_requests.get();
-        let place = self.model()?.queue.join_within(limit).ok_or_else(|| {
-            let message = format!("The queue is full: {limit} requests are waiting already.");
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
-        })?;
+        let join_queue = || {
+            let limit = self.options.max_queued_requests.get();
+            self.model()?.queue.join_within(limit).ok_or_else(|| {
+                let message = format!("The queue is full: {limit} requests are waiting already.");
+                ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+            })
+        };
+        // A refusal need not wait for the body. Its place is taken only when it has come, or bodies
+        // that stall would fill the queue.
+        body.declared_length()?;
+        drop(join_queue()?);
+        let request_id = body.request_id.clone();
+        let body = body.receive(&self.bodies).await?;
+        let (length, place) = (body.finish()?, join_queue()?);
+        let turn = self.readers.turn(length).await;
         let reading = tokio::task::spawn_blocking(move || {
-            let _place = place;
-            read(&Fields::parse(&body)?, &self)
+            let _held = (place, turn);
+            let read = |bytes: &[u8]| read(&Fields::parse(bytes)?, &self);
+            REQUEST_ID.sync_scope(request_id, || body.read(read))
         });
         let failed = |error| ApiError::internal(format!("Reading the request failed: {error}"));
         reading.await.map_err(failed)?

@@ -1,37 +1,46 @@
 //! The HTTP server: its socket, its life cycle and its routes.
 
 mod access;
+mod activity;
 mod anthropic;
 mod app;
 mod blocks;
 mod body;
+mod body_store;
+mod connection;
+mod connections;
 mod error;
 mod fields;
 mod ids;
 mod limits;
 mod openai;
 mod options;
+mod pace;
+mod readers;
+mod request_id;
 mod responses;
 mod routes;
 mod server_options;
 mod signals;
+mod throttle;
 mod trace;
 mod utilities;
 mod welcome;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
+use axum::middleware;
 use laguna_chat::{ModelSource, Overrides};
-use tokio::sync::oneshot;
 
 use crate::error::Error;
+use crate::shield;
 use crate::worker::Worker;
 use app::App;
+use connections::Connections;
+use readers::Readers;
 pub use server_options::{ReasoningField, ServerOptions};
 use signals::{Signal, Signals};
 
@@ -67,11 +76,15 @@ impl Server {
     /// Loads the model, answering 503 meanwhile, and serves it. Blocks until Ctrl-C, or until the
     /// running requests have ended after SIGTERM. A model that does not load, and a device that fails
     /// or hangs, are errors.
+    ///
+    /// It logs to this thread's `tracing` subscriber, which should not block, and it raises the
+    /// process's limit on open files.
     pub fn run(self, source: impl ModelSource, options: ServerOptions) -> Result<(), Error> {
-        // Tokenising is bound by the CPU, and takes a hundred times the prompt's size in memory.
-        let tokenising_threads = std::thread::available_parallelism().map_or(2, NonZero::get);
+        let subscriber = shield::shielded_subscriber();
+        let _until_the_end = tracing::dispatcher::set_default(&subscriber);
         let runtime = tokio::runtime::Builder::new_multi_thread()
-            .max_blocking_threads(tokenising_threads)
+            .on_thread_start(move || shield::log_to(&subscriber))
+            .max_blocking_threads(Readers::threads())
             .thread_stack_size(STACK_BYTES)
             .enable_all()
             .build()?;
@@ -85,26 +98,22 @@ impl Server {
         let mut signals = Signals::take_over()?;
         let address = self.address()?;
         self.listener.set_nonblocking(true)?;
-        // Without this, a token's small packet would wait for the last one's acknowledgement.
-        let listener = tokio::net::TcpListener::from_std(self.listener)?
-            .tap_io(|connection| _ = connection.set_nodelay(true));
+        let listener = tokio::net::TcpListener::from_std(self.listener)?;
+        let connections = Connections::new(options.max_queued_requests.get());
         tracing::info!("listening on http://{address}");
 
         let app = Arc::new(App::new(source.name(), options)?);
         let mut worker = load_into(app.clone(), source, overrides, address)?;
-        let (stop_accepting, stopped) = oneshot::channel::<()>();
-        let router =
-            routes::router(app.clone()).into_make_service_with_connect_info::<SocketAddr>();
-        let connections =
-            axum::serve(listener, router).with_graceful_shutdown(async { _ = stopped.await });
-        let mut connections = tokio::spawn(connections.into_future());
+        let router = routes::router(app.clone())
+            .layer(middleware::from_fn_with_state(connections.clone(), connections::keep_spare))
+            .layer(middleware::from_fn(request_id::echo));
+        let mut connections =
+            tokio::spawn(connections.serve(listener, router, app.is_closing.subscribe()));
 
-        let mut stop_accepting = Some(stop_accepting);
         let ServerOptions { shutdown_timeout, step_timeout, .. } = app.options;
         let serve_until_told = async {
             if signals.next().await == Signal::Terminate {
                 tracing::info!("draining: running requests have {shutdown_timeout:?} to end");
-                stop_accepting = None;
                 app.is_closing.send_replace(true);
                 tokio::select! {
                     _ = tokio::time::timeout(shutdown_timeout, &mut connections) => {}
@@ -117,7 +126,6 @@ impl Server {
             result = worker.supervise(step_timeout) => result,
             () = serve_until_told => Ok(()),
         };
-        drop(stop_accepting);
         app.is_closing.send_replace(true);
         worker.stop();
         let wind_down = async {
@@ -140,7 +148,9 @@ fn load_into(
     overrides: Overrides,
     address: SocketAddr,
 ) -> Result<Worker, Error> {
+    let subscriber = tracing::dispatcher::get_default(Clone::clone);
     Worker::spawn(source, overrides, app.metrics.clone(), app.recorder.clone(), move |intake| {
+        shield::log_to(&subscriber);
         let context = intake.model.limits.max_model_len;
         app.set_intake(intake);
         tracing::info!("ready: {} at http://{address}/v1, with a context of {context}", app.name());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, State};
+use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
@@ -10,7 +10,6 @@ use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
 
 use super::app::App;
-use super::body::MAX_BODY_BYTES;
 use super::error::ApiError;
 use super::{access, anthropic, openai, responses, trace, utilities, welcome};
 use crate::metrics::Metrics;
@@ -33,7 +32,6 @@ pub(super) fn router(app: Arc<App>) -> Router {
         .route("/trace", get(trace::follow))
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(app.clone(), access::guard))
         .layer(access::cors(app.clone()))
         .with_state(app)

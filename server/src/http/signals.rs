@@ -20,6 +20,9 @@ pub(super) struct Signals {
 impl Signals {
     pub(super) fn take_over() -> io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
+        // A log or a recording that reaches `ulimit -f` would end the process. With a handler, which
+        // stays installed, only the write fails.
+        drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
         let interrupt = signal(SignalKind::interrupt())?;
         Ok(Self { interrupt, terminate: signal(SignalKind::terminate())? })
     }
