@@ -72,3 +72,75 @@ impl Subscriber for Shield {
         self.call(|it| it.try_close(span)).unwrap_or(false)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{self, Write};
+    use std::net::TcpStream;
+    use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+    use std::thread;
+    use std::time::Duration;
+
+    use laguna_runtime::{
+        Backend, Checkpoint, DeviceSettings, Engine, ModelFiles, Settings, builtin,
+    };
+    use pollster::block_on;
+
+    use crate::{BoxError, ModelSource, Server, ServerOptions};
+
+    static IS_LOADED: AtomicBool = AtomicBool::new(false);
+    static PANICS: AtomicUsize = AtomicUsize::new(0);
+
+    struct Builtin;
+
+    impl ModelSource for Builtin {
+        fn name(&self) -> &str {
+            builtin::NAME
+        }
+
+        fn files(&self) -> Result<ModelFiles, BoxError> {
+            Ok(ModelFiles::locate(builtin::NAME)?)
+        }
+
+        fn load(&self) -> Result<Engine, BoxError> {
+            let mut settings = Settings::default();
+            settings.max_model_len = Some(64);
+            let device = block_on(DeviceSettings::new(Backend::Cpu).open())?;
+            let target = Checkpoint::from_files(&self.files()?)?;
+            let engine = block_on(Engine::new(device, &target, None, &settings, |_| {}))?;
+            IS_LOADED.store(true, Ordering::SeqCst);
+            Ok(engine)
+        }
+    }
+
+    fn log_that_breaks() -> io::Sink {
+        if IS_LOADED.load(Ordering::SeqCst) {
+            PANICS.fetch_add(1, Ordering::SeqCst);
+            panic!("the log is closed");
+        }
+        io::sink()
+    }
+
+    #[test]
+    fn a_subscriber_that_panics_drops_no_generation() {
+        let server = Server::bind("127.0.0.1", 0).unwrap();
+        let address = server.address().unwrap();
+        let subscriber = tracing_subscriber::fmt().with_writer(log_that_breaks).finish();
+        let run = || server.run(Builtin, ServerOptions::default());
+        thread::spawn(|| tracing::subscriber::with_default(subscriber, run));
+
+        let body = r#"{"prompt": "def", "max_tokens": 2, "ignore_eos": true}"#;
+        let ask = || {
+            thread::sleep(Duration::from_millis(10));
+            let mut connection = TcpStream::connect(address).unwrap();
+            let head = format!("POST /v1/completions HTTP/1.0\r\ncontent-length: {}", body.len());
+            write!(connection, "{head}\r\n\r\n{body}").unwrap();
+            io::read_to_string(connection).unwrap()
+        };
+        while ask().contains("still loading") {}
+        let panics = PANICS.load(Ordering::SeqCst);
+        let reply = ask();
+        assert!(reply.contains(r#""completion_tokens":2"#), "{reply}");
+        assert!(PANICS.load(Ordering::SeqCst) > panics);
+    }
+}

@@ -23,6 +23,32 @@ pub(crate) fn command(subcommand: &str, model: &Path) -> Command {
     command
 }
 
+/// The same command, under a limit in the words of the shell's `ulimit`.
+#[cfg(unix)]
+pub(crate) fn under_ulimit(limit: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!(r#"ulimit {limit} && exec "$@""#), "sh"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => shell.env(name, value),
+            None => shell.env_remove(name),
+        };
+    }
+    shell
+}
+
+/// Waits for the process to end. One that hangs is killed, and has no code.
+#[cfg(unix)]
+pub(crate) fn exit_code(child: &mut Child) -> Option<i32> {
+    let started = Instant::now();
+    while child.try_wait().unwrap().is_none() && started.elapsed() < patience() {
+        thread::sleep(Duration::from_millis(10));
+    }
+    child.kill().ok();
+    child.wait().unwrap().code()
+}
+
 /// A server that is killed when dropped.
 pub(crate) struct ServerProcess {
     pub(crate) child: Child,
@@ -36,9 +62,7 @@ impl ServerProcess {
     /// Starts `serve` on a free port and waits until it can generate.
     pub(crate) fn start(serve: &mut Command) -> Self {
         let child = serve.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
-        let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = config.timeout_global(Some(patience())).build().into();
-        let mut server = Self { child, address: String::new(), agent, log: Arc::default() };
+        let mut server = Self::new(child, String::new());
 
         let log = BufReader::new(server.child.stderr.take().unwrap()).lines();
         let kept = server.log.clone();
@@ -51,6 +75,39 @@ impl ServerProcess {
         log.find(|line| line.contains("ready: ")).expect("the model did not load");
         thread::spawn(move || log.count());
         server
+    }
+
+    /// Like [`Self::start`], for a test that has the log in its own hands.
+    #[cfg(unix)]
+    pub(crate) fn start_logging_to(serve: &mut Command, log: impl Into<Stdio>) -> Self {
+        let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let child = serve.args(["--port", &free.port().to_string()]).stderr(log).spawn().unwrap();
+        let server = Self::new(child, free.to_string());
+        let health = || server.agent.get(format!("http://{free}/health")).call();
+        wait_until("the server's start", || health().is_ok_and(|reply| reply.status() == 200));
+        server
+    }
+
+    fn new(child: Child, address: String) -> Self {
+        let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+        let agent = config.timeout_global(Some(patience())).build().into();
+        Self { child, address, agent, log: Arc::default() }
+    }
+
+    /// Sends SIGTERM, and gives the exit code.
+    #[cfg(unix)]
+    pub(crate) fn terminate(&mut self) -> Option<i32> {
+        let kill = format!("kill {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        exit_code(&mut self.child)
+    }
+
+    /// In bytes: `VmRSS` is the resident memory, and `VmHWM` its peak.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn memory(&self, name: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
     }
 
     pub(crate) fn get(&self, path: &str) -> (u16, String) {

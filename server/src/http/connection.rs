@@ -25,7 +25,7 @@ use tokio::time::{sleep, timeout};
 
 use super::activity::{Activity, Timeouts};
 
-/// The size of a connection's buffer, which must hold the request line and all headers.
+/// With the request line. A connection's buffers are of this size too.
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// For how long what a refused client still sends is discarded: in all, and after its last byte.
 const LINGER: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(5));
@@ -92,7 +92,9 @@ impl Connection {
             }
         });
         let mut http = http1::Builder::new();
-        http.max_buf_size(MAX_HEADER_BYTES).header_read_timeout(None);
+        http.max_header_size(MAX_HEADER_BYTES).max_buf_size(MAX_HEADER_BYTES);
+        // Its one timer cannot tell slow headers from a connection that is idle in a pool.
+        http.header_read_timeout(None);
         let mut requests = pin!(http.serve_connection(TokioIo::new(self), service));
         let result = tokio::select! {
             biased;

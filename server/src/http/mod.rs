@@ -50,6 +50,10 @@ const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
 /// Templates and nested JSON are handled by recursion, and an overflow would end the process.
 const STACK_BYTES: usize = 16 << 20;
 
+/// Connections that wait to be accepted. Past the standard library's 128, each client of a burst
+/// would lose a second.
+const BACKLOG: i32 = 4096;
+
 /// A bound socket. It comes before the model, so that a port in use is reported at once.
 #[derive(Debug)]
 pub struct Server {
@@ -98,6 +102,7 @@ impl Server {
         let mut signals = Signals::take_over()?;
         let address = self.address()?;
         self.listener.set_nonblocking(true)?;
+        socket2::SockRef::from(&self.listener).listen(BACKLOG)?;
         let listener = tokio::net::TcpListener::from_std(self.listener)?;
         let connections = Connections::new(options.max_queued_requests.get());
         tracing::info!("listening on http://{address}");

@@ -1,12 +1,16 @@
 //! `serve` and `run` as their users meet them, on the golden Laguna with its drafter.
 
 mod agents;
+mod bodies;
 mod builtin;
 mod cache;
 mod limits;
+mod log;
 mod operations;
 mod shaping;
+mod sockets;
 mod trace;
+mod trace_file;
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
