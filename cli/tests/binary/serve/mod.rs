@@ -1,14 +1,18 @@
 //! `serve` and `run` as their users meet them, on the golden Laguna with its drafter.
 
 mod agents;
+mod bodies;
 mod builtin;
 mod cache;
 mod clients;
 mod limits;
+mod log;
 mod operations;
 mod settings;
 mod shaping;
+mod sockets;
 mod trace;
+mod trace_file;
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
