@@ -32,7 +32,7 @@ mod select;
 pub mod trace;
 
 #[doc(hidden)]
-pub use checkpoint::{Blueprint, Summary, TensorGroup};
+pub use checkpoint::{Blueprint, Summary, TensorGroup, merge_json};
 pub use checkpoint::{Checkpoint, ModelFiles, ModelName};
 pub use engine::{
     CacheType, Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties,

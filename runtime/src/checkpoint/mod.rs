@@ -6,6 +6,7 @@ mod folder;
 mod gguf;
 mod matrix;
 mod model_files;
+mod overrides;
 mod quantization;
 mod safetensors;
 mod summary;
@@ -19,6 +20,7 @@ use laguna_compiler::config::{Config, ConfigError, Mlp, dimensions};
 use laguna_compiler::tensors::{Matrix, Role, Tensors, Vector};
 pub(crate) use matrix::StoredMatrix;
 pub use model_files::{ModelFiles, ModelName};
+pub use overrides::merge_json;
 use quantization::Declared;
 use serde_json::Value;
 pub use summary::{Summary, TensorGroup};
@@ -50,7 +52,8 @@ impl Checkpoint {
         };
         let config_path = files.path();
         let (config, tensors) = gguf::open(&files.folder, first, |keys| {
-            Config::from_gguf(keys).map_err(|error| LoadError::at(&config_path, error))
+            let keys = files.overridden(keys)?;
+            Config::from_gguf(&keys).map_err(|error| LoadError::at(&config_path, error))
         })?;
         Self::without_tensors(config, config_path, None).with_tensors(tensors)
     }
@@ -60,8 +63,9 @@ impl Checkpoint {
     /// What stood in for something else is among the config's warnings.
     fn outline(name: ModelName, role: Role) -> Result<(Self, Option<ModelFiles>), LoadError> {
         let text = name.text();
-        if let Some(json) = dimensions::config(text).filter(|_| !Path::new(text).exists()) {
+        if let Some(mut json) = dimensions::config(text).filter(|_| !Path::new(text).exists()) {
             name.expect_no_revision()?;
+            name.overrides().apply_to_json(&mut json).map_err(LoadError)?;
             return Ok((Self::from_json(&json, text.into())?, None));
         }
         let files = ModelFiles::find(name, role)?;

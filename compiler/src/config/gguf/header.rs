@@ -66,8 +66,8 @@ impl Header {
 
         let mut keys = Map::new();
         for _ in 0..key_count {
-            let (key, kind) = (reader.string()?, reader.u32()?);
-            if keys.insert(key.clone(), reader.value(kind, 0)?).is_some() {
+            let (key, kind) = (reader.name("a key")?, reader.u32()?);
+            if keys.insert(key.clone(), reader.value(&key, kind, 0)?).is_some() {
                 return invalid(format!("the key {key:.100} is there twice"));
             }
         }
@@ -96,7 +96,7 @@ struct Reader<'a> {
     values: u32,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
     fn array<const N: usize>(&mut self) -> Result<[u8; N], HeaderError> {
         let (bytes, rest) = self.rest.split_first_chunk().ok_or(HeaderError::Truncated)?;
         self.rest = rest;
@@ -111,10 +111,27 @@ impl Reader<'_> {
         self.array().map(u64::from_le_bytes)
     }
 
-    fn string(&mut self) -> Result<String, HeaderError> {
+    fn string(&mut self) -> Result<&'a [u8], HeaderError> {
         let length = usize::try_from(self.u64()?).ok();
-        let bytes = length.and_then(|length| self.rest.split_off(..length));
-        Ok(String::from_utf8_lossy(bytes.ok_or(HeaderError::Truncated)?).into_owned())
+        length.and_then(|length| self.rest.split_off(..length)).ok_or(HeaderError::Truncated)
+    }
+
+    fn name(&mut self, of: &str) -> Result<String, HeaderError> {
+        let bytes = self.string()?;
+        str::from_utf8(bytes).map(str::to_owned).or_else(|_| {
+            let start = bytes[..bytes.len().min(100)].escape_ascii();
+            invalid(format!("the header is damaged: the name of {of} is not UTF-8: {start}"))
+        })
+    }
+
+    /// Only the tokenizer's text reaches a prompt or an answer. Any other either describes the
+    /// file, and is not read, or must be one of a few known words.
+    fn text(&mut self, key: &str) -> Result<Value, HeaderError> {
+        let bytes = self.string()?;
+        if key.starts_with("tokenizer.") && str::from_utf8(bytes).is_err() {
+            return invalid(format!("`{key:.100}` holds text that is not UTF-8"));
+        }
+        Ok(String::from_utf8_lossy(bytes).into())
     }
 
     fn count_value(&mut self) -> Result<(), HeaderError> {
@@ -125,7 +142,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn value(&mut self, kind: u32, nesting: u32) -> Result<Value, HeaderError> {
+    fn value(&mut self, key: &str, kind: u32, nesting: u32) -> Result<Value, HeaderError> {
         // `Value::from` would give null, which counts as absent and so would get a default.
         let float =
             |x: f64| Number::from_f64(x).map_or_else(|| x.to_string().into(), Value::Number);
@@ -139,7 +156,7 @@ impl Reader<'_> {
             5 => i32::from_le_bytes(self.array()?).into(),
             6 => float(f32::from_le_bytes(self.array()?).into()),
             7 => (self.array()? != [0]).into(),
-            8 => self.string()?.into(),
+            8 => self.text(key)?,
             9 if nesting < MAX_NESTING => {
                 let (kind, count) = (self.u32()?, self.u64()?);
                 // Or a damaged count would have the weights read as the array's values.
@@ -149,7 +166,7 @@ impl Reader<'_> {
                 }
                 let mut list = Vec::new();
                 for _ in 0..count {
-                    list.push(self.value(kind, nesting + 1)?);
+                    list.push(self.value(key, kind, nesting + 1)?);
                 }
                 list.into()
             }
@@ -163,7 +180,7 @@ impl Reader<'_> {
 
     fn tensor(&mut self) -> Result<TensorEntry, HeaderError> {
         self.count_value()?;
-        let (name, rank) = (self.string()?, self.u32()?);
+        let (name, rank) = (self.name("a tensor")?, self.u32()?);
         if rank > MAX_RANK {
             return invalid(format!("the header is damaged: {name:.100} has {rank} dimensions"));
         }

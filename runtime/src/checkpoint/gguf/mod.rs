@@ -55,10 +55,10 @@ fn open_part(folder: &Folder, name: &str, index: usize) -> Result<(File, Header)
 pub(super) fn open<T>(
     folder: &Folder,
     first: &str,
-    read_keys: impl FnOnce(&Map<String, Value>) -> Result<T, LoadError>,
+    read_keys: impl FnOnce(Map<String, Value>) -> Result<T, LoadError>,
 ) -> Result<(T, TensorFiles), LoadError> {
     let (file, Header { keys, tensors }) = open_first(folder, first)?;
-    let (config, mut files) = (read_keys(&keys)?, TensorFiles::new(file.path.clone()));
+    let (config, mut files) = (read_keys(keys)?, TensorFiles::new(file.path.clone()));
     let mut add = |file: File, tensors: Vec<TensorEntry>| {
         let entries = entries(&file, tensors)?;
         files.add(file, entries)

@@ -30,6 +30,11 @@ impl ModelFiles {
     /// Downloads nothing large: the weights of a model on the hub cannot be read through the
     /// result.
     pub(in crate::checkpoint) fn find(name: ModelName, role: Role) -> Result<Self, LoadError> {
+        let files = Self::find_as_stored(name, role)?;
+        if name.has_overrides() { files.with_overrides(name.overrides()) } else { Ok(files) }
+    }
+
+    fn find_as_stored(name: ModelName, role: Role) -> Result<Self, LoadError> {
         if let Some(name) = name.on_hub() {
             return Self::on_hub(name, role);
         }

@@ -15,6 +15,7 @@ use serde_json::{Map, Value};
 
 use super::folder::{Folder, is_unfinished};
 use super::gguf;
+use super::overrides::Overrides;
 use crate::LoadError;
 
 pub(super) const CONFIG: &str = "config.json";
@@ -29,11 +30,32 @@ pub struct ModelFiles {
     pub(super) gguf: Option<String>,
     /// Where these are not quite the files that were asked for, why.
     pub(super) warnings: Vec<String>,
+    overrides: Overrides,
 }
 
 impl ModelFiles {
     fn new(folder: Folder, gguf: Option<String>) -> Self {
-        Self { folder, gguf, warnings: Vec::new() }
+        Self { folder, gguf, warnings: Vec::new(), overrides: Overrides::default() }
+    }
+
+    fn with_overrides(mut self, overrides: Overrides) -> Result<Self, LoadError> {
+        let own = match self.gguf_keys()? {
+            Some(keys) => keys,
+            None => self.config()?.as_object().cloned().unwrap_or_default(),
+        };
+        self.warnings.extend(overrides.new_keys(&own).iter().map(|key| {
+            format!("the checkpoint has no `{key}` to override; if misspelt, it has no effect")
+        }));
+        Ok(Self { overrides, ..self })
+    }
+
+    /// The keys of the GGUF's header, with the user's in place of its own.
+    pub(super) fn overridden(
+        &self,
+        mut keys: Map<String, Value>,
+    ) -> Result<Map<String, Value>, LoadError> {
+        let applied = self.overrides.apply_to_gguf(&mut keys);
+        applied.map(|()| keys).map_err(|problem| LoadError::at(&self.path(), problem))
     }
 
     fn log_warnings(&self) {
@@ -60,7 +82,7 @@ impl ModelFiles {
     /// The keys of the header, if the model is a GGUF.
     #[doc(hidden)]
     pub fn gguf_keys(&self) -> Result<Option<Map<String, Value>>, LoadError> {
-        let keys = |first| Ok(gguf::open_first(&self.folder, first)?.1.keys);
+        let keys = |first| self.overridden(gguf::open_first(&self.folder, first)?.1.keys);
         self.gguf.as_deref().map(keys).transpose()
     }
 
@@ -78,8 +100,17 @@ impl ModelFiles {
         json.map_err(|error| LoadError::at(&self.path_of(name), format!("not valid JSON: {error}")))
     }
 
+    /// `config.json`, with the user's keys in place of its own; `None` if there is no such file.
+    #[doc(hidden)]
+    pub fn config_json(&self) -> Result<Option<Value>, LoadError> {
+        let Some(mut config) = self.json(CONFIG)? else { return Ok(None) };
+        let applied = self.overrides.apply_to_json(&mut config);
+        applied.map(|()| Some(config)).map_err(|problem| LoadError::at(&self.path(), problem))
+    }
+
     pub(super) fn config(&self) -> Result<Value, LoadError> {
-        self.json(CONFIG)?.ok_or_else(|| self.lacks("no model: it has no config.json and no GGUF"))
+        let config = self.config_json()?;
+        config.ok_or_else(|| self.lacks("no model: it has no config.json and no GGUF"))
     }
 
     /// Adds the likely reason why a file is not there.

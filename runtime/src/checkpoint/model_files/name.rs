@@ -3,7 +3,10 @@
 use std::fmt;
 use std::path::Path;
 
+use serde_json::{Map, Value};
+
 use crate::checkpoint::gguf;
+use crate::checkpoint::overrides::Overrides;
 use crate::{LoadError, builtin};
 
 /// A path, a built-in name, or a huggingface.co id and perhaps its revision. A string converts to
@@ -19,6 +22,7 @@ use crate::{LoadError, builtin};
 pub struct ModelName<'a> {
     text: &'a str,
     revision: Option<&'a str>,
+    overrides: Option<&'a Map<String, Value>>,
 }
 
 /// A model in a repository on the hub.
@@ -35,7 +39,21 @@ impl<'a> ModelName<'a> {
     /// `revision` is a branch, tag or commit, and `main` by default. Only an id can have one:
     /// locating anything else with a revision is an error.
     pub fn new(name: &'a str, revision: Option<&'a str>) -> Self {
-        Self { text: name, revision }
+        Self { text: name, revision, overrides: None }
+    }
+
+    /// The model with `keys` in place of those of its config. Its drafter keeps its own.
+    #[doc(hidden)]
+    pub fn overriding(self, keys: Option<&'a Map<String, Value>>) -> Self {
+        Self { overrides: keys, ..self }
+    }
+
+    pub(in crate::checkpoint) fn overrides(self) -> Overrides {
+        self.overrides.map(Overrides::new).unwrap_or_default()
+    }
+
+    pub(super) fn has_overrides(self) -> bool {
+        self.overrides.is_some()
     }
 
     /// This model's drafter. With no revision of its own, one in the same repository has this
@@ -57,7 +75,7 @@ impl<'a> ModelName<'a> {
 
     /// `None` unless it has the form of an id, and nothing on this machine has that name.
     pub(super) fn on_hub(self) -> Option<HubName<'a>> {
-        let Self { text, revision } = self;
+        let Self { text, revision, .. } = self;
         let (id, tag) = text.split_once(':').map_or((text, None), |(id, tag)| (id, Some(tag)));
         let is_word = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -70,7 +88,7 @@ impl<'a> ModelName<'a> {
 
     /// For a name that is not an id.
     pub(in crate::checkpoint) fn expect_no_revision(self) -> Result<(), LoadError> {
-        let Self { text, revision: Some(revision) } = self else { return Ok(()) };
+        let Self { text, revision: Some(revision), .. } = self else { return Ok(()) };
         let what =
             if self.is_local() { "is on this machine" } else { "is not a huggingface.co id" };
         Err(LoadError(format!(
