@@ -47,5 +47,5 @@ pub use sampling::{SamplingOptions, top_k_from_signed};
 pub use session::{Notice, Session};
 pub use source::ModelSource;
 pub use template::{Chat, ChatTemplate, Ending, Json, Message, Tool};
-pub use text::{Overrides, TextModel, TextSummary, Tokenizer};
+pub use text::{Overrides, TextModel, TextSummary, Tokenizer, visible};
 pub use vocabulary::Vocabulary;

@@ -22,7 +22,7 @@ pub struct SamplingOptions {
     pub top_p: Option<f32>,
     /// 0 keeps all tokens.
     pub min_p: Option<f32>,
-    /// `None` draws a fresh seed for every sequence.
+    /// With no default either, every sequence draws a fresh one.
     pub seed: Option<u64>,
     /// 1 is none.
     pub repetition_penalty: Option<f32>,
@@ -46,7 +46,7 @@ impl SamplingOptions {
             top_k: self.top_k.or(defaults.top_k),
             top_p: self.top_p.or(defaults.top_p),
             min_p: self.min_p.or(defaults.min_p),
-            seed: self.seed,
+            seed: self.seed.or(defaults.seed),
             repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
             presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
             frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
@@ -64,7 +64,7 @@ impl SamplingOptions {
     /// The settings for the `choice`-th of the sequences that one prompt starts.
     pub(crate) fn resolve(&self, defaults: &Self, choice: usize) -> Sampling {
         let mut sampling = Sampling::GREEDY;
-        let Self { temperature, top_k, top_p, min_p, .. } = self.or(defaults);
+        let Self { temperature, top_k, top_p, min_p, seed, .. } = self.or(defaults);
         let temperature = temperature.unwrap_or(BUILT_IN_TEMPERATURE);
         if !(0.0..LOWEST_TEMPERATURE).contains(&temperature) {
             sampling.temperature = temperature;
@@ -72,7 +72,7 @@ impl SamplingOptions {
         sampling.top_k = top_k.unwrap_or(BUILT_IN_TOP_K);
         sampling.top_p = top_p.unwrap_or(1.0);
         sampling.min_p = min_p.unwrap_or(0.0);
-        sampling.seed = match self.seed {
+        sampling.seed = match seed {
             Some(seed) => seed.wrapping_add(choice as u64),
             None => fastrand::u64(..),
         };

@@ -1,7 +1,7 @@
 //! `laguna-rt bench`.
 
 use std::collections::BTreeMap;
-use std::io::{Write, stdout};
+use std::io::Write;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -10,6 +10,7 @@ use pollster::block_on;
 use serde_json::{Value, json};
 
 use crate::model::EngineArgs;
+use crate::output::stdout;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -1,6 +1,6 @@
 //! `laguna-rt inspect`: what a checkpoint holds, and what would be used of it.
 
-use std::io::{Write, stdout};
+use std::io::Write;
 
 use anyhow::Result;
 use laguna_chat::TextSummary;
@@ -8,6 +8,8 @@ use laguna_compiler::config::{Config, Gate, Layer, Mlp};
 use laguna_compiler::human_bytes;
 use laguna_runtime::{ModelName, Summary, TensorGroup};
 use serde_json::{Value, json};
+
+use crate::output::stdout;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -36,7 +38,9 @@ pub(crate) fn main(args: Args) -> Result<()> {
     let text = files.map(TextSummary::of);
     match &text {
         Some(Err(error)) => warnings.push(format!("`serve` and `run` would stop at {error}")),
-        Some(Ok(text)) => warnings.extend(text.template.clone().err()),
+        Some(Ok(text)) => {
+            warnings.extend(text.template.clone().err().into_iter().chain(text.warnings.clone()));
+        }
         None => {}
     }
     let report = Report { text: text.and_then(Result::ok), summary, warnings };
@@ -122,12 +126,13 @@ impl Report {
             (report["block_size"], report["captures"]) =
                 (json!(drafter.block_size), json!(drafter.captures));
         }
-        if let Some(TextSummary { template, stop_tokens, sampling }) = &self.text {
+        if let Some(TextSummary { template, stop_tokens, sampling, penalties, .. }) = &self.text {
             report["chat_template"] = json!(template.as_ref().ok());
             report["stop_tokens"] =
                 stop_tokens.iter().map(|(id, text)| json!({ "id": id, "text": text })).collect();
             report["sampling"] = json!({
                 "temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": sampling.min_p,
+                "repetition_penalty": penalties.repetition,
             });
         }
         report
@@ -169,7 +174,7 @@ impl Report {
             let (most, captures) = (drafter.max_drafts(), &drafter.captures);
             field("drafts", format!("up to {most}, from the target's layers {captures:?}"));
         }
-        if let Some(TextSummary { template, stop_tokens, sampling }) = &self.text {
+        if let Some(TextSummary { template, stop_tokens, sampling, penalties, .. }) = &self.text {
             field("chat template", template.as_deref().unwrap_or("none").into());
             field(
                 "stop tokens",
@@ -178,8 +183,12 @@ impl Report {
             field(
                 "sampling",
                 format!(
-                    "temperature {}, top-k {}, top-p {}, min-p {}",
-                    sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p,
+                    "temperature {}, top-k {}, top-p {}, min-p {}, repetition penalty {}",
+                    sampling.temperature,
+                    sampling.top_k,
+                    sampling.top_p,
+                    sampling.min_p,
+                    penalties.repetition,
                 ),
             );
         }

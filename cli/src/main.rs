@@ -2,11 +2,13 @@
 
 mod aliases;
 mod bench;
+mod cache_type;
 mod device;
 mod doctor;
 mod dump;
 mod inspect;
 mod model;
+mod output;
 mod plan;
 #[cfg(feature = "hub")]
 mod pull;
@@ -80,6 +82,6 @@ fn main() -> ExitCode {
     if error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error:#}");
+    eprintln!("error: {}", laguna_chat::visible(&format!("{error:#}")));
     ExitCode::FAILURE
 }

@@ -15,7 +15,9 @@ use laguna_runtime::{
     Progress, Quantize, Settings, builtin,
 };
 use pollster::block_on;
+use serde_json::{Map, Value};
 
+use crate::cache_type;
 use crate::device::DeviceArgs;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -40,23 +42,8 @@ enum PrecisionName {
     Exact,
 }
 
-/// Also takes the names that other servers have for these types, and for the nearest ones.
-fn cache_type(name: &str) -> Result<CacheType, String> {
-    let nearest = |cache_type: CacheType, ours: &str| {
-        eprintln!("note: --kv-cache-dtype {name} is taken as {ours}");
-        Ok(cache_type)
-    };
-    match name {
-        "auto" => Ok(CacheType::Auto),
-        "f32" | "fp32" | "float32" => Ok(CacheType::F32),
-        "f16" | "fp16" | "float16" => Ok(CacheType::F16),
-        "int8" => Ok(CacheType::Int8),
-        "bf16" | "bfloat16" => nearest(CacheType::F16, "f16"),
-        _ if name.starts_with("fp8") => {
-            nearest(CacheType::Int8, "int8, which needs no FP8 hardware")
-        }
-        _ => Err("the types are auto, f16, f32 and int8".into()),
-    }
+fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
 }
 
 fn named_format() -> impl TypedValueParser<Value = Format> {
@@ -103,6 +90,9 @@ pub(crate) struct EngineArgs {
     draft: Option<String>,
     #[command(flatten)]
     revisions: Revisions,
+    /// Keys to use in place of those of the model's config.json or GGUF header, such as {"rope_scaling": {"factor": 32}}
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    hf_overrides: Option<Map<String, Value>>,
     /// Drafts verified in each step, at most 15 [default: as many as pay, step by step]
     #[arg(long, value_name = "N")]
     num_speculative_tokens: Option<usize>,
@@ -110,7 +100,7 @@ pub(crate) struct EngineArgs {
     #[arg(long, default_value = "fast")]
     precision: PrecisionName,
     /// How keys and values are cached: f16, f32, int8 (half the memory of f16), or auto, which follows --precision
-    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = cache_type)]
+    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = cache_type::parse)]
     kv_cache_dtype: CacheType,
     /// Round float matrices as they are loaded, except routers and an embedding that is not the head
     #[arg(long, value_name = "TYPE")]
@@ -161,6 +151,10 @@ impl EngineArgs {
         &self.model
     }
 
+    fn model_name(&self) -> ModelName<'_> {
+        self.revisions.of_model(&self.model).overriding(self.hf_overrides.as_ref())
+    }
+
     /// One request at a time needs fewer plans and a smaller cache, and so starts sooner.
     pub(crate) fn for_one_request(self) -> Self {
         Self { max_num_seqs: self.max_num_seqs.min(1), ..self }
@@ -176,7 +170,7 @@ impl EngineArgs {
         if let Some(files) = self.files.get() {
             return Ok(files.clone());
         }
-        let files = ModelFiles::locate(self.revisions.of_model(&self.model))?;
+        let files = ModelFiles::locate(self.model_name())?;
         Ok(self.files.get_or_init(|| files).clone())
     }
 
@@ -211,7 +205,7 @@ impl EngineArgs {
 
     /// The model without its weights, with the formats that they would have.
     pub(crate) fn blueprint(&self, drafter: Option<&str>) -> Result<(Blueprint, Vec<Format>)> {
-        let model = self.revisions.of_model(&self.model);
+        let model = self.model_name();
         let drafter = drafter.map(|name| self.revisions.of_drafter(&self.model, name));
         Ok(Blueprint::from_names(model, drafter, self.weights, self.layers)?)
     }

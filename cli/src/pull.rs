@@ -1,11 +1,12 @@
 //! `laguna-rt pull`: downloads a model ahead of its use.
 
-use std::io::{Write, stdout};
+use std::io::Write;
 
 use anyhow::Result;
 use laguna_runtime::ModelFiles;
 
 use crate::model::Revisions;
+use crate::output::stdout;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -7,6 +7,7 @@ use anyhow::Context;
 use laguna_server::{Conversation, ConversationOptions, Error};
 
 use crate::model::EngineArgs;
+use crate::output::stdout;
 use crate::sampling::SamplingArgs;
 
 #[derive(clap::Args)]
@@ -23,9 +24,6 @@ pub(crate) struct Args {
     /// The most tokens in one answer [default: the rest of the context]
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZero<usize>>,
-    /// Makes sampling repeatable [default: a fresh one for each answer]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -38,7 +36,6 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     options.thinking = args.thinking;
     options.max_tokens = args.max_tokens.map(NonZero::get);
     options.sampling = args.sampling.options();
-    options.sampling.seed = args.seed;
 
     let mut conversation = Conversation::start(args.engine.for_one_request(), options)?;
     match args.prompt {
@@ -67,7 +64,7 @@ fn chat(conversation: &mut Conversation) -> anyhow::Result<()> {
 
 /// The answer goes to standard output and its figures to standard error.
 fn answer(conversation: &mut Conversation, text: &str) -> anyhow::Result<()> {
-    let mut out = io::stdout();
+    let mut out = stdout();
     let reply = match conversation.ask(text, &mut out) {
         // Unwrapped, so that `main` recognises a closed pipe.
         Err(Error::Io(error)) => return Err(error.into()),

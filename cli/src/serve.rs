@@ -1,11 +1,11 @@
 //! `laguna-rt serve`: the HTTP server.
 
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use laguna_runtime::{Engine, ModelFiles};
 use laguna_server::{BoxError, ModelSource, ReasoningField, Server, ServerOptions};
@@ -43,6 +43,12 @@ pub(crate) struct Args {
     /// Defaults for the chat template's variables, such as {"enable_thinking": false}
     #[arg(long, value_name = "JSON")]
     default_chat_template_kwargs: Option<String>,
+    /// Where the defaults for generation come from: auto (the checkpoint), vllm (nowhere), or a folder with a generation_config.json
+    #[arg(long, value_name = "SOURCE", default_value = "auto")]
+    generation_config: PathBuf,
+    /// Keys to use in place of those of generation_config.json, such as {"max_new_tokens": 4096}
+    #[arg(long, value_name = "JSON")]
+    override_generation_config: Option<String>,
     /// End the reasoning after N tokens, unless a request has its own budget
     #[arg(long, value_name = "N")]
     thinking_token_budget: Option<usize>,
@@ -93,6 +99,8 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
         ReasoningFieldName::ReasoningContent => ReasoningField::ReasoningContent,
     };
     options.sampling = args.sampling.options();
+    options.generation_config = generation_config(&args.generation_config)?;
+    options.override_generation_config = args.override_generation_config;
     options.allowed_origins = args.allowed_origins;
     options.max_queued_requests = args.max_queued_requests;
     options.shutdown_timeout = args.shutdown_timeout.unwrap_or(options.shutdown_timeout);
@@ -110,6 +118,20 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
         std::process::abort();
     });
     Ok(result?)
+}
+
+fn generation_config(source: &Path) -> anyhow::Result<Option<String>> {
+    match source.to_str() {
+        Some("auto") => Ok(None),
+        // Of our built-in defaults, only this one is not neutral.
+        Some("vllm") => Ok(Some(r#"{"top_k": 0}"#.to_owned())),
+        _ => {
+            let path = source.join("generation_config.json");
+            let text =
+                std::fs::read_to_string(&path).with_context(|| path.display().to_string())?;
+            Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+        }
+    }
 }
 
 fn check_quantization(files: &ModelFiles, expected: &str) -> anyhow::Result<()> {

@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use anstream::AutoStream;
+use laguna_chat::visible;
 
 use crate::feed::{Feed, Status};
 use crate::prompt::Prompt;
@@ -39,14 +40,16 @@ pub(crate) fn run(feed: &Feed, prompter: Option<&Prompter>, is_local: bool) -> i
         out.flush()?;
         match &status {
             _ if status == reported => {}
-            Status::Disconnected(reason) => eprintln!("Disconnected, and retrying: {reason}"),
+            Status::Disconnected(reason) => {
+                eprintln!("Disconnected, and retrying: {}", visible(reason))
+            }
             Status::Live if !is_local => eprintln!("Connected."),
-            Status::Read(Some(fault)) => eprintln!("The rest is missing: {fault}"),
+            Status::Read(Some(fault)) => eprintln!("The rest is missing: {}", visible(fault)),
             _ => {}
         }
         reported = status;
         if let Some(error) = error {
-            eprintln!("The prompt failed: {error}");
+            eprintln!("The prompt failed: {}", visible(&error));
         }
         if is_over {
             return Ok(());

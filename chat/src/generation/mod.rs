@@ -7,6 +7,7 @@ mod figures;
 mod request;
 mod scores;
 mod submission;
+mod suppression;
 
 pub use choice::Choice;
 pub(crate) use engine_request::engine_request;

@@ -8,10 +8,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::defaults::keys_of_gguf;
 use super::gguf::{Vocabulary, get};
 use super::tokenizer::Tokenizer;
 use crate::error::SetupError;
-use crate::sampling::{SamplingOptions, top_k_from_signed};
 use crate::template::Json;
 
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -25,9 +25,18 @@ const NAMED_TOKENS: [&str; 7] =
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a token id or a list of them")]
-enum TokenIds {
+pub(super) enum TokenIds {
     One(u32),
     Many(Vec<u32>),
+}
+
+impl TokenIds {
+    pub(super) fn as_slice(&self) -> &[u32] {
+        match self {
+            Self::One(id) => std::slice::from_ref(id),
+            Self::Many(ids) => ids,
+        }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -39,10 +48,6 @@ struct Config {
 #[derive(Default, Deserialize)]
 struct GenerationConfig {
     eos_token_id: Option<TokenIds>,
-    temperature: Option<f32>,
-    top_k: Option<i64>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
     default_chat_template_kwargs: Option<Json>,
 }
 
@@ -51,12 +56,14 @@ struct GenerationConfig {
 pub(super) struct TextFiles {
     config: Config,
     generation: GenerationConfig,
+    /// All the keys of `generation_config.json`.
+    pub(super) generation_keys: Map<String, Value>,
     tokenizer_config: Map<String, Value>,
     tokenizer_json: String,
     /// A chat template, and where it was found.
     pub(super) template: Option<(String, &'static str)>,
     /// The files to name in messages.
-    generation_path: PathBuf,
+    pub(super) generation_path: PathBuf,
     tokenizer_path: PathBuf,
 }
 
@@ -80,8 +87,9 @@ impl TextFiles {
             reason: "the file is missing, and text cannot be read or written without it".into(),
         })?;
         Ok(Self {
-            config: read_json(files, "config.json")?,
+            config: read_config(files)?,
             generation: read_json(files, GENERATION_CONFIG)?,
+            generation_keys: read_json(files, GENERATION_CONFIG)?,
             template: template_file()?
                 .or_else(|| Some((template_in(&tokenizer_config)?.to_owned(), TOKENIZER_CONFIG))),
             tokenizer_config,
@@ -107,13 +115,7 @@ impl TextFiles {
                 model_type: get(keys, "general.architecture")?,
                 eos_token_id: Some(TokenIds::Many(vocabulary.end_tokens()?)),
             },
-            generation: GenerationConfig {
-                temperature: get(keys, "general.sampling.temp")?,
-                top_k: get(keys, "general.sampling.top_k")?,
-                top_p: get(keys, "general.sampling.top_p")?,
-                min_p: get(keys, "general.sampling.min_p")?,
-                ..GenerationConfig::default()
-            },
+            generation_keys: keys_of_gguf(keys),
             tokenizer_config,
             tokenizer_json: vocabulary.tokenizer_json()?,
             template: template.map(|source| (source.to_owned(), "the GGUF's header")),
@@ -138,20 +140,7 @@ impl TextFiles {
 
     pub(super) fn end_token_ids(&self) -> Vec<u32> {
         let lists = [&self.generation.eos_token_id, &self.config.eos_token_id];
-        let ids = lists.into_iter().flatten().flat_map(|ids| match ids {
-            TokenIds::One(id) => std::slice::from_ref(id),
-            TokenIds::Many(ids) => ids,
-        });
-        ids.copied().collect()
-    }
-
-    pub(super) fn default_sampling(&self) -> Result<SamplingOptions, SetupError> {
-        let invalid = |reason| SetupError::File { path: self.generation_path.clone(), reason };
-        let GenerationConfig { temperature, top_k, top_p, min_p, .. } = self.generation;
-        let top_k = top_k.map(top_k_from_signed).transpose().map_err(invalid)?;
-        let options = SamplingOptions { temperature, top_k, top_p, min_p, ..Default::default() };
-        options.validate().map_err(|error| invalid(error.to_string()))?;
-        Ok(options)
+        lists.into_iter().flatten().flat_map(TokenIds::as_slice).copied().collect()
     }
 
     /// What every rendering of the chat template starts with.
@@ -180,6 +169,13 @@ fn is_stub(source: &str) -> bool {
 
 fn read_text(files: &ModelFiles, name: &str) -> Result<Option<String>, SetupError> {
     files.text(name).map_err(|error| SetupError::Load(error.into()))
+}
+
+fn read_config(files: &ModelFiles) -> Result<Config, SetupError> {
+    let json = files.config_json().map_err(|error| SetupError::Load(error.into()))?;
+    json.map_or(Ok(Config::default()), serde_path_to_error::deserialize).map_err(|error| {
+        SetupError::File { path: files.path_of("config.json"), reason: error.to_string() }
+    })
 }
 
 fn read_json<T: DeserializeOwned + Default>(

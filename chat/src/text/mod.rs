@@ -1,22 +1,28 @@
 //! Everything that a checkpoint says about text.
 
+mod defaults;
 mod detokenizer;
 mod files;
 mod gguf;
 mod stop_strings;
 mod tokenizer;
+mod visible;
 
 use jiff::ZonedDateTime;
-use laguna_runtime::{ModelFiles, Sampling};
+use laguna_runtime::{ModelFiles, Penalties, Sampling};
 use minijinja::Value;
+use serde_json::Map;
 
+pub(crate) use defaults::Bans;
 pub(crate) use detokenizer::Detokenizer;
 pub(crate) use stop_strings::{Released, StopStrings};
 pub use tokenizer::Tokenizer;
+pub use visible::visible;
 
 use crate::error::{ChatError, SetupError};
 use crate::sampling::SamplingOptions;
 use crate::template::{Chat, ChatTemplate};
+use defaults::Defaults;
 use files::TextFiles;
 
 /// Ends a Laguna turn. Some checkpoints leave it out of their end tokens.
@@ -30,6 +36,21 @@ pub struct Overrides {
     pub sampling: SamplingOptions,
     /// How many tokens the model may reason, unless a request says.
     pub thinking_budget: Option<usize>,
+    /// Replaces all the defaults in `generation_config.json`. Its end tokens stay.
+    pub generation_config: Option<Map<String, serde_json::Value>>,
+    /// Replace some of them. `sampling` wins over these.
+    pub generation_keys: Map<String, serde_json::Value>,
+}
+
+impl Overrides {
+    /// Refuses settings for generation that are malformed, or that cannot be honoured.
+    pub fn validate(&self) -> Result<(), String> {
+        self.sampling.validate().map_err(|error| error.to_string())?;
+        if let Some(keys) = &self.generation_config {
+            Defaults::read(keys).map_err(|reason| format!("the generation config: {reason}"))?;
+        }
+        defaults::check_given(&self.generation_keys)
+    }
 }
 
 /// A model's tokenizer, chat template and defaults for generation.
@@ -39,7 +60,7 @@ pub struct TextModel {
     pub(crate) end_tokens: Vec<u32>,
     /// An end token's text, which also ends an answer when it is spelled in pieces.
     pub(crate) end_text: Option<&'static str>,
-    pub(crate) default_sampling: SamplingOptions,
+    pub(crate) defaults: Defaults,
     pub(crate) default_thinking_budget: Option<usize>,
     /// Whether it marks reasoning and tool calls in the way that `parser` reads.
     pub(crate) has_markup: bool,
@@ -56,6 +77,7 @@ impl TextModel {
     pub fn load_with(files: &ModelFiles, overrides: &Overrides) -> Result<Self, SetupError> {
         let files = TextFiles::read(files)?;
         let model = Self::new(&files, overrides)?;
+        model.defaults.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         if let Err(reason) = &model.template {
             tracing::warn!("{reason}");
         } else if files.template.is_none() && overrides.chat_template.is_none() {
@@ -70,23 +92,31 @@ impl TextModel {
         let tokenizer = files.tokenizer()?;
         let end_text = files.is_laguna().then_some(LAGUNA_END_OF_TURN);
 
+        let defaults = Defaults::new(&files.generation_keys, overrides)
+            .map_err(|reason| SetupError::File { path: files.generation_path.clone(), reason })?;
+
         let mut end_tokens = files.end_token_ids();
+        end_tokens.extend(&defaults.end_tokens);
         let named = [files.token("eos_token"), end_text];
         end_tokens.extend(named.into_iter().flatten().filter_map(|text| tokenizer.id_of(text)));
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
         let template = chat_template(files, overrides);
-        let default_sampling = overrides.sampling.or(&files.default_sampling()?);
         Ok(Self {
             tokenizer,
             end_tokens,
             end_text,
-            default_sampling,
+            defaults,
             default_thinking_budget: overrides.thinking_budget,
             has_markup: files.is_laguna(),
             template,
         })
+    }
+
+    /// The most tokens in an answer whose request sets no limit.
+    pub fn default_max_tokens(&self) -> Option<usize> {
+        self.defaults.max_tokens
     }
 
     /// The prompt's text. It holds the special tokens, so encode it without adding any.
@@ -104,6 +134,9 @@ pub struct TextSummary {
     pub template: Result<&'static str, String>,
     pub stop_tokens: Vec<(u32, String)>,
     pub sampling: Sampling,
+    pub penalties: Penalties,
+    /// Of the defaults for generation that are not honoured.
+    pub warnings: Vec<String>,
 }
 
 impl TextSummary {
@@ -112,10 +145,13 @@ impl TextSummary {
         let model = TextModel::new(&files, &Overrides::default())?;
         let place = files.template.map_or("built in, for Laguna", |(_, place)| place);
         let named = |&id: &u32| (id, model.tokenizer.decode(&[id]).unwrap_or_default());
+        let sampling = &model.defaults.sampling;
         Ok(Self {
             template: model.template.as_ref().map(|_| place).map_err(Clone::clone),
             stop_tokens: model.end_tokens.iter().map(named).collect(),
-            sampling: model.default_sampling.resolve(&model.default_sampling, 0),
+            sampling: sampling.resolve(sampling, 0),
+            penalties: sampling.penalties(sampling),
+            warnings: model.defaults.warnings.clone(),
         })
     }
 }
@@ -169,7 +205,7 @@ mod tests {
     #[test]
     fn sampling_defaults_are_read_and_checked() {
         let good = ("generation_config.json", r#"{"temperature": 0.5, "top_k": -1}"#);
-        let sampling = load(&[LLAMA, good]).unwrap().default_sampling;
+        let sampling = load(&[LLAMA, good]).unwrap().defaults.sampling;
         assert_eq!(
             (sampling.temperature, sampling.top_k, sampling.top_p),
             (Some(0.5), Some(0), None)

@@ -2,7 +2,7 @@
 
 mod rig;
 
-use std::io::{Write, stdout};
+use std::io::Write;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -21,6 +21,7 @@ use serde_json::{Value, json};
 use self::rig::{PlannedCards, Survey};
 use crate::device::DeviceArgs;
 use crate::model::EngineArgs;
+use crate::output::stdout;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Emit {

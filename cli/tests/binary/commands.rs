@@ -120,6 +120,49 @@ fn dump_refuses_bad_input() {
 }
 
 #[test]
+fn dump_replaces_only_a_dump_and_only_when_it_succeeds() {
+    let (model, scratch) = (copy_of("f16-overflow"), scratch());
+    let out = scratch.path().join("out.safetensors");
+    let assert_kept = |path: &Path| {
+        let before = fs::read(path).unwrap();
+        assert_refused(&mut dump(model.path(), "[2]", &scratch), &["`dump` did not write it"]);
+        assert!(fs::read(path).unwrap() == before && fs::read(&out).unwrap() == before);
+        fs::remove_file(&out).unwrap();
+    };
+    for name in ["model.safetensors", "expected.safetensors", "config.json"] {
+        let path = model.path().join(name);
+        fs::hard_link(&path, &out).unwrap();
+        assert_kept(&path);
+        #[cfg(unix)]
+        {
+            std::os::unix::fs::symlink(&path, &out).unwrap();
+            assert_kept(&path);
+        }
+    }
+
+    let rows = || Tensors::read(&out).0["logits"].1[0];
+    stdout(&mut dump(model.path(), "[2]", &scratch));
+    assert_refused(&mut dump(model.path(), "[2, 5, 999]", &scratch), &["out of range"]);
+    assert_eq!(rows(), 1);
+    stdout(&mut dump(model.path(), "[2, 5]", &scratch));
+    assert_eq!(rows(), 2);
+}
+
+#[test]
+fn a_factor_alone_stretches_a_model_without_scaling_linearly() {
+    let logits = |model: &Path, flags: &[&str]| {
+        let scratch = scratch();
+        stdout(dump(model, "[2, 5, 7, 9]", &scratch).args(flags));
+        Tensors::read(&scratch.path().join("out.safetensors")).floats("logits")
+    };
+    let linear = json!({"rope_type": "linear", "factor": 4, "rope_theta": 100});
+    let expected = logits(with_config("granite", "/rope_parameters", linear).path(), &[]);
+    let flags = ["--hf-overrides", r#"{"rope_scaling": {"factor": 4}, "rope_theta": 100}"#];
+    assert_eq!(logits(&golden("granite"), &flags), expected);
+    assert_ne!(logits(&golden("granite"), &[]), expected);
+}
+
+#[test]
 fn plan_needs_only_a_config() {
     let plan = |flags: &[&str]| stdout(laguna_rt("plan").arg(config("s-2.1-w8a16")).args(flags));
     let report: Value = plan(&["--json"]).parse().unwrap();

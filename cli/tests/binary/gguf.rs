@@ -109,6 +109,32 @@ fn what_has_no_tokenizer_is_still_called_what_it_is() {
 }
 
 #[test]
+fn text_that_is_not_utf8_is_refused_unless_it_only_describes_the_file() {
+    let (gguf, folder) = (Gguf::convert(&golden("f16-overflow")), tempdir().unwrap());
+    let run = |key: &str, value: Value| {
+        let mut gguf = gguf.clone();
+        gguf.set(key, value);
+        let (mut bytes, path) = (gguf.to_bytes(), folder.path().join("m.gguf"));
+        let at = bytes.windows(7).position(|window| window == b"damaged").unwrap();
+        bytes[at] = 0xff;
+        fs::write(&path, bytes).unwrap();
+        command("run", &path).args(["--prompt", "Hi", "--max-tokens", "1"]).output().unwrap()
+    };
+    let mut tokens = gguf.keys["tokenizer.ggml.tokens"].clone();
+    tokens[60] = "damaged".into();
+    for (key, value, message) in [
+        ("tokenizer.ggml.tokens", tokens, "`tokenizer.ggml.tokens` holds text that is not UTF-8"),
+        ("tokenizer.chat_template", json!("damaged"), "`tokenizer.chat_template` holds text"),
+        ("general.damaged", json!(1), r"the name of a key is not UTF-8: general.\xffamaged"),
+    ] {
+        let output = run(key, value);
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && log.contains(message), "{log}");
+    }
+    assert!(run("general.description", json!("damaged")).status.success());
+}
+
+#[test]
 fn inspect_shows_what_a_header_says_about_text() {
     let (mut gguf, folder) = (Gguf::convert(&golden("f16-overflow")), tempdir().unwrap());
     let report = |gguf: &Gguf| inspect(&gguf.write(folder.path().join("m.gguf")));

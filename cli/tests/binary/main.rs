@@ -3,8 +3,12 @@
 
 mod commands;
 mod cuda;
+mod defaults;
 mod gguf;
 mod hub;
+mod launch_flags;
 mod rigs;
 mod serve;
 mod server_process;
+#[cfg(unix)]
+mod terminal;

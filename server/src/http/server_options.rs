@@ -20,8 +20,12 @@ pub struct ServerOptions {
     pub chat_template: Option<PathBuf>,
     /// A JSON object of defaults for the chat template's variables.
     pub chat_template_kwargs: Option<String>,
-    /// The defaults for sampling. The seed is not used.
+    /// The defaults for sampling. With a seed, equal requests that have none get equal answers.
     pub sampling: SamplingOptions,
+    /// A JSON object to use in place of the defaults in the checkpoint's `generation_config.json`.
+    pub generation_config: Option<String>,
+    /// A JSON object with keys to use in place of that file's. `sampling` wins over them.
+    pub override_generation_config: Option<String>,
     /// The default for how many tokens the model may reason.
     pub thinking_token_budget: Option<usize>,
     /// Where chat completions put the reasoning.
@@ -48,6 +52,8 @@ impl Default for ServerOptions {
             chat_template: None,
             chat_template_kwargs: None,
             sampling: SamplingOptions::default(),
+            generation_config: None,
+            override_generation_config: None,
             thinking_token_budget: None,
             reasoning_field: ReasoningField::default(),
             allowed_origins: Vec::new(),
@@ -93,7 +99,6 @@ impl ServerOptions {
                 "an origin is * or has the form http://localhost:3000, with no path, but one is {text}"
             )));
         }
-        self.sampling.validate().map_err(|error| Error::Option(error.to_string()))?;
 
         let kwargs = self.chat_template_kwargs.as_deref().unwrap_or("{}");
         let variables = serde_json::from_str::<Json>(kwargs).ok().and_then(|json| json.entries());
@@ -110,11 +115,20 @@ impl ServerOptions {
             ChatTemplate::new(source, Vec::new()).map_err(|error| invalid(error.to_string()))?;
             Ok::<_, Error>(source.to_owned())
         });
-        Ok(Overrides {
+        let keys = |json: &Option<String>| {
+            json.as_deref().map(serde_json::from_str).transpose().map_err(|error| {
+                Error::Option(format!("a generation config must be a JSON object: {error}"))
+            })
+        };
+        let overrides = Overrides {
             chat_template: chat_template.transpose()?,
             template_variables,
             sampling: self.sampling,
             thinking_budget: self.thinking_token_budget,
-        })
+            generation_config: keys(&self.generation_config)?,
+            generation_keys: keys(&self.override_generation_config)?.unwrap_or_default(),
+        };
+        overrides.validate().map_err(Error::Option)?;
+        Ok(overrides)
     }
 }

@@ -65,6 +65,6 @@ fn main() -> ExitCode {
     if error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error}");
+    eprintln!("error: {}", laguna_chat::visible(&error.to_string()));
     ExitCode::FAILURE
 }
