@@ -49,5 +49,5 @@ pub use source::ModelSource;
 pub use template::{
     Chat, ChatTemplate, Ending, Json, Message, Tool, mend_surrogates, switch_from_word,
 };
-pub use text::{Overrides, TextModel, TextSummary, Tokenizer};
+pub use text::{Overrides, TextModel, TextSummary, Tokenizer, visible};
 pub use vocabulary::Vocabulary;

@@ -6,11 +6,13 @@ mod log;
 
 mod aliases;
 mod bench;
+mod cache_type;
 mod device;
 mod doctor;
 mod dump;
 mod inspect;
 mod model;
+mod output;
 mod plan;
 #[cfg(feature = "hub")]
 mod pull;
@@ -90,6 +92,6 @@ fn run(command: Command) -> ExitCode {
     if error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error:#}");
+    eprintln!("error: {}", laguna_chat::visible(&format!("{error:#}")));
     ExitCode::FAILURE
 }
