@@ -60,8 +60,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    let arguments = aliases::arguments();
     log::start();
-    let cli = Cli::try_parse_from(aliases::arguments()).unwrap_or_else(|error| {
+    let cli = Cli::try_parse_from(arguments).unwrap_or_else(|error| {
         log::flush();
         error.exit()
     });

@@ -93,7 +93,7 @@ pub(crate) struct EngineArgs {
     /// Keys to use in place of those of the model's config.json or GGUF header, such as {"rope_scaling": {"factor": 32}}
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     hf_overrides: Option<Map<String, Value>>,
-    /// Drafts verified in each step, at most 15 [default: as many as pay, step by step]
+    /// The drafter's drafts verified in each step, at most 15. Any count turns look-up drafts off [default: as many of both as pay, step by step]
     #[arg(long, value_name = "N")]
     num_speculative_tokens: Option<usize>,
     /// Where rounding is allowed for speed
@@ -129,6 +129,9 @@ pub(crate) struct EngineArgs {
     /// The size of the cache on each card, such as 8GiB [default: what the memory leaves]
     #[arg(long, value_name = "SIZE")]
     kv_cache_memory_bytes: Option<ByteSize>,
+    /// Tokens that the cache holds for all requests together, as far as they fit, and the longest default context
+    #[arg(long, value_name = "N")]
+    max_total_tokens: Option<usize>,
     /// Where the weights come from
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
     load_format: LoadFormat,
@@ -187,6 +190,7 @@ impl EngineArgs {
         settings.max_num_batched_tokens = self.max_num_batched_tokens;
         settings.max_num_seqs = self.max_num_seqs;
         settings.cache_bytes = self.kv_cache_memory_bytes.map(|size| size.as_u64());
+        settings.cache_tokens = self.max_total_tokens;
         settings.prefix_caching = !self.no_enable_prefix_caching;
         settings.tensor_parallel_size = self.tensor_parallel_size;
         settings.pipeline_parallel_size = self.pipeline_parallel_size;

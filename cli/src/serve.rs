@@ -31,7 +31,7 @@ pub(crate) struct Args {
     /// The port to listen on. 0 takes a free one, which is logged.
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// The key that requests under /v1, and for /trace, must present
+    /// The key that every request must present, except those for /health, /metrics, /version and /
     #[arg(long, value_name = "KEY", env = "LAGUNA_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// What clients may call the model; replies use the first [default: MODEL]
@@ -70,7 +70,7 @@ pub(crate) struct Args {
     /// Offer every step at /trace, for `laguna-rt view`. It holds users' text, so without --api-key it is for localhost only
     #[arg(long)]
     trace: bool,
-    /// Record every step, users' text included, for `laguna-rt view FILE`
+    /// Record every step, users' text included, for `laguna-rt view FILE`. An earlier recording there is moved to a numbered name, and any other file is refused
     #[arg(long, value_name = "FILE")]
     trace_file: Option<PathBuf>,
     /// Fail unless the checkpoint's `quant_method` is this. It converts nothing.

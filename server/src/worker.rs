@@ -18,6 +18,7 @@ use crate::host::SystemHost;
 use crate::metrics::Metrics;
 use crate::record::Record;
 use crate::recorder::{Recorder, Tap};
+use crate::shield;
 use crate::watchdog::Watchdog;
 
 /// Shader compilers recurse deeply, and expect more than a spawned thread's usual 2 MiB.
@@ -80,7 +81,9 @@ impl Worker {
         let (report_stall, stall) = watch::channel(());
         let watchdog = Arc::new(Watchdog::default());
         let (watched, submissions) = (watchdog.clone(), commands.clone());
+        let subscriber = shield::shielded_subscriber();
         let load_and_run = move || {
+            shield::log_to(&subscriber);
             let session = Session::load(&source, &overrides, Arc::new(SystemHost::new()))?;
             let model = session.model().clone();
             metrics.announce(model.limits.draft_width, model.limits.cache_tokens);

@@ -89,6 +89,7 @@ pub(super) const MAPPED: &[(&str, Meaning)] = {
         ("--mem-fraction-static --mem-fraction --mem-frac", Same("--gpu-memory-utilization")),
         ("--device-memory-utilization --gpu-memory-util", Same("--gpu-memory-utilization")),
         ("--kv-cache-memory", Same("--kv-cache-memory-bytes")),
+        ("--max-total-tokens", Count("--max-total-tokens")),
         ("-ctk --cache-type-k", CacheType(0)),
         ("-ctv --cache-type-v", CacheType(1)),
         ("--disable-prefix-caching --no-cache-prompt", Switch("--no-enable-prefix-caching")),

@@ -32,11 +32,12 @@ pub(crate) fn arguments() -> Vec<OsString> {
     let command = translate(given.split_off(2)).unwrap_or_else(|error| {
         clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")).exit()
     });
-    command.notes.iter().for_each(|note| eprintln!("note: {note}"));
     for (name, value) in command.variables {
         // SAFETY: this is the first thing that `main` does, so there is no other thread.
         unsafe { std::env::set_var(name, value) };
     }
+    // The log's thread starts with its first line.
+    command.notes.iter().for_each(|note| eprintln!("note: {note}"));
     given.extend(command.arguments);
     given
 }

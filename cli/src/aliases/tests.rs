@@ -82,7 +82,7 @@ fn what_is_not_taken_as_it_is_gets_a_note_that_holds_no_secret() {
         "no effect here: --mlock\n",
         "-cmoe (all weights stay on the device)",
         "keys in q4_0 and values in q4_0 are cached as int8",
-        "drafting by ngram-mod (only DFlash is implemented)",
+        "drafting by ngram-mod (drafts come from DFlash and by look-up)",
     ] {
         assert!(notes.contains(part), "{part} is not in: {notes}");
     }

@@ -126,7 +126,10 @@ impl Translation {
         if let Some(method) = keys.remove("method").map(text)
             && !method.split(',').any(is_dflash)
         {
-            return self.ignore(&format!("drafting by {method}"), "only DFlash is implemented");
+            return self.ignore(
+                &format!("drafting by {method}"),
+                "drafts come from DFlash and by look-up",
+            );
         }
         let is_builtin = self.model.as_ref().is_none_or(|model| model == builtin::NAME);
         if !(keys.contains_key("model") || self.has(DRAFT) || is_builtin) {

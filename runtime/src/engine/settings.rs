@@ -69,7 +69,7 @@ pub struct Settings {
     /// of look-up drafts as are expected to give the most tokens per second.
     pub num_speculative_tokens: Option<usize>,
     /// Tokens that the full-attention cache holds for all requests together; never fewer than
-    /// `max_model_len`. By default it follows from the device's memory.
+    /// `max_model_len`, whose default it bounds. By default it follows from the device's memory.
     pub cache_tokens: Option<usize>,
     /// The bytes that the cache may take on each card, if the memory has that many to spare.
     pub cache_bytes: Option<u64>,

@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::app::App;
-use super::error::ApiError;
+use super::error::{ApiError, SHOULD_RETRY};
 use super::{anthropic, request_id};
 
 /// Routers and monitors call these without a key. Every other path needs it, known or not.
@@ -38,7 +38,7 @@ pub(super) fn cors(app: Arc<App>) -> CorsLayer {
         .allow_origin(AllowOrigin::predicate(move |origin, _| is_allowed(&app, origin)))
         .allow_methods([Method::GET, Method::POST])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([header::RETRY_AFTER, request_id::HEADER])
+        .expose_headers([header::RETRY_AFTER, request_id::HEADER, SHOULD_RETRY])
 }
 
 fn check(app: &App, request: &Request) -> Result<(), ApiError> {

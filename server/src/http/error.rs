@@ -1,7 +1,7 @@
 //! Errors in the shape that OpenAI's clients read.
 
 use axum::Json;
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use laguna_chat::{ChatError, ChatErrorKind};
 use laguna_runtime::RequestError;
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("5");
 
 /// Tells the official clients not to send a request again.
-const SHOULD_RETRY: &str = "x-should-retry";
+pub(super) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
 /// In the messages of the failures that a request brings on itself. The rest are the server's.
 const RECURRING: [&str; 2] = ["NaN or infinite", "cannot be kept to its format"];

@@ -157,9 +157,7 @@ fn load_into(
     overrides: Overrides,
     address: SocketAddr,
 ) -> Result<Worker, Error> {
-    let subscriber = tracing::dispatcher::get_default(Clone::clone);
     Worker::spawn(source, overrides, app.metrics.clone(), app.recorder.clone(), move |intake| {
-        shield::log_to(&subscriber);
         let context = intake.model.limits.max_model_len;
         app.set_intake(intake);
         tracing::info!("ready: {} at http://{address}/v1, with a context of {context}", app.name());

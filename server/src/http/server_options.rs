@@ -14,7 +14,7 @@ use crate::error::Error;
 pub struct ServerOptions {
     /// What clients may call the model; replies use the first. Empty means the source's name.
     pub model_names: Vec<String>,
-    /// What requests under `/v1`, and for `/trace`, must present.
+    /// What every request must present, except those for `/health`, `/metrics`, `/version` and `/`.
     pub api_key: Option<String>,
     /// A Jinja file to use in place of the checkpoint's chat template.
     pub chat_template: Option<PathBuf>,
@@ -40,7 +40,8 @@ pub struct ServerOptions {
     pub step_timeout: Option<Duration>,
     /// Whether `/trace` streams every step, users' text included. Without a key it is for localhost.
     pub trace: bool,
-    /// A file to record every step in, replacing what it held.
+    /// A file to record every step in. An earlier recording there is moved to a numbered name, and
+    /// any other file is refused.
     pub trace_file: Option<PathBuf>,
 }
 

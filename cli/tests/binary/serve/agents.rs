@@ -174,9 +174,7 @@ fn each_api_refuses_in_its_own_words() {
 fn the_operator_sets_the_key_the_names_and_the_defaults() {
     let mut serve = drafting("serve", CONTEXT);
     serve.args(["--api-key", "secret", "--served-model-name", "a", "b", "--trust-remote-code"]);
-    let server = ServerProcess::start(
-        serve.args(["--chat-template-kwargs", r#"{"enable_thinking": false}"#]),
-    );
+    let server = ServerProcess::start(&mut serve);
     assert_eq!(refusal(server.get("/v1/models"), 401, "API key")["code"], "invalid_api_key");
     assert!(server.post(MESSAGES, "{}").1.contains("authentication_error"));
     for (header, expected) in [
@@ -194,8 +192,15 @@ fn the_operator_sets_the_key_the_names_and_the_defaults() {
         );
     }
 
-    // These need no key.
     assert!(server.get("/version").1.contains(env!("CARGO_PKG_VERSION")));
+}
+
+#[test]
+fn text_is_tokenised_detokenised_and_parsed_without_generating() {
+    let mut serve = drafting("serve", CONTEXT);
+    let server = ServerProcess::start(
+        serve.args(["--chat-template-kwargs", r#"{"enable_thinking": false}"#]),
+    );
     assert!(ids(&server.ask("/tokenize", &chat(json!({})))["tokens"]).ends_with(&[THINK_END]));
     let tokens = server.ask("/tokenize", &json!({"prompt": "é<think>"}))["tokens"].take();
     assert_eq!(

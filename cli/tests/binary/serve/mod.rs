@@ -53,7 +53,9 @@ fn serve() -> ServerProcess {
 
 /// The cheapest golden model, for tests that need many steps.
 fn serve_small(flags: &str) -> ServerProcess {
-    ServerProcess::start(command("serve", &golden("w4a16-asym")).args(flags.split_whitespace()))
+    // It repeats itself, so look-up drafts would take those steps away.
+    let flags = ["--num-speculative-tokens", "0"].into_iter().chain(flags.split_whitespace());
+    ServerProcess::start(command("serve", &golden("w4a16-asym")).args(flags))
 }
 
 /// The whole of a reply, with its status line and headers.

@@ -46,23 +46,23 @@ impl<'a> Fitting<'a> {
         let asked = settings.options(blueprint)?;
         let dedicated = cards.iter().all(|card| matches!(card.memory, Memory::Dedicated { .. }));
         let longest = asked.max_model_len;
+        let tokens = settings.cache_tokens.map(|tokens| u32::try_from(tokens).unwrap_or(u32::MAX));
         let (shortest_context, context) = match settings.max_model_len {
             Some(_) => (longest, longest),
+            None if let Some(tokens) = tokens => {
+                let shortest = SHORTEST_CONTEXT.min(longest);
+                (shortest, tokens.clamp(shortest, longest))
+            }
             None if dedicated || settings.preferred_model_len.is_some() => {
                 (SHORTEST_CONTEXT.min(longest), longest)
             }
             None => (SHORTEST_CONTEXT.min(longest), MODEST_CONTEXT.min(longest)),
         };
-        let tokens = settings.cache_tokens.map(|tokens| u32::try_from(tokens).unwrap_or(u32::MAX));
         let is_bounded = dedicated || settings.cache_bytes.is_some();
-        let pages =
-            tokens.unwrap_or(if is_bounded { u32::MAX } else { MODEST_CACHE }).div_ceil(PAGE);
-        let wanted = with_cache(
-            &asked,
-            blueprint,
-            context,
-            pages.min(asked.max_sequences * context.div_ceil(PAGE)),
-        );
+        let usual = if is_bounded { u32::MAX } else { MODEST_CACHE / PAGE };
+        let usual = usual.min(asked.max_sequences * context.div_ceil(PAGE));
+        let pages = tokens.map_or(usual, |tokens| tokens.div_ceil(PAGE));
+        let wanted = with_cache(&asked, blueprint, context, pages);
         Ok(Self { blueprint, formats, cards, settings, wanted, shortest_context })
     }
 
@@ -114,7 +114,7 @@ impl<'a> Fitting<'a> {
             (wanted.max_model_len, wanted.pages[0], u32::MAX);
         loop {
             let context_pages = context.div_ceil(PAGE);
-            pages = pages.clamp(context_pages, wanted.max_sequences * context_pages);
+            pages = pages.max(context_pages);
             let mut options = with_cache(&wanted, self.blueprint, context, pages);
             let sliding = SlidingSize::new(&options, self.blueprint);
             options.pages[1] =

@@ -72,7 +72,7 @@ impl Endpoint for Completions {
             Err(_) => fields.get("logprobs")?,
         };
         Ok(Generation {
-            max_tokens: length.or(Some(DEFAULT_MAX_TOKENS)),
+            max_tokens: length.or(model.text.default_max_tokens().or(Some(DEFAULT_MAX_TOKENS))),
             logprobs: top.map(|top| logprobs::request(model, "logprobs", top)).transpose()?,
             guide: read_guide(fields, model)?,
             ..generation

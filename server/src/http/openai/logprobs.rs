@@ -18,7 +18,7 @@ pub(super) fn request(model: &Model, param: &str, top: usize) -> Result<Logprobs
 }
 
 /// Keeps a generation within the limit on logprobs, or refuses it.
-pub(super) fn bound(generation: &mut Generation, context: usize) -> Result<(), ApiError> {
+pub(super) fn bound(generation: &mut Generation, model: &Model) -> Result<(), ApiError> {
     let Some(asked) = &generation.logprobs else { return Ok(()) };
     let per_token = generation.choices_per_prompt * (1 + asked.top);
     let lengths = generation.prompts.iter().map(Vec::len);
@@ -26,8 +26,9 @@ pub(super) fn bound(generation: &mut Generation, context: usize) -> Result<(), A
         let count = lengths.clone().sum::<usize>() * per_token;
         at_most("logprobs", "logprobs of prompt tokens", count, MAX_LOGPROBS)?;
     }
+    let max_tokens = generation.max_tokens.or(model.text.default_max_tokens());
     generation.max_tokens =
-        length_within_limit(lengths, per_token, generation.max_tokens, context)?;
+        length_within_limit(lengths, per_token, max_tokens, model.limits.max_model_len)?;
     Ok(())
 }
 

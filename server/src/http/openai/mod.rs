@@ -66,6 +66,6 @@ fn read_choices<E: Endpoint>(fields: &Fields<'_>, model: &Model) -> Result<Gener
     at_most(param, "choices", generation.prompts.len().saturating_mul(per_prompt), MAX_CHOICES)?;
     let prompt_tokens = generation.prompts.iter().map(Vec::len).sum::<usize>() * per_prompt;
     at_most(param, "prompt tokens over all choices", prompt_tokens, MAX_PROMPT_TOKENS)?;
-    logprobs::bound(&mut generation, model.limits.max_model_len)?;
+    logprobs::bound(&mut generation, model)?;
     read_generation(fields, model, generation)
 }
