@@ -71,12 +71,12 @@ impl Survey {
                 "drafted_tokens_per_second": prediction.drafted_tokens_per_second,
             })
         };
-        let card = |used: &Footprint| json!({ "weight_bytes": used.weights, "sliding_cache_bytes": used.cache, "workspace_bytes": used.workspace });
+        let card = |(used, kept): (&Footprint, &u64)| json!({ "weight_bytes": used.weights, "sliding_cache_bytes": used.cache, "kept_window_bytes": kept, "workspace_bytes": used.workspace });
         let layout = |candidate: &Candidate| {
             json!({
                 "tensor": candidate.layout.tensor, "pipeline": candidate.layout.pipeline(),
                 "stage_layers": candidate.layout.stage_layers, "fits": candidate.fits, "kv_tokens": candidate.kv_tokens,
-                "cards": candidate.footprints.iter().map(card).collect::<Value>(),
+                "cards": candidate.footprints.iter().zip(&candidate.kept_window_bytes).map(card).collect::<Value>(),
                 "weight_bytes_read": candidate.weight_bytes_read, "exchanges": candidate.exchanges,
                 "predicted": self.model.map(|_| candidate.predictions.iter().map(predicted).collect::<Value>()),
             })
@@ -134,7 +134,7 @@ impl Survey {
                 );
             }
         }
-        text += "\nThe fullest card is counted without the full-attention cache, which takes the rest.\n";
+        text += "\nThe fullest card is counted without the full-attention cache and waiting conversations' windows, which take the rest.\n";
         if let Some(card) = self.model {
             text += &format!(
                 "Predictions, not measurements: time to the first token, then tok/s without / with drafting, for one request.\n\

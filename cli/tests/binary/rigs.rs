@@ -46,6 +46,7 @@ fn s_in_w8a16_fits_eight_3090s_with_room_for_three_long_requests() {
     assert!(cards.len() == 8 && (129.9e9..131.5e9).contains(&sum("weight_bytes")));
     let used = sum("weight_bytes")
         + sum("sliding_cache_bytes")
+        + sum("kept_window_bytes")
         + sum("workspace_bytes")
         + tokens * 49_152.0;
     assert!(used <= 8.0 * (0.9 * 24.0 - 0.5) * f64::from(1 << 30));

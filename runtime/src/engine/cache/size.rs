@@ -8,9 +8,9 @@ use crate::Blueprint;
 
 /// Waiting conversations' windows get as much memory as the full-attention pool up to here, which
 /// is 14 of Laguna XS's. A larger pool usually holds longer conversations, not more of them, so
-/// from there on they get a part of it: for Laguna, a window for about every 13,000 positions.
+/// from there on they get a part of it: for Laguna, a window for about every 20,000 positions.
 const AMPLE_BYTES: u64 = 1 << 30;
-const LARGE_POOL_DIVISOR: u64 = 8;
+const LARGE_POOL_DIVISOR: u64 = 12;
 
 #[derive(Clone, Copy)]
 pub(in crate::engine) struct SlidingSize {

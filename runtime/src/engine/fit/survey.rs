@@ -22,8 +22,11 @@ const MUCH_WORSE: f64 = 1.5;
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub layout: Layout,
-    /// For each card, without the full-attention pool, which takes what is left.
+    /// For each card, with only the sliding pages that running sequences need. The rest of the
+    /// cache takes what is left.
     pub footprints: Vec<Footprint>,
+    /// For each card, the sliding pages beyond those, for conversations that wait.
+    pub kept_window_bytes: Vec<u64>,
     /// Tokens that the full-attention pool has room for.
     pub kv_tokens: u64,
     /// It holds the context that was asked for, or else a useful one.
@@ -212,14 +215,11 @@ impl Fitting<'_> {
 
         let room = self.room(&program, &options);
         let pages = self.full_pages(room.as_ref(), &options);
-        let mut footprints: Vec<_> = program.buffers.iter().map(Footprint::of).collect();
-        if let Some(room) = room {
-            let sliding = SlidingSize::new(&options, self.blueprint).beside(pages);
-            let more = sliding.min(room.most_sliding_pages(pages)).saturating_sub(options.pages[1]);
-            for (footprint, bytes) in footprints.iter_mut().zip(room.sliding_bytes(more)) {
-                footprint.cache += bytes;
-            }
-        }
+        let sliding = SlidingSize::new(&options, self.blueprint).beside(pages);
+        let kept_window_bytes = room.map_or(vec![0; program.buffers.len()], |room| {
+            let kept = sliding.min(room.most_sliding_pages(pages)).saturating_sub(options.pages[1]);
+            room.sliding_bytes(kept).collect()
+        });
         let kv_tokens = u64::from(pages) * u64::from(PAGE);
         let plans = std::mem::take(&mut program.plans);
         let [drafting @ .., _, one_row, prefill] = &plans[..] else {
@@ -229,7 +229,8 @@ impl Fitting<'_> {
             if let [_, draft, verify] = drafting { Some((draft, verify)) } else { None };
         let workload = Workload { cards: options.layout.cards(), one_row, prefill, speculation };
         Ok(Candidate {
-            footprints,
+            footprints: program.buffers.iter().map(Footprint::of).collect(),
+            kept_window_bytes,
             kv_tokens,
             fits: kv_tokens >= self.shortest_context.into(),
             weight_bytes_read: one_row.cost(&one_row.launches_at(1), 1).weight_bytes,
