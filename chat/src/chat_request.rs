@@ -1,13 +1,14 @@
 //! The chat request that every API translates its own into, and the generation that it makes.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::error::{ChatError, ChatErrorKind};
 use crate::generation::Generation;
-use crate::guide::{Calls, Format, Guide};
+use crate::guide::{Calls, Format, Guide, Rules};
 use crate::model::Model;
-use crate::parser::{Markup, Schemas, element_gap, is_callable, leaves_think_open};
-use crate::template::{Chat, Ending};
+use crate::parser::{Access, Markup, Schemas, element_gap, leaves_think_open};
+use crate::template::{Chat, Ending, Tool};
 
 /// Conversations of one agent share their prompt up to here.
 const SYSTEM_END: &str = "</system>\n";
@@ -62,8 +63,8 @@ impl ChatRequest {
     /// One choice, with the default sampling and no stops. A long prompt or a schema takes seconds.
     pub fn generation(&self, model: &Model) -> Result<Generation, ChatError> {
         let text = &model.text;
-        let has_tools = !self.chat.tools.is_empty() && self.tool_choice != ToolChoice::None;
-        if has_tools && !text.has_markup {
+        let tools = self.tools()?;
+        if tools.is_some() && !text.has_markup {
             let message = "Tool calls are implemented only for Laguna. With this model, `tools` \
                            needs a `tool_choice` of `none`, which puts them in the prompt.";
             return Err(ChatError::new("tools", message).of_kind(ChatErrorKind::Unsupported));
@@ -72,7 +73,7 @@ impl ChatRequest {
         let continues = self.chat.ending == Ending::InsideLastMessage;
         let markup = Markup {
             prompt_opens_think: text.has_markup.then(|| leaves_think_open(&prompt, continues)),
-            tools: has_tools.then(|| Arc::new(Schemas::new(&self.chat.tools))),
+            tools: tools.map(Arc::new),
             single_call: !self.parallel_calls || matches!(self.tool_choice, ToolChoice::Named(_)),
             calls_come_first: self.format.is_some(),
         };
@@ -94,55 +95,81 @@ impl ChatRequest {
         })
     }
 
+    fn must_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+    }
+
+    /// With a format, the model still chooses between an answer in that format and calls.
+    fn has_free_text(&self) -> bool {
+        !self.must_call() && self.format.is_none()
+    }
+
+    /// What the model may do with each tool; `None` if a call is plain text.
+    fn tools(&self) -> Result<Option<Schemas>, ChatError> {
+        let refuse = |message: &str| Err(ChatError::new("tool_choice", message));
+        if self.chat.tools.is_empty() && self.must_call() {
+            return refuse("`tool_choice` asks for a call, but there are no tools.");
+        }
+        let offered: HashSet<&str> = self.chat.tools.iter().map(Tool::name).collect();
+        let named = match &self.tool_choice {
+            ToolChoice::None => return Ok(None),
+            ToolChoice::Named(name) => Some(name),
+            ToolChoice::Auto | ToolChoice::Required => None,
+        };
+        let mut names = named.into_iter().chain(self.allowed_tools.iter().flatten());
+        if let Some(name) = names.find(|name| !offered.contains(name.as_str())) {
+            return refuse(&format!("`tool_choice` names `{name}`, which is not in `tools`."));
+        }
+        let mut allowed = match &self.allowed_tools {
+            Some(names) => names.iter().map(String::as_str).collect(),
+            None => offered,
+        };
+        allowed.retain(|&name| named.is_none_or(|named| named == name));
+        match (allowed.is_empty(), self.must_call()) {
+            (true, true) => return refuse("`tool_choice` asks for a call, but allows no tool."),
+            (true, false) => return Ok(None),
+            (false, _) => {}
+        }
+        Ok(Some(Schemas::with_access(&self.chat.tools, |tool| {
+            match (allowed.contains(tool.name()), self.has_free_text() && !tool.is_strict()) {
+                (false, _) => Access::Barred,
+                (true, false) => Access::Held,
+                (true, true) => Access::Free,
+            }
+        })))
+    }
+
     fn guide(
         &self,
         model: &Model,
         markup: &Markup,
         gap: &'static str,
     ) -> Result<Option<Guide>, ChatError> {
-        let must_call = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-        let format = self.format.as_ref().filter(|_| !must_call);
-        // With a format, the model still chooses between an answer in that format and calls.
-        let calls = match markup.tools.as_deref() {
-            Some(schemas) if must_call || format.is_some() => Some(self.calls(schemas, gap)?),
-            None if must_call => {
-                let message = "`tool_choice` asks for a call, but there are no tools.";
-                return Err(ChatError::new("tool_choice", message));
-            }
-            _ => None,
-        };
-        let param = format.map_or("tool_choice", |asked| &asked.param);
-        let compile = || model.grammar(format.map(|asked| &asked.format), calls.as_ref(), param);
-        let grammar = (format.is_some() || calls.is_some()).then(compile).transpose()?;
+        let format = self
+            .format
+            .as_ref()
+            .filter(|_| !self.must_call())
+            .map(|asked| model.compiler(&asked.param)?.format(&asked.format, &asked.param));
+        let format = format.transpose()?;
+        // Other names are passed on to the client, unless it has listed those that it takes.
+        let is_open = self.has_free_text() && self.allowed_tools.is_none();
+        let tools = markup.tools.as_ref().filter(|tools| tools.is_guided() || !is_open);
+        let calls = tools.map(|tools| {
+            let grammars = model.compiler("tools")?.tools(tools, gap)?;
+            Calls::new(tools, grammars, is_open)
+        });
         let budget = self.thinking_budget.or(model.text.default_thinking_budget);
-        let budget = budget.filter(|_| markup.prompt_opens_think.is_some());
-        if grammar.is_none() && budget.is_none() {
+        let rules = Rules {
+            thinking_budget: budget.filter(|_| markup.prompt_opens_think.is_some()),
+            format,
+            calls: calls.transpose()?,
+            free_text: (tools.is_some() && self.has_free_text()).then(|| markup.clone()),
+        };
+        if rules.thinking_budget.is_none() && rules.format.is_none() && rules.calls.is_none() {
             return Ok(None);
         }
         let vocabulary = model.vocabulary("thinking_token_budget")?;
         let is_thinking = markup.prompt_opens_think == Some(true);
-        Ok(Some(Guide::new(vocabulary, model.host.clone(), is_thinking, budget, grammar)))
-    }
-
-    fn calls<'a>(
-        &'a self,
-        schemas: &'a Schemas,
-        gap: &'static str,
-    ) -> Result<Calls<'a>, ChatError> {
-        let mut tools: Vec<_> = self.chat.tools.iter().collect();
-        if let ToolChoice::Named(name) = &self.tool_choice {
-            tools.retain(|tool| tool.name() == name);
-            if tools.is_empty() {
-                let message = format!("`tool_choice` names `{name}`, which is not in `tools`.");
-                return Err(ChatError::new("tool_choice", message));
-            }
-        }
-        tools.retain(|tool| is_callable(tool.name()));
-        if tools.is_empty() {
-            let message =
-                "To be called, a tool needs a name of 1 to 128 letters, digits and `_.:/-`.";
-            return Err(ChatError::new("tools", message));
-        }
-        Ok(Calls { tools, schemas, gap })
+        Ok(Some(Guide::new(vocabulary, model.host.clone(), is_thinking, rules)))
     }
 }

@@ -1,9 +1,11 @@
 //! What a session is given by the program around it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::ZonedDateTime;
-use llguidance::Matcher;
+
+use crate::guide::Compiled;
 
 /// The time, the date, and a place to do work that cannot be interrupted.
 pub trait Host: Send + Sync {
@@ -24,12 +26,14 @@ pub trait Host: Send + Sync {
 pub type Compilation = Box<dyn FnOnce() -> Result<Grammar, GrammarError> + Send>;
 
 /// What an answer's text must follow.
-pub struct Grammar(pub(crate) Matcher);
+pub struct Grammar(pub(crate) Arc<Compiled>);
 
 #[derive(Debug)]
 pub enum GrammarError {
     /// With the reason.
     Invalid(String),
+    /// The host gave it up after this long, which may say more about the load than the schema.
+    TooSlow(Duration),
     /// Other requests' grammars take all the room that the host has.
     Busy,
 }

@@ -6,10 +6,10 @@ use laguna_runtime::{Limits, RequestError};
 
 use crate::error::{ChatError, ChatErrorKind};
 use crate::generation::{Choice, Generation, Submission, engine_request};
-use crate::guide::{Calls, Compiler, Format, Guide};
-use crate::host::{Grammar, GrammarError, Host};
+use crate::guide::{Compiler, Format, Guide, Rules};
+use crate::host::Host;
 use crate::queue::Queue;
-use crate::text::TextModel;
+use crate::text::{StopStrings, TextModel};
 use crate::vocabulary::Vocabulary;
 
 /// Tokenising takes a hundred times a text's size in memory, so a text that is longer than this,
@@ -80,38 +80,31 @@ impl Model {
         self.vocabulary.get_or_init(build).clone()
     }
 
-    /// The grammar of an answer that is content in `format`, or `calls`. `param` asked for it.
-    pub(crate) fn grammar(
-        &self,
-        format: Option<&Format>,
-        calls: Option<&Calls<'_>>,
-        param: &str,
-    ) -> Result<Grammar, ChatError> {
-        let compiler = self.grammars.get_or_init(|| Compiler::new(self.build_vocabulary()?));
-        let compiler = compiler.as_ref().map_err(|why| ChatError::cannot_apply(param, why))?;
-        compiler.compile(format, calls, &*self.host).map_err(|error| match error {
-            GrammarError::Invalid(reason) => ChatError::cannot_apply(param, &reason),
-            GrammarError::Busy => ChatError::new(param, "Too many schemas are being compiled.")
-                .of_kind(ChatErrorKind::Busy),
-        })
+    /// `param` is the field that needs it.
+    pub(crate) fn compiler(&self, param: &str) -> Result<&Compiler, ChatError> {
+        let build = || Compiler::new(self.build_vocabulary()?, self.host.clone());
+        self.grammars.get_or_init(build).as_ref().map_err(|why| ChatError::cannot_apply(param, why))
     }
 
     /// Holds all of a completion's text to `format`, which came from the field `param`.
     pub fn guide(&self, format: &Format, param: &str) -> Result<Guide, ChatError> {
-        let grammar = self.grammar(Some(format), None, param)?;
-        Ok(Guide::new(self.vocabulary(param)?, self.host.clone(), false, None, Some(grammar)))
+        let format = Some(self.compiler(param)?.format(format, param)?);
+        let rules = Rules { format, ..Rules::default() };
+        Ok(Guide::new(self.vocabulary(param)?, self.host.clone(), false, rules))
     }
 
     /// Opens all of the generation's choices, or none of them. They have no events until the
-    /// session is given the submission.
+    /// session is given the submission. The longest list of stop strings takes a fraction of a second.
     pub fn open(&self, generation: &Generation) -> Result<(Submission, Vec<Choice>), RequestError> {
         let count = generation.prompts.len() * generation.choices_per_prompt;
         let requests = (0..count).map(|index| engine_request(self, generation, index));
         let requests = requests.collect::<Result<Vec<_>, _>>()?;
         let mut submission = Submission::new(self.host.now());
+        let stop_strings = StopStrings::new(&generation.stop_strings);
         let open = |(index, request)| {
             let updates = submission.add(request, self.queue.join(), generation.max_unread_steps);
-            Choice::new(index, generation, &self.text, self.host.clone(), updates)
+            let (stop_strings, host) = (stop_strings.clone(), self.host.clone());
+            Choice::new(index, generation, stop_strings, &self.text, host, updates)
         };
         let choices = requests.into_iter().enumerate().map(open).collect();
         Ok((submission, choices))

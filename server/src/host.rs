@@ -5,9 +5,9 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-const COMPILE_TIME_LIMIT: Duration = Duration::from_secs(5);
 use laguna_chat::{Compilation, Grammar, GrammarError, Host, Queue};
 
+const COMPILE_TIME_LIMIT: Duration = Duration::from_secs(5);
 /// Compiling cannot be interrupted, so one that is given up runs on, but only so many at once.
 const MAX_ABANDONED: usize = 2;
 /// A schema is compiled by recursion, and an overflow would end the process.
@@ -47,8 +47,7 @@ impl Host for SystemHost {
         };
         let thread = thread::Builder::new().name("grammar".to_owned()).stack_size(STACK_BYTES);
         thread.spawn(move || report.send(compile()).is_ok()).map_err(|_| GrammarError::Busy)?;
-        let too_slow = |_| format!("it did not compile within {:?}", self.time_limit);
-        result.recv_timeout(self.time_limit).map_err(too_slow)?
+        result.recv_timeout(self.time_limit).map_err(|_| GrammarError::TooSlow(self.time_limit))?
     }
 }
 
@@ -62,7 +61,7 @@ mod tests {
         let (_keep_compiling, compiling) = mpsc::channel::<()>();
         let slow =
             host.compile(Box::new(move || Err(compiling.recv().unwrap_err().to_string().into())));
-        assert!(matches!(slow, Err(GrammarError::Invalid(it)) if it.contains("did not compile")));
+        assert!(matches!(slow, Err(GrammarError::TooSlow(_))));
         assert!(matches!(host.compile(Box::new(|| unreachable!())), Err(GrammarError::Busy)));
     }
 }

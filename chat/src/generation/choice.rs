@@ -37,9 +37,11 @@ pub struct Choice {
 }
 
 impl Choice {
+    /// `stop_strings` are the generation's.
     pub(crate) fn new(
         index: usize,
         generation: &Generation,
+        stop_strings: StopStrings,
         text: &TextModel,
         host: Arc<dyn Host>,
         updates: Inbox,
@@ -56,8 +58,8 @@ impl Choice {
             host,
             detokenizer: Detokenizer::new(text.tokenizer.clone(), generation.skip_special_tokens),
             end_tokens: text.end_tokens.clone(),
-            end_text: StopStrings::new(end_text.into_iter().map(str::to_owned).collect()),
-            parser: Parser::new(&generation.markup, generation.stop_strings.clone()),
+            end_text: StopStrings::new(end_text.as_slice()),
+            parser: Parser::new(&generation.markup, stop_strings),
             owed_tokens: generation.min_tokens,
             echo: generation
                 .echoes
@@ -141,7 +143,7 @@ impl Choice {
             (_, None) => End::Length,
         };
         event.tokens.extend(stop_token);
-        self.flush(end, &mut event)?;
+        self.flush(end, &mut event);
         Ok(event)
     }
 
@@ -164,11 +166,10 @@ impl Choice {
     }
 
     /// Ends the choice after the text that is still held on the way to the parser.
-    fn flush(&mut self, end: End, event: &mut Event) -> Result<(), String> {
-        let held = self.end_text.finish() + &self.detokenizer.finish()?;
+    fn flush(&mut self, end: End, event: &mut Event) {
+        let held = self.end_text.finish() + &self.detokenizer.finish();
         self.parser.push(&held, &mut event.pieces);
         self.close(end, event);
-        Ok(())
     }
 
     fn close(&mut self, end: End, event: &mut Event) {
@@ -193,11 +194,10 @@ mod tests {
 
     /// A choice of the golden model that also stops at "END", and has lost its engine.
     fn choice(min_tokens: usize) -> Choice {
-        let stop_strings = ["END".to_owned()].into();
-        let generation = Generation { stop_strings, min_tokens, ..Generation::new(vec![vec![2]]) };
+        let generation = Generation { min_tokens, ..Generation::new(vec![vec![2]]) };
         let (_, updates) = futures_channel::mpsc::unbounded();
         let text = TextModel::load(&golden()).unwrap();
-        Choice::new(0, &generation, &text, MadeUpHost::new(), updates)
+        Choice::new(0, &generation, StopStrings::new(&["END"]), &text, MadeUpHost::new(), updates)
     }
 
     #[test]

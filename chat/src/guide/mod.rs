@@ -1,29 +1,62 @@
-//! Holds the model to a thinking budget, and its answer to a grammar.
+//! Holds the model to a thinking budget, its content to a format, and its calls to their tools.
 //!
 //! The engine asks for a mask of the allowed tokens at every position, drafted ones too. A mask
 //! depends only on the tokens before it, so drafting changes nothing.
+//!
+//! Each tool has a grammar of its own, which starts once a call has named it. So no tool's schema
+//! affects another's, and their number does not add to the work for a token.
 
+mod arguments;
+mod calls;
 mod compiler;
+mod disjoint;
+mod forms;
 mod grammar;
+mod masks;
+mod reader;
+mod relax;
+mod schema;
+#[cfg(test)]
+mod schema_tests;
 #[cfg(test)]
 mod tests;
+mod text_value;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use laguna_runtime::Constraint;
 use llguidance::Matcher;
-use llguidance::toktrie::{SimpleVob, TokenizerEnv};
+use llguidance::toktrie::SimpleVob;
 
-use crate::host::{Grammar, Host};
-use crate::parser::{THINK, THINK_END};
+use crate::host::Host;
+use crate::parser::{CALL, Markup, THINK, THINK_END, is_name_byte};
 use crate::vocabulary::Vocabulary;
+pub(crate) use calls::Calls;
+use calls::Spot;
 pub(crate) use compiler::Compiler;
-pub(crate) use grammar::Calls;
+pub(crate) use grammar::Compiled;
 pub use grammar::Format;
+use grammar::reason;
+use reader::Reader;
 
 /// All requests wait for a mask. A usual one takes less than a millisecond.
 const MASK_TIME_LIMIT: Duration = Duration::from_secs(1);
+/// A call has at least three tokens, so the drafts of one step cannot reach back past more.
+const KEPT_MATCHERS: usize = 8;
+
+/// What a turn is held to.
+#[derive(Default)]
+pub(crate) struct Rules {
+    /// Reasoning tokens after which the think block is closed for the model.
+    pub(crate) thinking_budget: Option<usize>,
+    /// For the content.
+    pub(crate) format: Option<Arc<Compiled>>,
+    pub(crate) calls: Option<Calls>,
+    /// Set if there may be any text round `calls`: how the parser will read the turn.
+    pub(crate) free_text: Option<Markup>,
+}
 
 /// Where in its turn the model is. It agrees with `parser`, which reads the same text later.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,8 +67,18 @@ enum Phase {
         tokens: usize,
         /// How many bytes of the closing tag the text ends with.
         spelled: usize,
+        /// The same for a call's opening tag; `None` once the block has one.
+        call: Option<usize>,
     },
-    Answer,
+    /// In an answer with no free text: at its start, or after a call.
+    Between {
+        has_calls: bool,
+    },
+    Outside(Spot),
+    /// The last matcher is at work, on the content or on a call's arguments.
+    Inside {
+        is_call: bool,
+    },
 }
 
 /// Which tokens a choice may draw next.
@@ -43,13 +86,14 @@ enum Phase {
 pub struct Guide {
     vocabulary: Arc<Vocabulary>,
     host: Arc<dyn Host>,
-    /// Reasoning tokens after which the think block is closed for the model.
-    thinking_budget: Option<usize>,
-    /// For what follows the reasoning.
-    grammar: Option<Matcher>,
+    rules: Arc<Rules>,
     phase: Phase,
-    /// The phase before each token.
-    history: Vec<Phase>,
+    /// The phase before each token, and whether the token started a matcher.
+    history: Vec<(Phase, bool)>,
+    matchers: VecDeque<Matcher>,
+    reader: Option<Reader>,
+    /// It fails the next token, whether or not the slow mask was for a draft.
+    is_too_slow: bool,
     mask: SimpleVob,
 }
 
@@ -58,100 +102,141 @@ impl Guide {
         vocabulary: Arc<Vocabulary>,
         host: Arc<dyn Host>,
         prompt_opens_think: bool,
-        thinking_budget: Option<usize>,
-        grammar: Option<Grammar>,
+        rules: Rules,
     ) -> Self {
-        let grammar = grammar.map(|Grammar(matcher)| matcher);
-        let phase = match (prompt_opens_think, &grammar) {
-            (true, _) => Phase::Reasoning { tokens: 0, spelled: 0 },
-            (false, None) => Phase::Start,
-            (false, Some(_)) => Phase::Answer,
+        let phase = match (prompt_opens_think, rules.decides_the_end()) {
+            (true, _) => Phase::Reasoning { tokens: 0, spelled: 0, call: Some(0) },
+            (false, false) => Phase::Start,
+            (false, true) => rules.answer(false),
         };
-        let (history, mask) = (Vec::new(), SimpleVob::new());
-        Self { vocabulary, host, thinking_budget, grammar, phase, history, mask }
+        Self {
+            vocabulary,
+            host,
+            phase,
+            history: Vec::new(),
+            matchers: VecDeque::new(),
+            reader: rules.free_text.as_ref().map(Reader::new),
+            is_too_slow: false,
+            mask: SimpleVob::new(),
+            rules: Arc::new(rules),
+        }
     }
 
     /// A grammar decides where the turn ends.
     pub(crate) fn has_grammar(&self) -> bool {
-        self.grammar.is_some()
+        self.rules.decides_the_end()
     }
 
-    fn closing_token(&self) -> Result<SimpleVob, String> {
-        let trie = self.vocabulary.tok_trie();
-        let token = trie.token_id(THINK_END.as_bytes());
-        Ok(trie.singleton_token_set(token.ok_or("the tokenizer has no token for </think>")?))
+    fn matcher(&mut self) -> &mut Matcher {
+        self.matchers.back_mut().expect("a matcher was started")
     }
 
-    /// All but the tokens that would get round the grammar: the end of the turn, and those that
-    /// finish the closing tag and go on after it.
-    fn thoughts(&self, spelled: usize) -> SimpleVob {
-        let trie = self.vocabulary.tok_trie();
-        let mut mask = SimpleVob::alloc_ones(trie.vocab_size());
-        trie.eos_tokens().iter().for_each(|&token| mask.disallow_token(token));
-        let rest = &THINK_END.as_bytes()[spelled..];
-        if trie.has_extensions(rest) {
-            let overruns = |&token: &u32| {
-                trie.token(token).strip_prefix(rest).is_some_and(|after| !after.is_empty())
-            };
-            (0..trie.vocab_size() as u32).filter(overruns).for_each(|it| mask.disallow_token(it));
+    /// The grammar that starts with a token of these `bytes`, and whether it is a call's.
+    fn started_by(&self, bytes: &[u8]) -> Option<(&Compiled, bool)> {
+        match (self.phase, bytes) {
+            // No JSON starts like a tag.
+            (Phase::Between { .. }, [b'<', ..]) => None,
+            (Phase::Between { .. }, _) => Some((self.rules.format.as_ref()?, false)),
+            (Phase::Outside(spot), &[first, ..]) if !is_name_byte(first) => {
+                Some((self.rules.calls.as_ref()?.grammar_at(spot)?, true))
+            }
+            _ => None,
         }
-        mask
+    }
+
+    fn advance(&mut self, token: u32) -> Result<(), String> {
+        let vocabulary = self.vocabulary.clone();
+        let text = vocabulary.text(token);
+        let started = self.started_by(text).map(|(grammar, is_call)| (grammar.start(), is_call));
+        let phase = started.as_ref().map_or(self.phase, |&(_, is_call)| Phase::Inside { is_call });
+        self.history.push((self.phase, started.is_some()));
+        self.matchers.extend(started.map(|(matcher, _)| matcher));
+        self.matchers.drain(..self.matchers.len().saturating_sub(KEPT_MATCHERS));
+        self.reader.iter_mut().for_each(|reader| reader.push(text));
+        self.phase = match phase {
+            Phase::Start if text.trim_ascii().is_empty() => Phase::Start,
+            Phase::Start if text == THINK.as_bytes() => {
+                Phase::Reasoning { tokens: 1, spelled: 0, call: Some(0) }
+            }
+            Phase::Reasoning { tokens, spelled, call } => match spell(THINK_END, spelled, text) {
+                Some(spelled) => {
+                    let call = call.and_then(|spelled| spell(CALL, spelled, text));
+                    Phase::Reasoning { tokens: tokens + 1, spelled, call }
+                }
+                None => self.rules.answer(false),
+            },
+            Phase::Start | Phase::Between { .. } => self.after_text(Spot::Text(0), text)?,
+            Phase::Outside(spot) => self.after_text(spot, text)?,
+            Phase::Inside { is_call } => {
+                let matcher = self.matcher();
+                matcher.consume_token(token).map_err(reason)?;
+                let is_over = is_call && matcher.is_accepting().map_err(reason)?;
+                if is_over { self.rules.answer(true) } else { phase }
+            }
+        };
+        Ok(())
+    }
+
+    fn after_text(&mut self, spot: Spot, text: &[u8]) -> Result<Phase, String> {
+        let Some(calls) = &self.rules.calls else { return Ok(Phase::Outside(spot)) };
+        let spot = calls.after(spot, text).ok_or("a token runs on into a call")?;
+        let mut opens_a_call =
+            || self.reader.as_mut().is_none_or(|it| it.opens_a_call(calls.any_name()));
+        Ok(Phase::Outside(match spot {
+            Spot::Tag if opens_a_call() => calls.before_name(),
+            Spot::Tag => Spot::Text(0),
+            spot => spot,
+        }))
+    }
+}
+
+impl Rules {
+    fn decides_the_end(&self) -> bool {
+        self.free_text.is_none() && (self.format.is_some() || self.calls.is_some())
+    }
+
+    /// The phase after the reasoning, or after a call that was held to its grammar.
+    fn answer(&self, has_calls: bool) -> Phase {
+        match self.decides_the_end() {
+            true => Phase::Between { has_calls },
+            false => Phase::Outside(Spot::Text(0)),
+        }
     }
 }
 
 impl Constraint for Guide {
     fn allowed(&mut self) -> Result<Option<&[u32]>, String> {
-        self.mask = match (self.phase, &mut self.grammar) {
-            (Phase::Reasoning { tokens, .. }, _)
-                if self.thinking_budget.is_some_and(|budget| tokens >= budget) =>
-            {
-                self.closing_token()?
-            }
-            (_, None) => return Ok(None),
-            (Phase::Reasoning { spelled, .. }, Some(_)) => self.thoughts(spelled),
-            (_, Some(grammar)) => {
-                let started = self.host.now();
-                let mask = grammar.compute_mask_or_eos().map_err(compiler::reason)?;
-                if self.host.now().saturating_sub(started) > MASK_TIME_LIMIT {
-                    // A matcher in error fails the next call, whether or not this was for a draft.
-                    let reason = format!("one token took more than {MASK_TIME_LIMIT:?} to check");
-                    *grammar = Matcher::new(Err(std::io::Error::other(reason).into()));
-                }
-                mask
-            }
-        };
+        let started = self.host.now();
+        let Some(mask) = self.next_mask()? else { return Ok(None) };
+        // Only a grammar's masks can be slow through the request's own fault.
+        self.is_too_slow |= matches!(self.phase, Phase::Between { .. } | Phase::Inside { .. })
+            && self.host.now().saturating_sub(started) > MASK_TIME_LIMIT;
+        self.mask = mask;
         Ok(Some(self.mask.as_slice()))
     }
 
     fn push(&mut self, token: u32) -> Result<(), String> {
-        let text = self.vocabulary.text(token);
-        let next = match (self.phase, &mut self.grammar) {
-            (Phase::Start, _) if text.trim_ascii().is_empty() => Phase::Start,
-            (Phase::Start, _) if text == THINK.as_bytes() => {
-                Phase::Reasoning { tokens: 1, spelled: 0 }
-            }
-            (Phase::Reasoning { tokens, spelled }, _) => match spell(spelled, text) {
-                Some(spelled) => Phase::Reasoning { tokens: tokens + 1, spelled },
-                None => Phase::Answer,
-            },
-            (_, Some(grammar)) => {
-                grammar.consume_token(token).map_err(compiler::reason)?;
-                Phase::Answer
-            }
-            (_, None) => Phase::Answer,
-        };
-        self.history.push(std::mem::replace(&mut self.phase, next));
-        Ok(())
+        if self.is_too_slow {
+            return Err(format!("one token took more than {MASK_TIME_LIMIT:?} to check"));
+        }
+        // The engine does not take back a draft that fails.
+        self.advance(token).inspect_err(|_| self.pop(1))
     }
 
     fn pop(&mut self, count: usize) {
-        let undone = self.history.split_off(self.history.len() - count);
-        self.phase = undone.first().copied().unwrap_or(self.phase);
-        if let Some(grammar) = &mut self.grammar {
-            // A matcher that fails keeps its error for the next call.
-            grammar.rollback(undone.iter().filter(|&&phase| phase == Phase::Answer).count()).ok();
-            // Its last mask is kept under a position, which other tokens may now reach.
-            grammar.invalidate_bias_cache();
+        self.reader.iter_mut().for_each(|reader| reader.pop(count));
+        for (phase, has_started) in
+            self.history.split_off(self.history.len() - count).into_iter().rev()
+        {
+            self.phase = phase;
+            if has_started {
+                self.matchers.pop_back();
+            } else if matches!(phase, Phase::Inside { .. }) {
+                // A matcher that fails keeps its error for the next call.
+                self.matcher().rollback(1).ok();
+                // Its last mask is kept under a position, which other tokens may now reach.
+                self.matcher().invalidate_bias_cache();
+            }
         }
     }
 
@@ -160,11 +245,11 @@ impl Constraint for Guide {
     }
 }
 
-/// How much of the closing tag is spelled after `text`, or `None` if all of it has been.
-fn spell(spelled: usize, text: &[u8]) -> Option<usize> {
-    let tag = THINK_END.as_bytes();
+/// How much of `tag` is spelled after `text`, or `None` if all of it has been.
+fn spell(tag: &str, spelled: usize, text: &[u8]) -> Option<usize> {
+    let tag = tag.as_bytes();
     text.iter().try_fold(spelled, |spelled, &byte| {
-        // The tag has its first byte only once.
+        // A tag has its first byte only once.
         let spelled = if byte == tag[spelled] { spelled + 1 } else { usize::from(byte == tag[0]) };
         (spelled < tag.len()).then_some(spelled)
     })

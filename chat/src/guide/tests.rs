@@ -1,52 +1,77 @@
 //! Guides on the golden tokenizer, led by seeded random choices in place of a model.
 
+use std::sync::LazyLock;
+
+use laguna_runtime::{Backend, Checkpoint, DeviceSettings, Engine, Limits, ModelFiles, Settings};
+use pollster::block_on;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::parser::{Close, Markup, Parser, Schemas, Turn};
-use crate::template::Tool;
+use crate::parser::{Close, Parser, Turn};
 use crate::test_data::{MadeUpHost, golden};
-use crate::text::TextModel;
+use crate::text::{StopStrings, TextModel};
+use crate::{Chat, ChatError, ChatRequest, Message, Model, Overrides};
+use crate::{ResponseFormat, ToolChoice};
 
 const VOCAB_SIZE: usize = 384;
 const END_OF_TURN: u32 = 24;
 
-struct Case {
-    text: TextModel,
-    host: Arc<MadeUpHost>,
+static LIMITS: LazyLock<Limits> = LazyLock::new(|| {
+    let target = Checkpoint::from_files(&ModelFiles::at(&golden()).unwrap()).unwrap();
+    let mut settings = Settings::default();
+    (settings.max_num_seqs, settings.max_model_len) = (1, Some(64));
+    let device = block_on(DeviceSettings::new(Backend::Cpu).open()).unwrap();
+    block_on(Engine::new(device, &target, None, &settings, |_| {})).unwrap().limits()
+});
+
+/// The golden tokenizer with a template that starts a turn with `gap` and a think block.
+pub(super) fn model(host: Arc<dyn Host>, gap: &str) -> Model {
+    let chat_template = Some(format!("<assistant>{gap}<think>"));
+    let files = ModelFiles::at(&golden()).unwrap();
+    let text = TextModel::load_with(&files, &Overrides { chat_template, ..Default::default() });
+    Model::new(text.unwrap(), *LIMITS, host)
+}
+
+pub(super) fn request(tools: &Value, tool_choice: ToolChoice) -> ChatRequest {
+    let mut chat = Chat::new(vec![Message::text("user", "Hi")]);
+    chat.tools = serde_json::from_str(&tools.to_string()).unwrap();
+    ChatRequest::new(chat, tool_choice)
+}
+
+pub(super) fn strict_format(schema: Value) -> ResponseFormat {
+    let format = Format { schema: schema.as_object().unwrap().clone(), is_strict: true };
+    ResponseFormat { format, param: "format".to_owned() }
+}
+
+pub(super) struct Case {
+    tokenizer: crate::Tokenizer,
     guide: Guide,
     markup: Markup,
 }
 
 impl Case {
-    /// It thinks for at most 12 tokens.
+    pub(super) fn of(model: &Model, request: &ChatRequest) -> Result<Self, ChatError> {
+        let generation = request.generation(model)?;
+        let (tokenizer, guide) = (model.text.tokenizer.clone(), generation.guide.unwrap());
+        Ok(Self { tokenizer, guide, markup: generation.markup })
+    }
+
+    /// It thinks for at most 12 tokens, and then calls unless it has a `schema` to answer in.
     fn new(schema: Option<Value>, tools: Value, gap: &'static str) -> Self {
-        let text = TextModel::load(&golden()).unwrap();
-        let vocabulary = Vocabulary::new(&text.tokenizer, &text.end_tokens, VOCAB_SIZE);
-        let vocabulary = Arc::new(vocabulary.unwrap());
-        let tools: Vec<Tool> = serde_json::from_str(&tools.to_string()).unwrap();
-        let schemas = Arc::new(Schemas::new(&tools));
-        let calls = Calls { tools: tools.iter().collect(), schemas: &schemas, gap };
-        let format = schema
-            .map(|schema| Format { schema: schema.as_object().unwrap().clone(), is_strict: true });
-        let compiler = Compiler::new(vocabulary.clone()).unwrap();
-        let host = MadeUpHost::new();
-        let grammar =
-            compiler.compile(format.as_ref(), (!tools.is_empty()).then_some(&calls), &*host);
-        let guide = Guide::new(vocabulary, host.clone(), true, Some(12), Some(grammar.unwrap()));
-        let markup = Markup {
-            prompt_opens_think: Some(true),
-            tools: Some(schemas),
-            calls_come_first: true,
-            ..Markup::default()
-        };
-        Self { text, host, guide, markup }
+        let choice = if schema.is_some() { ToolChoice::Auto } else { ToolChoice::Required };
+        let (format, thinking_budget) = (schema.map(strict_format), Some(12));
+        let request = ChatRequest { format, thinking_budget, ..request(&tools, choice) };
+        Self::of(&model(MadeUpHost::new(), gap), &request).unwrap()
+    }
+
+    pub(super) fn parse(&self, text: &str) -> Turn {
+        Turn::parse(&self.markup, text, Close::EndToken)
     }
 
     /// Whether the guide lets the model write `pieces` and end its turn.
-    fn allows(&self, pieces: &[&str]) -> bool {
+    pub(super) fn allows(&self, pieces: &[&str]) -> bool {
         let mut guide = self.guide.clone();
-        let tokens = pieces.iter().flat_map(|it| self.text.tokenizer.encode(it, false).unwrap());
+        let tokens = pieces.iter().flat_map(|it| self.tokenizer.encode(it, false).unwrap());
         let mut write = |token| allowed(&mut guide).contains(&token) && guide.push(token).is_ok();
         tokens.into_iter().all(&mut write) && allowed(&mut guide).contains(&END_OF_TURN)
     }
@@ -61,7 +86,7 @@ impl Case {
             let mut drafts = 0;
             while drafts < 15 && random.u8(..4) > 0 {
                 let draft = random.choice(allowed(&mut drafting)).unwrap();
-                if self.text.end_tokens.contains(&draft) {
+                if [2, END_OF_TURN].contains(&draft) {
                     break;
                 }
                 drafting.push(draft).unwrap();
@@ -74,18 +99,19 @@ impl Case {
             // Chance alone would never close a string or a value.
             let begun = (1..12).rev().find(|&length| written.ends_with(&"</arg_value>"[..length]));
             let closers = [&"</arg_value>"[begun.unwrap_or(0)..][..1], "\"", "]", "}"];
-            let closers = closers.map(|text| self.text.tokenizer.id_of(text).unwrap());
+            let closers = closers.map(|text| self.tokenizer.id_of(text).unwrap());
             let closer = [END_OF_TURN].into_iter().chain(closers).find(|it| choices.contains(it));
             let token = closer.filter(|_| begun.is_some() || random.bool());
             let token = token.or(random.choice(choices)).unwrap();
-            if self.text.end_tokens.contains(&token) {
+            if [2, END_OF_TURN].contains(&token) {
                 break;
             }
             plain.push(token).and(drafting.push(token)).unwrap();
             tokens.push(token);
-            written = self.text.tokenizer.decode(&tokens).unwrap();
+            written = self.tokenizer.decode(&tokens).unwrap();
         }
-        let (mut parser, mut pieces) = (Parser::new(&self.markup, [].into()), Vec::new());
+        let (mut parser, mut pieces) =
+            (Parser::new(&self.markup, StopStrings::default()), Vec::new());
         parser.push(&written, &mut pieces);
         parser.finish(Close::EndToken, &mut pieces);
         assert_eq!(parser.malformed_calls(), 0, "{written:?}");
@@ -146,6 +172,29 @@ fn a_random_turn_is_valid_json_or_valid_calls_whatever_was_drafted() {
 }
 
 #[test]
+fn drafts_that_run_into_a_strict_call_in_free_text_are_taken_back() {
+    let tools = json!([{"function": {"name": "f", "strict": true, "parameters": person()}}]);
+    let case = Case::of(&model(MadeUpHost::new(), ""), &request(&tools, ToolChoice::Auto)).unwrap();
+    let call = "<tool_call>f<arg_key>name</arg_key><arg_value>é</arg_value>\
+                <arg_key>age</arg_key><arg_value>7</arg_value></tool_call>";
+    let turn = format!(
+        "</think>é <tool_call>g<arg_key>k</arg_key><arg_value>{call}</arg_value></tool_call>{call}{call}"
+    );
+    let tokens = case.tokenizer.encode(&turn, false).unwrap();
+    let (mut plain, mut drafting, mut held) = (case.guide.clone(), case.guide, 0);
+    for (at, &token) in tokens.iter().enumerate() {
+        let drafts = &tokens[at..tokens.len().min(at + 15)];
+        drafts.iter().for_each(|&draft| drafting.push(draft).unwrap());
+        drafting.pop(drafts.len());
+        let choices = allowed(&mut plain);
+        assert!(choices.contains(&token) && allowed(&mut drafting) == choices, "at {at}");
+        held += usize::from(choices.len() == 1);
+        plain.push(token).and(drafting.push(token)).unwrap();
+    }
+    assert!(held > 10, "{held}");
+}
+
+#[test]
 fn a_call_needs_a_known_name_and_the_arguments_of_its_schema() {
     let case = Case::new(None, tools(), "");
     let pair = |key, value| format!("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>");
@@ -167,14 +216,6 @@ fn a_call_needs_a_known_name_and_the_arguments_of_its_schema() {
 }
 
 #[test]
-fn a_tool_whose_schema_cannot_be_compiled_takes_any_arguments() {
-    let properties = json!({"n": {"type": "integer", "minimum": 2, "maximum": 1}});
-    let tools = json!([{"function": {"name": "f", "parameters": {"properties": properties}}}]);
-    let call = "</think><tool_call>f<arg_key>m</arg_key><arg_value>x</arg_value></tool_call>";
-    assert!(Case::new(None, tools, "").allows(&[call]));
-}
-
-#[test]
 fn the_grammar_starts_after_a_closing_tag_in_pieces_or_after_the_budget() {
     let case = Case::new(Some(person()), json!([]), "");
     let answer = r#"{"name": "A", "age": 7}"#;
@@ -187,15 +228,18 @@ fn the_grammar_starts_after_a_closing_tag_in_pieces_or_after_the_budget() {
 #[test]
 fn a_budget_also_holds_for_a_block_that_the_model_opens() {
     let mut case = Case::new(Some(person()), json!([]), "");
-    case.guide = Guide::new(case.guide.vocabulary, case.host.clone(), false, Some(3), None);
+    let rules = Rules { thinking_budget: Some(3), ..Rules::default() };
+    case.guide = Guide::new(case.guide.vocabulary, case.guide.host, false, rules);
     assert!(case.allows(&["\n<think>12</think>1234"]) && case.allows(&["No <think>1234"]));
     assert!(!case.allows(&["\n<think>123</think>"]));
 }
 
 #[test]
 fn a_mask_that_takes_too_long_by_the_hosts_clock_fails_the_next_token() {
-    let Case { host, text, mut guide, .. } = Case::new(Some(person()), json!([]), "");
-    let token = |piece| text.tokenizer.id_of(piece).unwrap();
+    let Case { tokenizer, mut guide, .. } = Case::new(Some(person()), json!([]), "");
+    let host = MadeUpHost::new();
+    guide.host = host.clone();
+    let token = |piece| tokenizer.id_of(piece).unwrap();
     guide.push(token("</think>")).unwrap();
     host.advance_at_each_reading(2 * MASK_TIME_LIMIT);
     assert!(allowed(&mut guide).contains(&token("{")));

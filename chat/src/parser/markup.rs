@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::schema::Schemas;
+use super::tools::Schemas;
 
 /// What to look for in a turn. The default is nothing: all text is content.
 #[derive(Clone, Default)]

@@ -10,8 +10,15 @@
 //! Text passes three stages: `reasoning` takes the think block off, the request's stop strings are
 //! looked for in the rest, and `answer` finds the calls. Each holds back just what it cannot decide
 //! yet, so the result does not depend on how the text was cut into pieces.
+//!
+//! `head`, `call` and `value_end` also take slips in that markup, but only where the names are those
+//! of an offered tool and its keys.
 
+mod ahead;
 mod answer;
+mod call;
+mod head;
+mod json_call;
 mod markup;
 mod piece;
 mod python_literal;
@@ -19,18 +26,24 @@ mod quoting;
 mod reasoning;
 mod schema;
 mod section;
+#[cfg(test)]
+mod slip_tests;
 mod stages;
 mod tags;
 #[cfg(test)]
 mod tests;
+mod tools;
 mod turn;
 mod value;
+mod value_end;
 
 pub use markup::{Close, Markup};
 pub use piece::Piece;
-pub use schema::Schemas;
+pub(crate) use schema::Types;
 pub use section::{Section, SectionReader};
 pub(crate) use stages::{Halt, Parser};
 pub(crate) use tags::{CALL, CALL_END, KEY, KEY_END, THINK, THINK_END, VALUE, VALUE_END};
-pub(crate) use tags::{element_gap, is_callable, leaves_think_open};
+pub(crate) use tags::{SPACE, element_gap, is_name_byte, leaves_think_open};
+pub(crate) use tools::Access;
+pub use tools::Schemas;
 pub use turn::{Call, Turn};

@@ -1,8 +1,13 @@
 //! Takes the think block off the front of a turn.
 
-use super::markup::Close;
+use std::sync::Arc;
+
+use super::ahead::{Ahead, Found, Miss, Otherwise, Pending};
+use super::head::head;
+use super::markup::{Close, Markup};
 use super::piece::{Piece, emit};
-use super::tags::{Miss, THINK, THINK_END, find, head, one_of, skip_space};
+use super::tags::{THINK, THINK_END};
+use super::tools::Schemas;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -17,19 +22,26 @@ enum State {
     Closed,
 }
 
+#[derive(Clone)]
 pub(super) struct Reasoning {
     state: State,
-    has_tools: bool,
-    /// Text that may start a tag.
-    pending: String,
+    /// The tools whose calls may be real inside the block.
+    tools: Option<Arc<Schemas>>,
+    pending: Pending,
     /// The text from that call on.
     doubtful: String,
 }
 
 impl Reasoning {
-    pub(super) fn new(prompt_opens_think: Option<bool>, has_tools: bool) -> Self {
-        let state = prompt_opens_think.map_or(State::Closed, |is_open| State::Start { is_open });
-        Self { state, has_tools, pending: String::new(), doubtful: String::new() }
+    pub(super) fn new(markup: &Markup) -> Self {
+        let start = |is_open| State::Start { is_open };
+        Self {
+            state: markup.prompt_opens_think.map_or(State::Closed, start),
+            // A guide does not hold a call in the block to its rules, so that is only a thought.
+            tools: markup.tools.clone().filter(|tools| !tools.is_guided()),
+            pending: Pending::default(),
+            doubtful: String::new(),
+        }
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -43,31 +55,31 @@ impl Reasoning {
         close: Option<Close>,
         out: &mut Vec<Piece>,
     ) -> String {
-        let text = std::mem::take(&mut self.pending) + text;
-        let (mut rest, is_last) = (text.as_str(), close.is_some());
+        let Some(text) = self.pending.with(text, close) else { return String::new() };
+        let mut rest = Ahead { text: &text, close };
         loop {
             match self.state {
                 State::Start { is_open } => {
                     let tags: &[_] = if is_open { &[THINK] } else { &[THINK, THINK_END] };
-                    (self.state, rest) = match one_of(skip_space(rest), tags) {
+                    (self.state, rest) = match rest.space().one_of(tags) {
                         Ok((THINK, after)) => (State::Open, after),
                         Ok((_, after)) => (State::Closed, after),
-                        Err(Miss::NotYet) if !is_last => break,
+                        Err(Miss::NotYet) => break,
                         Err(_) => (if is_open { State::Open } else { State::Closed }, rest),
                     };
                 }
                 State::Open => {
-                    let (thought, next) = find(rest, is_last, |text| self.leave_block(text));
-                    emit(out, Piece::Reasoning, thought);
-                    rest = &rest[thought.len()..];
+                    let (at, next) = rest.find(|at| self.leave_block(at));
+                    emit(out, Piece::Reasoning, rest.up_to(at));
+                    rest = at;
                     let Some(next) = next else { break };
                     (self.state, rest) = next;
                 }
                 State::InDoubt => {
-                    let (before, end) = find(rest, is_last, |text| one_of(text, &[THINK_END]));
-                    self.doubtful += before;
-                    rest = end.map_or(&rest[before.len()..], |(_, after)| after);
-                    if end.is_none() && !is_last {
+                    let (at, end) = rest.find(|at| at.tag(THINK_END));
+                    self.doubtful += rest.up_to(at);
+                    rest = end.unwrap_or(at);
+                    if end.is_none() && close.is_none() {
                         break;
                     }
                     self.state = State::Closed;
@@ -77,19 +89,17 @@ impl Reasoning {
                     }
                     emit(out, Piece::Reasoning, &doubtful);
                 }
-                State::Closed => return rest.to_owned(),
+                State::Closed => return rest.text.to_owned(),
             }
         }
-        self.pending = rest.to_owned();
+        self.pending.0 = rest.text.to_owned();
         String::new()
     }
 
-    /// The state that the start of `text` leads to, and the text that is left for it.
-    fn leave_block<'a>(&self, text: &'a str) -> Result<(State, &'a str), Miss> {
-        match one_of(text, &[THINK_END]) {
-            Ok((_, after)) => Ok((State::Closed, after)),
-            Err(Miss::Never) if self.has_tools => head(text).map(|_| (State::InDoubt, text)),
-            Err(miss) => Err(miss),
-        }
+    /// The state that the text at `at` leads to, and the text that is left for it.
+    fn leave_block<'a>(&self, at: Ahead<'a>) -> Found<(State, Ahead<'a>)> {
+        let call =
+            || head(at, self.tools.as_ref().ok_or(Miss::Never)?).map(|_| (State::InDoubt, at));
+        at.tag(THINK_END).map(|after| (State::Closed, after)).otherwise(call)
     }
 }

@@ -2,40 +2,50 @@
 //!
 //! The model writes strings without quotes, so only the schema can tell `"7"` from `7`.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::ops::{BitAnd, BitOr};
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use crate::template::Tool;
-
 /// References let a small schema describe an exponentially large one.
 const MAX_VISITS: usize = 4096;
 const MAX_DEPTH: usize = 64;
+/// Reading the values of an `enum` is cheaper than a visit.
+const VALUES_PER_VISIT: usize = 16;
 
 /// A set of JSON types.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Types(u8);
+pub(crate) struct Types(u8);
 
 impl Types {
-    const NONE: Self = Self(0);
-    pub(super) const STRING: Self = Self(1);
-    const INTEGER: Self = Self(2);
+    pub(crate) const NONE: Self = Self(0);
+    pub(crate) const STRING: Self = Self(1);
+    pub(crate) const INTEGER: Self = Self(2);
     const FRACTION: Self = Self(4);
+    pub(crate) const NUMBER: Self = Self(Self::INTEGER.0 | Self::FRACTION.0);
     const BOOLEAN: Self = Self(8);
     const NULL: Self = Self(16);
-    const ARRAY: Self = Self(32);
-    const OBJECT: Self = Self(64);
+    pub(crate) const ARRAY: Self = Self(32);
+    pub(crate) const OBJECT: Self = Self(64);
     /// The schema does not say. This has one bit more than a list of all the types.
-    pub(super) const UNKNOWN: Self = Self(u8::MAX);
+    pub(crate) const UNKNOWN: Self = Self(u8::MAX);
 
-    pub(super) fn admits(self, other: Self) -> bool {
+    /// What the schema of a tool's arguments admits for `key`.
+    pub(crate) fn of_argument(root: &Value, key: &str) -> Self {
+        let mut walk = Walk { root, references: Vec::new(), visits: 0 };
+        match walk.types(root, Some(key), 0) {
+            Self::NONE => Self::UNKNOWN,
+            types => types,
+        }
+    }
+
+    pub(crate) fn admits(self, other: Self) -> bool {
         self & other != Self::NONE
     }
 
     /// The type of valid JSON that has no space around it.
-    pub(super) fn of_json(json: &str) -> Self {
+    pub(crate) fn of_json(json: &str) -> Self {
         match json.as_bytes().first() {
             Some(b'"') => Self::STRING,
             Some(b't' | b'f') => Self::BOOLEAN,
@@ -54,16 +64,16 @@ impl Types {
             ValueKind::None => Self::NULL,
             ValueKind::Seq => Self::ARRAY,
             ValueKind::Map => Self::OBJECT,
-            ValueKind::Number if !value.is_integer() => Self::FRACTION | Self::INTEGER,
+            ValueKind::Number if !value.is_integer() => Self::NUMBER,
             _ => Self::INTEGER,
         }
     }
 
-    fn named(name: Value) -> Self {
-        match name.as_str() {
+    pub(crate) fn named(name: Option<&str>) -> Self {
+        match name {
             Some("string") => Self::STRING,
             Some("integer") => Self::INTEGER,
-            Some("number") => Self::FRACTION | Self::INTEGER,
+            Some("number") => Self::NUMBER,
             Some("boolean") => Self::BOOLEAN,
             Some("null") => Self::NULL,
             Some("array") => Self::ARRAY,
@@ -89,28 +99,19 @@ impl BitAnd for Types {
     }
 }
 
-/// The `parameters` of a request's tools, by name.
-pub struct Schemas(HashMap<String, Value>);
-
-impl Schemas {
-    pub fn new(tools: &[Tool]) -> Self {
-        // Reversed, so that the first of two with one name wins.
-        Self(tools.iter().rev().map(|tool| (tool.name().to_owned(), tool.parameters())).collect())
+/// The keys that the schema of a tool's arguments has among its `properties`, in any of its forms.
+pub(super) fn listed_keys(root: &Value) -> Vec<String> {
+    let (mut keys, mut followed, mut schemas) = (Vec::new(), HashSet::new(), vec![root.clone()]);
+    for _ in 0..MAX_VISITS {
+        let Some(schema) = schemas.pop() else { break };
+        let properties = member(&schema, "properties").filter(|it| it.kind() == ValueKind::Map);
+        let listed = properties.and_then(|it| it.try_iter().ok()).into_iter().flatten();
+        keys.extend(listed.map(|key| key.to_string()));
+        schemas.extend(["allOf", "anyOf", "oneOf"].into_iter().flat_map(|it| list(&schema, it)));
+        let reference = member(&schema, "$ref").filter(|it| followed.insert(it.to_string()));
+        schemas.extend(reference.and_then(|reference| resolve(root, &reference)));
     }
-
-    /// Whether an argument may be a string, which the model writes without quotes.
-    pub(crate) fn admits_text(&self, tool: &str, key: &str) -> bool {
-        self.types_of(tool, key).admits(Types::STRING)
-    }
-
-    pub(super) fn types_of(&self, tool: &str, key: &str) -> Types {
-        let Some(root) = self.0.get(tool) else { return Types::UNKNOWN };
-        let mut walk = Walk { root, references: Vec::new(), visits: 0 };
-        match walk.types(root, Some(key), 0) {
-            Types::NONE => Types::UNKNOWN,
-            types => types,
-        }
-    }
+    keys
 }
 
 struct Walk<'a> {
@@ -128,7 +129,10 @@ impl Walk<'_> {
             return Types::UNKNOWN;
         }
         let mut types = match key {
-            None => stated_types(schema),
+            None => {
+                self.visits += list(schema, "enum").count() / VALUES_PER_VISIT;
+                stated_types(schema)
+            }
             Some(key) => member(schema, "properties")
                 .and_then(|properties| member(&properties, key))
                 .or_else(|| member(schema, "additionalProperties"))
@@ -164,9 +168,10 @@ impl Walk<'_> {
 }
 
 fn stated_types(schema: &Value) -> Types {
+    let named = |name: Value| Types::named(name.as_str());
     let stated = [
-        member(schema, "type").filter(|name| name.as_str().is_some()).map(Types::named),
-        list(schema, "type").map(Types::named).reduce(Types::bitor),
+        member(schema, "type").filter(|name| name.as_str().is_some()).map(named),
+        list(schema, "type").map(named).reduce(Types::bitor),
         member(schema, "const").map(Types::of_value),
         list(schema, "enum").map(Types::of_value).reduce(Types::bitor),
     ];
@@ -189,5 +194,5 @@ fn member(object: &Value, name: &str) -> Option<Value> {
 
 fn list(object: &Value, name: &str) -> impl Iterator<Item = Value> + use<> {
     let list = member(object, name).filter(|value| value.kind() == ValueKind::Seq);
-    list.and_then(|list| list.try_iter().ok()).into_iter().flatten()
+    list.and_then(|list| list.try_iter().ok()).into_iter().flatten().take(MAX_VISITS)
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::markup::Markup;
-use super::schema::Schemas;
 use super::stages::Parser;
 use super::tags::leaves_think_open;
+use super::tools::Schemas;
+use crate::text::StopStrings;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Section {
@@ -36,7 +37,7 @@ impl SectionReader {
         let is_thinking = leaves_think_open(prompt, false) || leaves_think_open(prompt, true);
         let tools = Some(Arc::new(Schemas::new(&[])));
         let markup = Markup { prompt_opens_think: Some(is_thinking), tools, ..Markup::default() };
-        Self(Parser::new(&markup, [].into()))
+        Self(Parser::new(&markup, StopStrings::default()))
     }
 
     pub fn push(&mut self, text: &str) {

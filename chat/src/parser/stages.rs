@@ -1,7 +1,5 @@
 //! The parser, which passes text through its three stages.
 
-use std::sync::Arc;
-
 use super::answer::Answer;
 use super::markup::{Close, Markup};
 use super::piece::Piece;
@@ -16,6 +14,7 @@ pub(crate) enum Halt {
     SingleCall,
 }
 
+#[derive(Clone)]
 pub(crate) struct Parser {
     reasoning: Reasoning,
     stop_strings: StopStrings,
@@ -26,10 +25,10 @@ pub(crate) struct Parser {
 }
 
 impl Parser {
-    pub(crate) fn new(markup: &Markup, stop_strings: Arc<[String]>) -> Self {
+    pub(crate) fn new(markup: &Markup, stop_strings: StopStrings) -> Self {
         Self {
-            reasoning: Reasoning::new(markup.prompt_opens_think, markup.tools.is_some()),
-            stop_strings: StopStrings::new(stop_strings),
+            reasoning: Reasoning::new(markup),
+            stop_strings,
             may_stop: true,
             answer: Answer::new(markup),
             halt: None,
@@ -70,7 +69,7 @@ impl Parser {
         self.answer.calls
     }
 
-    /// Calls that broke the grammar, and became content.
+    /// Calls that could not be read, and became content.
     pub(crate) fn malformed_calls(&self) -> usize {
         self.answer.malformed_calls
     }

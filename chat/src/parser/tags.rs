@@ -1,4 +1,4 @@
-//! The tags, and matching them in text that may not be complete.
+//! The tags, and the names that may stand between them.
 
 pub(crate) const THINK: &str = "<think>";
 pub(crate) const THINK_END: &str = "</think>";
@@ -9,63 +9,19 @@ pub(crate) const KEY_END: &str = "</arg_key>";
 pub(crate) const VALUE: &str = "<arg_value>";
 pub(crate) const VALUE_END: &str = "</arg_value>";
 
-pub(super) const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
-const MAX_NAME_BYTES: usize = 128;
-
-/// Why a pattern does not match at the start of a text.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Miss {
-    Never,
-    /// More text could make it match.
-    NotYet,
-}
+pub(crate) const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
+pub(super) const MAX_NAME_BYTES: usize = 128;
 
 pub(super) fn skip_space(text: &str) -> &str {
     text.trim_start_matches(SPACE)
 }
 
-/// Which of `tags` starts `text`, and what follows it.
-pub(super) fn one_of<'a>(
-    text: &'a str,
-    tags: &[&'static str],
-) -> Result<(&'static str, &'a str), Miss> {
-    match tags.iter().find_map(|&tag| Some((tag, text.strip_prefix(tag)?))) {
-        Some(found) => Ok(found),
-        None if tags.iter().any(|tag| tag.starts_with(text)) => Err(Miss::NotYet),
-        None => Err(Miss::Never),
-    }
+pub(super) fn name_length(text: &str) -> usize {
+    text.bytes().take_while(|&byte| is_name_byte(byte)).count()
 }
 
-/// The name in the head that starts `text`, and the text from the tag after that name.
-pub(super) fn head(text: &str) -> Result<(&str, &str), Miss> {
-    let text = skip_space(one_of(text, &[CALL])?.1);
-    let (name, rest) = text.split_at(name_length(text));
-    if name.len() > MAX_NAME_BYTES || (name.is_empty() && !rest.is_empty()) {
-        return Err(Miss::Never);
-    }
-    let rest = skip_space(rest);
-    one_of(rest, &[KEY, CALL_END]).map(|_| (name, rest))
-}
-
-fn name_length(text: &str) -> usize {
-    text.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || b"_.:/-".contains(byte)).count()
-}
-
-/// The text before the first match of a pattern that starts with `<`, and that match. Without
-/// one, the text that cannot be part of one; `is_last` says that no more text will come.
-pub(super) fn find<'a, T>(
-    text: &'a str,
-    is_last: bool,
-    pattern: impl Fn(&'a str) -> Result<T, Miss>,
-) -> (&'a str, Option<T>) {
-    for (start, _) in text.match_indices('<') {
-        match pattern(&text[start..]) {
-            Ok(found) => return (&text[..start], Some(found)),
-            Err(Miss::NotYet) if !is_last => return (&text[..start], None),
-            Err(_) => {}
-        }
-    }
-    (text, None)
+pub(crate) fn is_name_byte(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"_.:/-".contains(&byte)
 }
 
 /// Whether a prompt ends inside a think block. Tags in earlier messages do not count.
@@ -84,6 +40,6 @@ pub(crate) fn element_gap(prompt: &str) -> &'static str {
 }
 
 /// Whether the format can spell a call of the tool `name`.
-pub(crate) fn is_callable(name: &str) -> bool {
+pub(super) fn is_callable(name: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&name.len()) && name_length(name) == name.len()
 }

@@ -8,8 +8,9 @@ use serde_json::Value;
 use super::*;
 use crate::template::{Chat, ChatTemplate, Message, Tool};
 use crate::test_data::{committed, date};
+use crate::text::StopStrings;
 
-fn markup(prompt_opens_think: bool, parameters: &str) -> Markup {
+pub(super) fn markup(prompt_opens_think: bool, parameters: &str) -> Markup {
     let tools = format!(r#"[{{"function": {{"name": "f", "parameters": {parameters}}}}}]"#);
     let tools = Some(Arc::new(Schemas::new(&serde_json::from_str::<Vec<Tool>>(&tools).unwrap())));
     Markup { prompt_opens_think: Some(prompt_opens_think), tools, ..Markup::default() }
@@ -18,14 +19,14 @@ fn markup(prompt_opens_think: bool, parameters: &str) -> Markup {
 const STRING_S: &str = r#"{"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}"#;
 
 fn pieces(markup: &Markup, stops: &[&str], chunks: &[&str], close: Close) -> Vec<Piece> {
-    let mut parser = Parser::new(markup, stops.iter().map(|&stop| stop.to_owned()).collect());
+    let mut parser = Parser::new(markup, StopStrings::new(stops));
     let mut pieces = Vec::new();
     chunks.iter().for_each(|chunk| parser.push(chunk, &mut pieces));
     parser.finish(close, &mut pieces);
     pieces
 }
 
-fn parse(markup: &Markup, stops: &[&str], text: &str, close: Close) -> Turn {
+pub(super) fn parse(markup: &Markup, stops: &[&str], text: &str, close: Close) -> Turn {
     let whole = pieces(markup, stops, &[text], close);
     let characters: Vec<_> = text.split_inclusive(|_| true).collect();
     assert_eq!(pieces(markup, stops, &characters, close), whole, "{text:?} by character");
@@ -50,7 +51,7 @@ fn parse(markup: &Markup, stops: &[&str], text: &str, close: Close) -> Turn {
 }
 
 /// Spells out the tags: `[f(key)=value;]` is a call.
-fn tagged(text: &str) -> String {
+pub(super) fn tagged(text: &str) -> String {
     let tag = |character| match character {
         '[' => tags::CALL.to_owned(),
         ']' => tags::CALL_END.to_owned(),
@@ -123,10 +124,10 @@ fn reasoning_ends_at_its_tag_or_at_a_call_that_ends_the_turn() {
 fn a_malformed_call_is_content_and_a_cut_one_is_dropped() {
     let run = |text: &str, close| parse(&markup(false, STRING_S), &[], &tagged(text), close);
     let long_name = format!("[{}]", "f".repeat(129));
-    for text in [" [f(s)x;] ", "[f(s=x;]", "[f(s)=x]", "[f(s)", "[f", "[]", "[f g]", &long_name] {
+    for text in [" [g(s)x;] ", "[f(k=x;]", "[f(k)=x]", "[f(s)", "[f", "[]", "[f g]", &long_name] {
         check(run(text, Close::EndToken), "", text, &[]);
     }
-    check(run("[f(s=x;][f(n)=1;]\n", Close::EndToken), "", "[f(s=x;]", &[r#"{"n": 1}"#]);
+    check(run("[f(k=x;][f(n)=1;]\n", Close::EndToken), "", "[f(k=x;]", &[r#"{"n": 1}"#]);
     check(run("\n[ f ( s ) =x; (n)] [f(s)=y; ", Close::Cut), "", "", &[r#"{"s": "x"}"#]);
     check(run("[f(s)=y; ", Close::EndToken), "", "", &[r#"{"s": "y"}"#]);
 }
@@ -146,7 +147,8 @@ fn a_single_call_ends_the_turn() {
 
 #[test]
 fn a_string_is_sent_as_it_comes() {
-    let (mut parser, mut out) = (Parser::new(&markup(false, STRING_S), [].into()), Vec::new());
+    let (mut parser, mut out) =
+        (Parser::new(&markup(false, STRING_S), StopStrings::default()), Vec::new());
     parser.push(&tagged("[f(s)=a\n</arg"), &mut out);
     assert_eq!(out, [Piece::CallStart("f".into()), Piece::Arguments(r#"{"s": "a\n"#.into())]);
 }

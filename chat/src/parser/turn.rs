@@ -5,6 +5,7 @@ use super::piece::Piece;
 use super::stages::Parser;
 use super::tags::leaves_think_open;
 use crate::template::Message;
+use crate::text::StopStrings;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Turn {
@@ -24,7 +25,7 @@ pub struct Call {
 impl Turn {
     /// Parses a text that is all there.
     pub fn parse(markup: &Markup, text: &str, close: Close) -> Self {
-        let (mut parser, mut pieces) = (Parser::new(markup, [].into()), Vec::new());
+        let (mut parser, mut pieces) = (Parser::new(markup, StopStrings::default()), Vec::new());
         parser.push(text, &mut pieces);
         parser.finish(close, &mut pieces);
         Self::new(&pieces)

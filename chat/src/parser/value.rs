@@ -2,13 +2,51 @@
 
 use serde::de::IgnoredAny;
 
+use super::piece::{Piece, emit};
 use super::python_literal;
-use super::quoting::quote;
+use super::quoting::{escape, quote};
 use super::schema::Types;
 use super::tags::SPACE;
 
+/// A value that is being written.
+#[derive(Clone)]
+pub(super) enum Value {
+    /// It can only be a string, so it is sent as it comes.
+    Streamed,
+    /// Its type depends on all its text.
+    Collected(Types, String),
+    /// Its key has a value already.
+    Ignored,
+}
+
+impl Value {
+    pub(super) fn open(types: Types, out: &mut Vec<Piece>) -> Self {
+        if types != Types::STRING {
+            return Self::Collected(types, String::new());
+        }
+        emit(out, Piece::Arguments, "\"");
+        Self::Streamed
+    }
+
+    pub(super) fn extend(&mut self, text: &str, out: &mut Vec<Piece>) {
+        match self {
+            Self::Streamed => emit(out, Piece::Arguments, &escape(text)),
+            Self::Collected(_, collected) => *collected += text,
+            Self::Ignored => {}
+        }
+    }
+
+    pub(super) fn close(&self, out: &mut Vec<Piece>) {
+        match self {
+            Self::Streamed => emit(out, Piece::Arguments, "\""),
+            Self::Collected(types, text) => emit(out, Piece::Arguments, &to_json(text, *types)),
+            Self::Ignored => {}
+        }
+    }
+}
+
 /// Text that fits none of `types` is passed on, and the client tells the model what was wrong.
-pub(super) fn to_json(text: &str, types: Types) -> String {
+fn to_json(text: &str, types: Types) -> String {
     let json = strict_json(text);
     let typed = if types == Types::UNKNOWN {
         json
@@ -24,7 +62,7 @@ pub(super) fn to_json(text: &str, types: Types) -> String {
 }
 
 /// Valid JSON again, with `", "`, `": "` and no needless escape. Numbers keep their digits.
-fn strict_json(text: &str) -> Option<String> {
+pub(super) fn strict_json(text: &str) -> Option<String> {
     serde_json::from_str::<IgnoredAny>(text).ok()?;
     let (mut json, mut rest) = (String::new(), text);
     while let Some(character) = rest.chars().next() {

@@ -3,12 +3,57 @@
 use std::sync::Arc;
 
 use llguidance::toktrie::TokTrie;
+use tokenizers::DecoderWrapper;
 
 /// A model's tokenizer. Clones share it.
 #[derive(Clone)]
 pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
     bos: Option<Arc<str>>,
+    raw_bytes: Option<RawBytes>,
+}
+
+/// How a vocabulary spells bytes that are not whole characters.
+#[derive(Clone, Copy)]
+enum RawBytes {
+    /// Each byte of each token is a printable character.
+    Everywhere,
+    /// Each has a token such as `<0xC3>`.
+    InOwnTokens,
+}
+
+impl RawBytes {
+    fn of(decoder: &DecoderWrapper) -> Option<Self> {
+        match decoder {
+            DecoderWrapper::ByteLevel(_) => Some(Self::Everywhere),
+            DecoderWrapper::ByteFallback(_) => Some(Self::InOwnTokens),
+            DecoderWrapper::Sequence(steps) => steps.get_decoders().iter().find_map(Self::of),
+            _ => None,
+        }
+    }
+
+    /// `None` if `token` is whole characters, which are the decoder's business.
+    fn read(self, token: &str) -> Option<Vec<u8>> {
+        match self {
+            Self::Everywhere => Some(
+                token.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| token.into()),
+            ),
+            Self::InOwnTokens => {
+                let digits =
+                    token.strip_prefix("<0x")?.strip_suffix('>').filter(|it| it.len() == 2);
+                u8::from_str_radix(digits?, 16).ok().filter(|it| !it.is_ascii()).map(|it| vec![it])
+            }
+        }
+    }
+}
+
+/// GPT-2's alphabet: a printable byte stands for itself, and the others count up from U+0100.
+fn byte_of(character: char) -> Option<u8> {
+    let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
+    match u8::try_from(character) {
+        Ok(byte) => Some(byte).filter(is_printable),
+        Err(_) => (0..=u8::MAX).filter(|it| !is_printable(it)).nth(character as usize - 0x100),
+    }
 }
 
 impl Tokenizer {
@@ -18,7 +63,8 @@ impl Tokenizer {
             json.parse().map_err(|error| format!("not a tokenizer: {error}"))?;
         // Settings left over from training would silently cut or pad prompts.
         inner.with_padding(None).with_truncation(None).map_err(|error| error.to_string())?;
-        Ok(Self { inner: Arc::new(inner), bos: bos.map(Arc::from) })
+        let raw_bytes = inner.get_decoder().and_then(RawBytes::of);
+        Ok(Self { inner: Arc::new(inner), bos: bos.map(Arc::from), raw_bytes })
     }
 
     pub(crate) fn id_of(&self, token: &str) -> Option<u32> {
@@ -59,6 +105,20 @@ impl Tokenizer {
         self.inner.id_to_token(id).is_some_and(|token| {
             !(skip_special_tokens && self.inner.get_added_vocabulary().is_special_token(&token))
         })
+    }
+
+    /// The bytes that the token `id` adds to a text. Some decoders drop a space at the start of the
+    /// text, or put one between tokens, so `previous` counts too.
+    pub(super) fn bytes_after(&self, previous: Option<u32>, id: u32) -> Result<Vec<u8>, String> {
+        let raw = |id| self.raw_bytes?.read(&self.inner.id_to_token(id)?);
+        if let Some(bytes) = raw(id) {
+            return Ok(bytes);
+        }
+        let Some(previous) = previous else { return self.decode(&[id]).map(String::into_bytes) };
+        // Part of a character cannot be decoded, but any other token serves as well.
+        let previous = if raw(previous).is_some() { id } else { previous };
+        let (before, both) = (self.decode(&[previous])?, self.decode(&[previous, id])?);
+        Ok(both.get(before.len()..).unwrap_or_default().into())
     }
 
     /// Bytes that are not UTF-8 become U+FFFD.

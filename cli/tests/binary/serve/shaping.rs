@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::agents::{MESSAGES, RESPONSES, function};
 use super::{CHAT, COMPLETIONS, CONTEXT, chat, completion, expected, first_choice, ids};
-use super::{serve, serve_small, with};
+use super::{refusal, serve, serve_small, with};
 use crate::server_process::{ServerProcess, command};
 
 const END_OF_TURN: u32 = 24;
@@ -205,4 +205,48 @@ fn a_forced_call_has_a_known_name_and_valid_arguments() {
         &either("<tool_call>")["message"]["tool_calls"][0]["function"]["arguments"],
     );
     assert_is_a_verdict(&either("{")["message"]["content"]);
+}
+
+#[test]
+fn a_tool_that_cannot_be_enforced_costs_no_other_its_schema() {
+    let server = serve_small("--thinking-token-budget 0");
+    let strict = |mut tool: Value| {
+        tool["function"]["strict"] = true.into();
+        tool
+    };
+    let token =
+        |text: &str| server.ask("/tokenize", &json!({"content": text}))["tokens"][0].to_string();
+    let request = |tools: Value, tool_choice: &str, favoured: &[&str]| {
+        let bias: Value = favoured.iter().zip([100, 50]).map(|(it, by)| (token(it), by)).collect();
+        let once = json!({"max_tokens": 500, "parallel_tool_calls": false, "logit_bias": bias});
+        chat(with(once, json!({"tools": tools, "tool_choice": tool_choice})))
+    };
+    let ahead = json!({"properties": {"k": {"type": "string", "pattern": "^(?!secret)"}}});
+    let (judge, ahead) = (strict(function("judge", verdict())), function("ahead", ahead));
+    for _ in 0..2 {
+        let reply = server.ask(CHAT, &request(json!([ahead, judge]), "required", &["j"]));
+        assert_is_a_verdict(
+            &reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"],
+        );
+    }
+    assert!(server.wait_for_log("not enforced").ends_with("1: `ahead` (pattern)"));
+    assert_eq!(server.log().matches("not enforced").count(), 1);
+
+    let refused = request(json!([judge, strict(ahead)]), "auto", &[]).to_string();
+    let error = refusal(server.post(CHAT, &refused), 400, "the schema of `ahead`");
+    assert_eq!(error["param"], "tools");
+}
+
+#[test]
+fn parse_repairs_a_slip_and_reads_much_markup_at_once() {
+    let server = serve_small("");
+    let tools = json!([function("f", json!({"properties": {"s": {"type": "string"}}}))]);
+    let parse = |output: String| server.ask("/parse", &json!({"tools": tools, "output": output}));
+    let start = "<tool_call>f<arg_key>s</arg_key><arg_value>";
+    let calls = parse(format!("{start}x</tool_call>").repeat(5000))["tool_calls"].take();
+    assert_eq!(calls, json!(vec![json!({"name": "f", "arguments": {"s": "x"}}); 5000]));
+    for tag in ["</tool_call> ", "</arg_value> ", "<tool_call>", "<arg_key>", "<tool_call>{'"] {
+        let output = format!("{start}x{}y", tag.repeat(10_000));
+        assert_eq!(parse(output.clone())["content"], output);
+    }
 }
