@@ -98,15 +98,16 @@ impl Arguments<'_> {
                 (None, false) => {}
             }
         }
-        // No schema lists a key with a tag in it.
+        // `KEY` stands for any other key, because no listed one can have a tag in it.
         let others: Vec<&Value> = form.all("additionalProperties").collect();
         if !others.is_empty()
             && let Some(value) = self.value(KEY, &others, rules)?
         {
-            let taken: String = keys.iter().map(|key| format!(" & ~{}", literal([key]))).collect();
+            let taken: Vec<String> = keys.iter().chain(&[KEY]).map(|key| literal([key])).collect();
+            let taken = taken.join(" | ");
             let (name, open) = (format!("KEY{}", rules.values), literal([KEY]));
             let close = literal([KEY_END, self.gap, VALUE]);
-            rules.lark += &format!("{name}: {open} (/[^<>\\s]{{1,128}}/{taken}) {close}\n");
+            rules.lark += &format!("{name}: {open} (/[^<>\\s]{{1,128}}/ & ~({taken})) {close}\n");
             pairs += &format!("({name} {value})*");
         }
         Ok(Some(pairs))

@@ -81,10 +81,6 @@ impl Relaxing<'_> {
             }
         });
         if let Some(top) = schema.as_object_mut() {
-            // Keys that a pattern allowed must stay possible.
-            if top.contains_key("patternProperties") {
-                top.insert("additionalProperties".to_owned(), true.into());
-            }
             NOT_AT_THE_TOP.into_iter().for_each(|keyword| remove(top, keyword, losses));
         }
     }
@@ -111,5 +107,12 @@ impl Relaxing<'_> {
 }
 
 fn remove(keywords: &mut Keywords, keyword: &'static str, losses: &mut Losses) {
-    losses.extend(keywords.shift_remove(keyword).map(|_| keyword));
+    if keywords.shift_remove(keyword).is_none() {
+        return;
+    }
+    losses.insert(keyword);
+    // The keys that it allowed must stay possible.
+    if ["properties", "patternProperties", "$ref"].contains(&keyword) {
+        keywords.insert("additionalProperties".to_owned(), true.into());
+    }
 }

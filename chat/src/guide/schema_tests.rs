@@ -183,8 +183,9 @@ fn the_top_of_a_schema_may_be_composed_or_open() {
     assert!(case.allows_call("f", &[("k", "a"), ("kk", "1")]));
     assert!(!case.allows_call("f", &[("m", "x")]) && !case.allows_call("f", &[("k", "1")]));
 
-    let many: Value = (0..300).map(|key| (format!("k{key}"), json!({"enum": ["a"]}))).collect();
-    let case = forced(&model, true, json!({"properties": many})).unwrap();
+    let many: Value = (0..999).map(|key| (format!("k{key}"), json!({"enum": ["a"]}))).collect();
+    let case =
+        forced(&model, true, json!({"properties": many, "additionalProperties": true})).unwrap();
     assert!(case.allows_call("f", &[("k299", "a")]) && !case.allows_call("f", &[("k299", "b")]));
 }
 
@@ -216,8 +217,10 @@ fn only_what_cannot_be_enforced_is_relaxed_and_a_strict_tool_is_refused_for_it()
             error.message
         );
     }
-    let case = forced(&model, false, json!({"type": "string"})).unwrap();
-    assert!(case.allows_call("f", &[("any", "x")]));
+    let patterns = json!({"patternProperties": {"^a": true}, "additionalProperties": false});
+    for parameters in [json!({"type": "string"}), json!({"$ref": "#/absent"}), patterns] {
+        assert!(forced(&model, false, parameters).unwrap().allows_call("f", &[("any", "x")]));
+    }
 }
 
 #[test]

@@ -86,8 +86,8 @@ impl<'a> Ahead<'a> {
     }
 
     pub(super) fn one_of(self, tags: &[&'static str]) -> Found<(&'static str, Self)> {
-        let found = |tag| Ok((tag, self.tag(tag)?));
-        tags.iter().fold(Err(Miss::Never), |before, &tag| before.otherwise(|| found(tag)))
+        let mut found = tags.iter().map(|&tag| Ok((tag, self.tag(tag)?)));
+        found.find(|it| !matches!(it, Err(Miss::Never))).unwrap_or(Err(Miss::Never))
     }
 
     pub(super) fn maybe(self, tag: &str) -> Found<Self> {
