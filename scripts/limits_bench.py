@@ -11,18 +11,16 @@ import argparse
 import contextlib
 import http.client
 import itertools
-import json
-import re
 import resource
 import select
-import socket
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from local_server import Json, LocalServer, serving, thread_seconds
 
 MODEL = Path(__file__).resolve().parents[1] / "tests/data/golden/w4a16-asym"
 MIB = 1 << 20
@@ -35,97 +33,57 @@ QUICK_SECONDS = 5
 # Above the idle server's. It counts mapped memory, which includes the threads' stacks.
 MEMORY_CAP = 768 * MIB
 DESCRIPTORS = 1024
-PATIENCE_SECONDS = 120
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 # The model's tokens are bytes. These are `a`, and 0xa1, which can only continue a character.
 LETTER, CONTINUATION = 134, 164
 LOOP = "{% for _ in range(rounds) %}{% for _ in range(1000) %}{% endfor %}{% endfor %}Hi"
 
-Json = dict[str, Any]
 # Makes each schema new, so that no cache of grammars can answer.
 serial = itertools.count()
 
 
-@dataclass
-class Server:
-    pid: int
-    port: int
+def status_of(server: LocalServer, path: str, request: Json | None = None, cookie: str = "") -> int:
+    with server.open(path, request, {"cookie": cookie}) as reply:
+        reply.read()
+        return reply.status
 
-    def status(self, path: str, request: Json | None = None, cookie: str = "") -> int:
-        """Sends all of a request before it looks for the reply, as most clients do."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)
-        with contextlib.closing(connection):
-            method, body = ("GET", None) if request is None else ("POST", json.dumps(request))
-            connection.request(method, path, body, {"cookie": cookie})
-            reply = connection.getresponse()
-            reply.read()
-            return reply.status
 
-    def connect(self) -> socket.socket:
-        return socket.create_connection(("127.0.0.1", self.port), PATIENCE_SECONDS)
+def cpu_seconds(server: LocalServer) -> float:
+    # The clock of the whole process also counts the threads that have ended.
+    whole = time.clock_gettime(~server.pid << 3 | 2)
+    return whole - sum(map(thread_seconds, server.device_threads()))
 
-    def cpu_seconds(self) -> float:
-        # The clock of the whole process also counts the threads that have ended.
-        whole = time.clock_gettime(~self.pid << 3 | 2)
-        return whole - sum(int(it.read_text().split()[0]) for it in self.device_times()) / 1e9
 
-    def device_times(self) -> list[Path]:
-        """The device's threads are started by the engine's, and have its name."""
-        engines = []
-        for thread in sorted(Path(f"/proc/{self.pid}/task").iterdir(), key=lambda it: int(it.name)):
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if (thread / "comm").read_text() == "engine\n":
-                    engines.append(thread / "schedstat")
-        return engines[1:]
-
-    def memory(self, name: str) -> int:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.split(f"{name}:")[1].split()[0]) << 10
-
-    def reset_peak(self) -> None:
-        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
-
-    def settle(self) -> None:
-        """Waits until it has dealt with what it was sent."""
-        before = -1.0
-        while (now := self.cpu_seconds()) - before > 0.001:
-            before = now
-            time.sleep(0.02)
+def settle(server: LocalServer) -> None:
+    """Waits until it has dealt with what it was sent."""
+    before = -1.0
+    while (now := cpu_seconds(server)) - before > 0.001:
+        before = now
+        time.sleep(0.02)
 
 
 @contextlib.contextmanager
-def serving(binary: str, template: str | None) -> Iterator[Server]:
+def fresh_server(binary: str, template: str | None) -> Iterator[LocalServer]:
+    def limit_descriptors() -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
+
+    # Look-up drafts would put many of a repetitive answer's tokens into one step.
+    flags = ["--max-model-len", "262144", "--max-num-seqs", "4", "--num-speculative-tokens", "0"]
     with tempfile.TemporaryDirectory() as folder:
-        log, flags = Path(folder) / "log", ["--backend", "cpu", "--port", "0"]
-        flags += ["--max-model-len", "262144", "--max-num-seqs", "4"]
         if template:
             (Path(folder) / "template").write_text(template)
             flags += ["--chat-template", f"{folder}/template"]
-        with log.open("w") as out:
-            process = subprocess.Popen(
-                [binary, "serve", MODEL, *flags],
-                stderr=out,
-                env={},
-                preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS,) * 2),
-            )
-        try:
-            while not (ready := re.search(r"ready: .*:(\d+)/v1", log.read_text())):
-                if process.poll() is not None:
-                    raise SystemExit(log.read_text())
-                time.sleep(0.02)
-            yield Server(process.pid, int(ready[1]))
-        finally:
-            process.kill()
-            process.wait()
+        with serving(binary, MODEL, *flags, preexec_fn=limit_descriptors) as server:
+            yield server
 
 
 # Does something of a size to a server, and gives the status that came of it.
-Load = Callable[[Server, int], int]
+Load = Callable[[LocalServer, int], int]
 
 
 def post(path: str, request: Callable[[int], Json]) -> Load:
-    return lambda server, size: server.status(path, request(size))
+    return lambda server, size: status_of(server, path, request(size))
 
 
 def complete(changes: Callable[[int], Json]) -> Load:
@@ -175,7 +133,7 @@ def with_stops(size: int) -> Json:
     return {"stop": stops, "max_tokens": size, "logit_bias": {LETTER: 100}}
 
 
-def stall_bodies(server: Server, size: int) -> int:
+def stall_bodies(server: LocalServer, size: int) -> int:
     """40 bodies that each lack their last byte. Gives the first refusal, if a small one passes."""
     head = f"POST {CHAT} HTTP/1.1\r\ncontent-length: {size + 1}\r\n\r\n".encode()
     with contextlib.ExitStack() as stack:
@@ -185,18 +143,18 @@ def stall_bodies(server: Server, size: int) -> int:
             for sent in range(0, size, MIB):
                 if not select.select([it], [], [], 0)[0]:
                     it.sendall(bytes(min(MIB, size - sent)))
-        server.settle()
-        if server.status("/tokenize", {"prompt": "a"}) != 200:
+        settle(server)
+        if status_of(server, "/tokenize", {"prompt": "a"}) != 200:
             raise OSError("a small request was refused")
         refused = select.select(sockets, [], [], 0)[0]
         return int(refused[0].recv(12).split()[1]) if refused else 200
 
 
-def idle_sockets(server: Server, count: int) -> int:
+def idle_sockets(server: LocalServer, count: int) -> int:
     with contextlib.ExitStack() as stack:
         for _ in range(count):
             stack.enter_context(server.connect())
-        return server.status("/health")
+        return status_of(server, "/health")
 
 
 @dataclass
@@ -251,31 +209,31 @@ ROWS = [
     Row("stalled-bodies", stall_bodies, 800 << 10, 60 * MIB, 503),
     # Past this limit it is the idle sockets that go, and the next client is served.
     Row("idle-sockets", idle_sockets, 70, DESCRIPTORS + 6, 200),
-    Row("headers", lambda server, n: server.status("/health", cookie="x" * n), 6000, MIB, 431),
+    Row("headers", lambda server, n: status_of(server, "/health", cookie="x" * n), 6000, MIB, 431),
 ]
 
 
 def measure(binary: str, row: Row, size: int) -> tuple[float, int]:
     """The CPU seconds of one run, and the peak of memory above idle in bytes."""
-    with serving(binary, row.template) as server:
+    with fresh_server(binary, row.template) as server:
         # What is built on first use belongs to neither size.
         row.load(server, row.usual // 10)
-        server.settle()
-        server.reset_peak()
-        idle, started, runs, peak = server.memory("VmRSS"), server.cpu_seconds(), 0, 0
-        while runs == 0 or server.cpu_seconds() - started < MEASURABLE_SECONDS:
+        settle(server)
+        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak.
+        idle, started, runs, peak = server.memory("VmRSS"), cpu_seconds(server), 0, 0
+        while runs == 0 or cpu_seconds(server) - started < MEASURABLE_SECONDS:
             if (status := row.load(server, size)) != 200:
                 raise OSError(f"size {size} got a {status}")
             runs += 1
             # Of one run, since later ones fill other threads' arenas.
             peak = peak or max(server.memory("VmHWM") - idle, MEASURABLE_BYTES)
-        server.settle()
-        return (server.cpu_seconds() - started) / runs, peak
+        settle(server)
+        return (cpu_seconds(server) - started) / runs, peak
 
 
 def go_past(binary: str, row: Row, size: int) -> tuple[int, float]:
     """The status, and the seconds that it took. The server must go on afterwards."""
-    with serving(binary, row.template) as server:
+    with fresh_server(binary, row.template) as server:
         cap = server.memory("VmData") + MEMORY_CAP
         resource.prlimit(server.pid, resource.RLIMIT_DATA, (cap, cap))
         started = time.monotonic()

@@ -87,6 +87,11 @@ class LocalServer:
         return engines[1:]
 
 
+def thread_seconds(thread: Path) -> float:
+    """The CPU time of a thread, by its folder in /proc."""
+    return int((thread / "schedstat").read_text().split()[0]) / 1e9
+
+
 @contextlib.contextmanager
 def serving(binary: str | Path, *arguments: str | Path, **options: Any) -> Iterator[LocalServer]:
     """Serves on the CPU device. `options` are those of `subprocess.Popen`."""

@@ -10,17 +10,16 @@ import contextlib
 import http.client
 import itertools
 import json
-import re
 import shutil
 import statistics
-import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from local_server import LocalServer, serving, thread_seconds
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = ROOT / "tests/data/golden/w4a16-asym"
@@ -29,61 +28,39 @@ TIMED_STEPS = 256
 REPEATS = 5
 
 
-@dataclass
-class Server:
-    pid: int
-    address: str
+def stream_from(
+    server: LocalServer, prompt_tokens: int, max_tokens: int
+) -> contextlib.AbstractContextManager[http.client.HTTPResponse]:
+    prompt = [70 + position % 251 for position in range(prompt_tokens)]
+    request = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
+    return server.open("/v1/completions", request | {"stream": True, "return_token_ids": True})
 
-    def open(self, path: str, request: dict[str, Any]) -> http.client.HTTPResponse:
-        connection = http.client.HTTPConnection(self.address)
-        connection.request("POST", path, json.dumps(request), {"connection": "close"})
-        reply = connection.getresponse()
-        if reply.status != 200:
-            raise SystemExit(f"{path}: {reply.read().decode()}")
-        return reply
 
-    def stream(self, prompt_tokens: int, max_tokens: int) -> http.client.HTTPResponse:
-        prompt = [70 + position % 251 for position in range(prompt_tokens)]
-        request = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
-        return self.open("/v1/completions", request | {"stream": True, "return_token_ids": True})
+def host_times(server: LocalServer) -> dict[Path, float]:
+    """The CPU time of each thread but the device's."""
+    threads = set(Path(f"/proc/{server.pid}/task").iterdir()) - set(server.device_threads())
+    return {thread: thread_seconds(thread) for thread in threads}
 
-    def host_times(self) -> dict[Path, int]:
-        """The CPU time of each thread but the device's, in nanoseconds."""
-        threads = Path(f"/proc/{self.pid}/task").iterdir()
-        ours = [it for it in threads if re.match("engine|tokio", (it / "comm").read_text())]
-        # The device's threads are started by the engine's, and have its name.
-        engines = [it for it in ours if (it / "comm").read_text() == "engine\n"]
-        device = sorted(engines, key=lambda it: int(it.name))[1:]
-        ours = [it for it in ours if it not in device]
-        return {it: int((it / "schedstat").read_text().split()[0]) for it in ours}
 
-    def host_seconds_since(self, before: dict[Path, int]) -> float:
-        return sum(now - before.get(it, 0) for it, now in self.host_times().items()) / 1e9
+def host_seconds_since(server: LocalServer, before: dict[Path, float]) -> float:
+    return sum(now - before.get(thread, 0) for thread, now in host_times(server).items())
 
 
 @contextlib.contextmanager
-def serving(binary: str, vocabulary: Path | None) -> Iterator[Server]:
+def serving_with(binary: str, vocabulary: Path | None) -> Iterator[LocalServer]:
     with tempfile.TemporaryDirectory() as folder:
-        model, log = shutil.copytree(MODEL, Path(folder) / "model"), Path(folder) / "log"
+        model = shutil.copytree(MODEL, Path(folder) / "model")
         if vocabulary:
             tokenizer = json.loads((model / "tokenizer.json").read_bytes())
             tokenizer["model"] = json.loads(vocabulary.read_bytes())["model"]
             (model / "tokenizer.json").write_text(json.dumps(tokenizer))
-        flags = ["--backend", "cpu", "--port", "0", "--max-model-len", "262144"]
-        with log.open("w") as out:
-            process = subprocess.Popen([binary, "serve", model, *flags], stderr=out)
-        try:
-            while not (ready := re.search(r"ready: .* at http://(\S+)/v1", log.read_text())):
-                if process.poll() is not None:
-                    raise SystemExit(log.read_text())
-                time.sleep(0.1)
-            yield Server(process.pid, ready[1])
-        finally:
-            process.kill()
-            process.wait()
+        # Without drafts, each token is one step.
+        flags = ["--max-model-len", "262144", "--num-speculative-tokens", "0"]
+        with serving(binary, model, *flags) as server:
+            yield server
 
 
-def conversation(server: Server) -> dict[str, Any]:
+def conversation(server: LocalServer) -> dict[str, Any]:
     """An agent that reads this repository's sources, one call for each piece of a file."""
     schema = {"type": "object", "properties": {"path": {"type": "string"}}}
     tools = [{"function": {"name": f"read{index}", "parameters": schema}} for index in range(20)]
@@ -96,27 +73,27 @@ def conversation(server: Server) -> dict[str, Any]:
             {"role": "tool", "content": path.read_text()[:4000]},
         ]
         messages += turn
-        tokens += json.load(server.open("/tokenize", {"messages": turn}))["count"]
+        tokens += server.ask("/tokenize", {"messages": turn})["count"]
         if tokens > 1.01 * CONVERSATION_TOKENS:
             break
     return {"messages": messages, "tools": tools}
 
 
-def time_tokenising(server: Server) -> None:
+def time_tokenising(server: LocalServer) -> None:
     request = conversation(server)
 
     def count() -> tuple[int, float, float]:
-        started, before = time.monotonic(), server.host_times()
-        reply = server.open("/tokenize", request).read()
+        started, before = time.monotonic(), host_times(server)
+        reply = server.ask("/tokenize", request)
         wall = time.monotonic() - started
-        return json.loads(reply)["count"], wall, server.host_seconds_since(before)
+        return reply["count"], wall, host_seconds_since(server, before)
 
     tokens, wall, cpu = map(statistics.median, zip(*(count() for _ in range(REPEATS)), strict=True))
     size = f"{tokens:.0f} tokens in {len(request['messages'])} messages"
     print(f"render and tokenise {size}: {wall:.2f} s, {cpu:.2f} s of CPU")
 
     for what, work in [("alone", lambda: time.sleep(wall)), ("meanwhile", count)]:
-        with server.stream(16, 100_000) as stream:
+        with stream_from(server, 16, 100_000) as stream:
             arrivals = [time.monotonic()]
             worker = threading.Thread(target=work)
             worker.start()
@@ -126,13 +103,13 @@ def time_tokenising(server: Server) -> None:
         print(f"longest gap in a stream, {what}: {gap * 1e3:.0f} ms")
 
 
-def time_steps(server: Server, context: int) -> None:
-    with server.stream(context, TIMED_STEPS + 1) as stream:
-        while not stream.readline().startswith(b"data:"):
-            pass
-        before = server.host_times()
+def time_steps(server: LocalServer, context: int) -> None:
+    with stream_from(server, context, TIMED_STEPS + 1) as stream:
+        if not any(line.startswith(b"data:") for line in stream):
+            raise SystemExit(f"a context of {context} got the status {stream.status}")
+        before = host_times(server)
         stream.read()
-    each = server.host_seconds_since(before) / TIMED_STEPS
+    each = host_seconds_since(server, before) / TIMED_STEPS
     print(f"host CPU for a decode step at a context of {context}: {each * 1e3:.2f} ms")
 
 
@@ -146,7 +123,7 @@ def main() -> None:
     )
     parser.add_argument("--contexts", type=int, nargs="*", default=[1024, 8192, 32768])
     arguments = parser.parse_args()
-    with serving(arguments.binary, arguments.vocabulary) as server:
+    with serving_with(arguments.binary, arguments.vocabulary) as server:
         time_tokenising(server)
         for context in arguments.contexts:
             time_steps(server, context)

@@ -36,7 +36,7 @@ mod vocabulary;
 pub use chat_request::{ChatRequest, ResponseFormat, ToolChoice};
 pub use error::{BoxError, ChatError, ChatErrorKind, SetupError};
 pub use generation::{
-    Choice, End, Event, Figures, Generation, LogprobsRequest, Score, Submission, Timings,
+    Choice, End, Event, Failure, Figures, Generation, LogprobsRequest, Score, Submission, Timings,
 };
 pub use guide::{Format, Guide};
 pub use host::{Compilation, Grammar, GrammarError, Host};

@@ -84,7 +84,7 @@ impl Conversation {
             self.intake.start(&generation).map_err(|error| Error::Request(error.to_string()))?;
         let mut answer = String::new();
         while let Some(event) = pollster::block_on(events.next()) {
-            let event = event.map_err(Error::Request)?;
+            let event = event.map_err(|failure| Error::Request(failure.message))?;
             reply.figures.add(&event);
             reply.was_cut = event.end == Some(End::Length);
             let text = event.text();

@@ -1,16 +1,16 @@
 //! A generation's choices as one stream.
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use laguna_chat::{Choice, Event};
+use laguna_chat::{Choice, Event, Failure};
 use tokio::sync::watch;
 
 use crate::record::Record;
 
-/// The events of all of a generation's choices, interleaved. An error is a message for the client,
-/// after which the stream should be dropped. Dropping it cancels whatever still runs.
+/// The events of all of a generation's choices, interleaved. After a failure the stream should be
+/// dropped. Dropping it cancels whatever still runs.
 ///
 /// Whoever polls it detokenises and parses, while the engine runs its next step.
-pub(crate) type Events = BoxStream<'static, Result<Event, String>>;
+pub(crate) type Events = BoxStream<'static, Result<Event, Failure>>;
 
 /// `stall` changes when the engine's thread is stuck, and so can send no error.
 pub(crate) fn follow(choice: Choice, record: Record, stall: watch::Receiver<()>) -> Events {
@@ -20,7 +20,7 @@ pub(crate) fn follow(choice: Choice, record: Record, stall: watch::Receiver<()>)
         tokio::task::coop::consume_budget().await;
         let event = tokio::select! {
             biased;
-            Ok(()) = stall.changed() => Err("The device stopped responding.".to_owned()),
+            Ok(()) = stall.changed() => Err(Failure::passing("The device stopped responding.")),
             event = choice.event() => event?,
         };
         record.add(event.as_ref().ok());

@@ -1,11 +1,12 @@
 //! The system's clocks, and threads on which a stranger's schema can do no harm.
 
-use std::num::NonZero;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use laguna_chat::{Compilation, Grammar, GrammarError, Host, Queue};
+
+use crate::http::Readers;
 
 const COMPILE_TIME_LIMIT: Duration = Duration::from_secs(5);
 /// Compiling cannot be interrupted, so one that is given up runs on, but only so many at once.
@@ -22,8 +23,7 @@ pub(crate) struct SystemHost {
 
 impl SystemHost {
     pub(crate) fn new() -> Self {
-        // The server reads one request on each core.
-        let max_threads = thread::available_parallelism().map_or(2, NonZero::get) + MAX_ABANDONED;
+        let max_threads = Readers::threads() + MAX_ABANDONED;
         let (started, threads) = (Instant::now(), Queue::default());
         Self { started, threads, max_threads, time_limit: COMPILE_TIME_LIMIT }
     }

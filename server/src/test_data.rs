@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt};
-use laguna_chat::{End, Event, Piece};
+use laguna_chat::{End, Event, Failure, Piece};
 
 use crate::events::Events;
 
@@ -12,7 +12,7 @@ use crate::events::Events;
 pub(crate) const SILENCE: Duration = Duration::from_millis(5);
 
 /// The events as the APIs get them.
-pub(crate) fn played(events: Vec<Result<Event, String>>) -> Events {
+pub(crate) fn played(events: Vec<Result<Event, Failure>>) -> Events {
     stream::iter(events).boxed()
 }
 

@@ -96,7 +96,7 @@ fn serve(source: &impl ModelSource, feed: &Feed, inbox: &Inbox) -> anyhow::Resul
             }
             // The text is drawn from the trace. Reading finds the ends that only the text shows.
             while let Some(event) = choice.as_mut().and_then(Choice::ready) {
-                error = event.err();
+                error = event.err().map(|failure| failure.message);
             }
         }
         inbox.settle(error);

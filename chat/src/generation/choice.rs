@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::{FutureExt, StreamExt};
 use laguna_runtime::{Finish, Update};
 
-use super::event::{End, Event, Timings};
+use super::event::{End, Event, Failure, Timings};
 use super::request::Generation;
 use super::scores::Scorer;
 use super::submission::Inbox;
@@ -71,11 +71,14 @@ impl Choice {
     }
 
     /// Waits for the next event, which needs somebody to poll the session. The last one has an
-    /// `end`, or is a message for the client; then come `None`s. It may be cancelled without loss.
-    pub async fn event(&mut self) -> Option<Result<Event, String>> {
+    /// `end`, or is a failure; then come `None`s. It may be cancelled without loss.
+    pub async fn event(&mut self) -> Option<Result<Event, Failure>> {
         let stopped = || Err("The engine stopped before the answer was complete.".to_owned());
         let update = self.updates.as_mut()?.next().await.unwrap_or_else(stopped);
-        let event = update.and_then(|(update, timings)| self.read_update(update, timings));
+        // What the session sends is about the engine; what is found in an update, about the request.
+        let event = update.map_err(Failure::passing).and_then(|(update, timings)| {
+            self.read_update(update, timings).map_err(Failure::recurring)
+        });
         if !matches!(event, Ok(Event { end: None, .. })) {
             self.updates = None;
         }
@@ -83,7 +86,7 @@ impl Choice {
     }
 
     /// The next event, if the session has already brought it.
-    pub fn ready(&mut self) -> Option<Result<Event, String>> {
+    pub fn ready(&mut self) -> Option<Result<Event, Failure>> {
         self.event().now_or_never().flatten()
     }
 
@@ -239,6 +242,8 @@ mod tests {
     fn an_engine_that_is_gone_gives_one_error() {
         let mut choice = choice(0);
         let events: Vec<_> = std::iter::from_fn(|| choice.ready()).collect();
-        assert!(matches!(&events[..], [Err(message)] if message.contains("engine stopped")));
+        assert!(
+            matches!(&events[..], [Err(Failure { message, would_recur: false })] if message.contains("engine stopped"))
+        );
     }
 }

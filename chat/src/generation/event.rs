@@ -46,6 +46,26 @@ impl Event {
     }
 }
 
+/// What ends a choice in place of its last event.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    /// For the client.
+    pub message: String,
+    /// Whether the request brought it on itself, and so would meet it again.
+    pub would_recur: bool,
+}
+
+impl Failure {
+    pub fn passing(message: impl Into<String>) -> Self {
+        Self { message: message.into(), would_recur: false }
+    }
+
+    pub fn recurring(message: impl Into<String>) -> Self {
+        Self { message: message.into(), would_recur: true }
+    }
+}
+
 /// A choice's time, as the session saw it. A slow reader does not add to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Timings {

@@ -11,7 +11,7 @@ mod suppression;
 
 pub use choice::Choice;
 pub(crate) use engine_request::engine_request;
-pub use event::{End, Event, Timings};
+pub use event::{End, Event, Failure, Timings};
 pub use figures::Figures;
 pub use request::{Generation, LogprobsRequest};
 pub use scores::Score;

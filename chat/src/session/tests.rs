@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::chat_request::{ChatRequest, ResponseFormat, ToolChoice};
 use crate::error::ChatErrorKind;
-use crate::generation::{End, Event, Figures};
+use crate::generation::{End, Event, Failure, Figures};
 use crate::guide::Format;
 use crate::host::{Compilation, Grammar, GrammarError};
 use crate::parser::Turn;
@@ -58,7 +58,7 @@ fn poll(session: &mut Session) -> usize {
     block_on(session.poll(|_| {})).unwrap()
 }
 
-fn ready(choice: &mut Choice) -> Vec<Result<Event, String>> {
+fn ready(choice: &mut Choice) -> Vec<Result<Event, Failure>> {
     std::iter::from_fn(|| choice.ready()).collect()
 }
 
@@ -178,7 +178,9 @@ fn a_choice_that_is_not_read_is_given_up() {
         poll(&mut session);
     }
     let events = ready(&mut choice);
-    assert!(matches!(&events[..], [Ok(_), Ok(_), Err(it)] if it.contains("stopped reading")));
+    assert!(
+        matches!(&events[..], [Ok(_), Ok(_), Err(it)] if it.message.contains("stopped reading"))
+    );
 }
 
 #[test]
@@ -187,7 +189,7 @@ fn a_dropped_session_fails_its_choices() {
     let generation = fibonacci(&session);
     let mut choice = start(&mut session, &generation);
     drop(session);
-    assert!(matches!(&ready(&mut choice)[..], [Err(it)] if it.contains("engine stopped")));
+    assert!(matches!(&ready(&mut choice)[..], [Err(it)] if it.message.contains("engine stopped")));
 }
 
 #[test]

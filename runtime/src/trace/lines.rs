@@ -221,7 +221,7 @@ mod tests {
     #[test]
     fn numbers_are_short_and_always_readable() {
         let sequence = Sequence {
-            drafts: vec![Draft { token: 1, probability: 0.000_123_456_7 }],
+            drafts: vec![Draft { token: 1, probability: 0.000_123_456_7, matched: None }],
             choices: vec![Choice { token: 1, probability: f32::NAN, rank: None }],
             ..Sequence::default()
         };

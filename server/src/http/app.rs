@@ -4,12 +4,13 @@ use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
 use laguna_chat::Model;
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::body::Body;
 use super::body_store::BodyStore;
 use super::error::ApiError;
 use super::fields::Fields;
+use super::limits::{ALL_STOP_BYTES, FEW_STOP_BYTES};
 use super::readers::Readers;
 use super::server_options::ServerOptions;
 use crate::error::Error;
@@ -33,6 +34,7 @@ pub(super) struct App {
     pub(super) is_closing: watch::Sender<bool>,
     bodies: BodyStore,
     readers: Readers,
+    stop_bytes: Arc<Semaphore>,
     /// Set once the model is loaded.
     intake: OnceLock<Intake>,
 }
@@ -54,6 +56,7 @@ impl App {
             metrics: Arc::new(Metrics::new(&names[0])),
             bodies: BodyStore::default(),
             readers: Readers::new(),
+            stop_bytes: Arc::new(Semaphore::new(ALL_STOP_BYTES)),
             intake: OnceLock::new(),
             names,
             options,
@@ -105,6 +108,20 @@ impl App {
         reading.await.map_err(failed)?
     }
 
+    /// Room for the search for a request's stop strings, until it is dropped.
+    pub(super) fn room_for_stops(
+        &self,
+        stops: &[String],
+    ) -> Result<OwnedSemaphorePermit, ApiError> {
+        let bytes: usize = stops.iter().map(String::len).sum();
+        let counted = if bytes > FEW_STOP_BYTES { bytes as u32 } else { 0 };
+        self.stop_bytes.clone().try_acquire_many_owned(counted).map_err(|_| {
+            let size = ALL_STOP_BYTES >> 20;
+            let message = format!("The stop strings of all requests may have {size} MiB together.");
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        })
+    }
+
     pub(super) fn set_intake(&self, intake: Intake) {
         self.intake.get_or_init(|| intake);
     }
@@ -121,5 +138,22 @@ impl App {
         self.intake.get().ok_or_else(|| {
             ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "The model is still loading.")
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_lists_of_stop_strings_share_a_bound_that_short_ones_pass() {
+        let app = App::new("model", ServerOptions::default()).unwrap();
+        let long = vec!["a".repeat(1024); 1024];
+        let rooms: Vec<_> = std::iter::from_fn(|| app.room_for_stops(&long).ok()).collect();
+        assert_eq!(rooms.len(), 12);
+        assert_eq!(app.room_for_stops(&long[..5]).unwrap_err().status, 503);
+        assert!(app.room_for_stops(&long[..4]).is_ok());
+        drop(rooms);
+        assert!(app.room_for_stops(&long).is_ok());
     }
 }

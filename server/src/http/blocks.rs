@@ -125,7 +125,9 @@ impl Transcript {
             let (mut turn, mut events, dialect, is_open) = state?;
             let event = match events.next().await {
                 Some(Ok(event)) => event,
-                Some(Err(message)) => return Some((vec![dialect.failure(&turn, message)], None)),
+                Some(Err(failure)) => {
+                    return Some((vec![dialect.failure(&turn, failure.message)], None));
+                }
                 None => return Some((dialect.closing(&turn), None)),
             };
             turn.tally.add_cached(&event);

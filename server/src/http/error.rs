@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use laguna_chat::{ChatError, ChatErrorKind};
+use laguna_chat::{ChatError, ChatErrorKind, Failure};
 use laguna_runtime::RequestError;
 use serde_json::{Value, json};
 
@@ -11,9 +11,6 @@ const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("5");
 
 /// Tells the official clients not to send a request again.
 pub(super) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
-
-/// In the messages of the failures that a request brings on itself. The rest are the server's.
-const RECURRING: [&str; 2] = ["NaN or infinite", "cannot be kept to its format"];
 
 #[derive(Debug)]
 pub(super) struct ApiError {
@@ -61,8 +58,7 @@ impl ApiError {
     }
 
     /// The error that ended a generation's events.
-    pub(super) fn failed(message: String) -> Self {
-        let would_recur = RECURRING.iter().any(|cause| message.contains(cause));
+    pub(super) fn failed(Failure { message, would_recur }: Failure) -> Self {
         Self { would_recur, ..Self::internal(message) }
     }
 

@@ -15,9 +15,12 @@ const MAX_JSON_VALUES: usize = 1 << 21;
 pub(super) const MAX_CHOICES: usize = 1024;
 /// In the prompts of all of a request's choices, each of which has its own copy.
 pub(super) const MAX_PROMPT_TOKENS: usize = 1 << 24;
-/// Each is looked for after every token.
 pub(super) const MAX_STOPS: usize = 1024;
 pub(super) const MAX_STOP_BYTES: usize = 1024;
+/// Of all requests that wait or run. Their search takes up to 24 times as much.
+pub(super) const ALL_STOP_BYTES: usize = 12 << 20;
+/// A request with no more than this is not counted, so that a usual one is never refused.
+pub(super) const FEW_STOP_BYTES: usize = 4 << 10;
 pub(super) const MAX_BIASES: usize = 1024;
 pub(super) const MAX_TOP_LOGPROBS: usize = 20;
 /// For the echoed prompts of all choices, and again for their answers, the likeliest tokens'

@@ -44,7 +44,7 @@ use crate::shield;
 use crate::worker::Worker;
 use app::App;
 use connections::Connections;
-use readers::Readers;
+pub(crate) use readers::Readers;
 pub use server_options::{ReasoningField, ServerOptions};
 use signals::{Signal, Signals};
 

@@ -12,7 +12,7 @@ use super::body_store::SMALL_BODY_BYTES;
 const EXPRESS_LANES: [usize; 2] = [64 << 10, SMALL_BODY_BYTES];
 
 /// The longest body that each lane takes, and the lane's threads.
-pub(super) struct Readers(Vec<(usize, Arc<Semaphore>)>);
+pub(crate) struct Readers(Vec<(usize, Arc<Semaphore>)>);
 
 /// Tokenising is bound by the CPU, and takes a hundred times the prompt's size in memory.
 fn threads_for_any_body() -> usize {
@@ -20,7 +20,7 @@ fn threads_for_any_body() -> usize {
 }
 
 impl Readers {
-    pub(super) fn threads() -> usize {
+    pub(crate) fn threads() -> usize {
         threads_for_any_body() + EXPRESS_LANES.len()
     }
 

@@ -120,7 +120,7 @@ impl Dialect for Reply {
     }
 
     fn failure(&self, _: &Transcript, message: String) -> Value {
-        Error::from(ApiError::failed(message)).body()
+        Error::from(ApiError::internal(message)).body()
     }
 }
 
@@ -193,7 +193,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_failure_ends_a_stream() {
-        let events = streamed(reply(), played(vec![Err("NaN".to_owned())])).await;
+        let events =
+            streamed(reply(), played(vec![Err(laguna_chat::Failure::recurring("NaN"))])).await;
         let error = json!({"type": "error", "error": {"type": "api_error", "message": "NaN"}});
         assert_eq!(events, [error]);
     }

@@ -124,8 +124,8 @@ impl Reply {
                     chunks.extend(write(event.scores.len(), || reply.chunks_of::<E>(event)));
                     Some((chunks, Some((reply, events, true))))
                 }
-                Some(Err(message)) => {
-                    Some((vec![ApiError::failed(message).body().to_string()], None))
+                Some(Err(failure)) => {
+                    Some((vec![ApiError::failed(failure).body().to_string()], None))
                 }
                 None => reply.delivery.include_usage.then(|| {
                     let totals = reply.totals(true);

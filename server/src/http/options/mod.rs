@@ -41,9 +41,11 @@ pub(super) fn start(
     let shows_reasoning = thinking::is_shown(fields)?;
     unsupported::refuse(fields)?;
     say_unread(fields);
+    let room = app.room_for_stops(&generation.stop_strings)?;
     let events = app.intake()?.start(generation);
     let events = events.map_err(|error| ApiError::refused(&error, prompt_param))?;
     let events = events.map(move |mut event| {
+        let _until_the_events_are_dropped = &room;
         if !shows_reasoning && let Ok(event) = &mut event {
             event.pieces.retain(|piece| !matches!(piece, Piece::Reasoning(_)));
         }

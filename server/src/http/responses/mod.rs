@@ -10,7 +10,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
-use laguna_chat::Generation;
+use laguna_chat::{Failure, Generation};
 
 use super::app::App;
 use super::blocks::Transcript;
@@ -42,7 +42,7 @@ pub(super) async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Re
             Err(ApiError { overflow: Some(_), message, .. }) if is_streamed => {
                 reply.failure_code = "context_length_exceeded";
                 let nothing = Transcript::new(&Generation::new(Vec::new()));
-                (nothing, stream::iter([Err(message)]).boxed())
+                (nothing, stream::iter([Err(Failure::recurring(message))]).boxed())
             }
             started => started?,
         };

@@ -1,5 +1,7 @@
 //! Tests from a chat's events to the text of its reply.
 
+use laguna_chat::Failure;
+
 use super::super::chat::ChatCompletions;
 use super::*;
 use crate::http::server_options::ReasoningField;
@@ -9,7 +11,7 @@ use crate::test_data::{SILENCE, eventful_turn, played, slow_call};
 async fn failing_reply(stream: bool) -> (u16, String) {
     let pieces = vec![Piece::Content("Hi".to_owned())];
     let token = Event { pieces, tokens: vec![7], ..Event::default() };
-    send(stream, played(vec![Ok(token), Err("NaN".to_owned())])).await
+    send(stream, played(vec![Ok(token), Err(Failure::recurring("NaN"))])).await
 }
 
 #[tokio::test]
@@ -80,9 +82,9 @@ async fn comments_fill_the_wait_for_the_first_token() {
 
 #[test]
 fn only_a_failure_that_would_recur_forbids_a_retry() {
-    let header = |message: &str| {
-        ApiError::failed(message.into()).into_response().headers().get("x-should-retry").cloned()
+    let header = |failure| {
+        ApiError::failed(failure).into_response().headers().get("x-should-retry").cloned()
     };
-    assert_eq!(header("The model produced a logit that is NaN or infinite.").unwrap(), "false");
-    assert_eq!(header("The engine stopped before the answer was complete."), None);
+    assert_eq!(header(Failure::recurring("NaN")).unwrap(), "false");
+    assert_eq!(header(Failure::passing("The engine stopped.")), None);
 }
