@@ -38,7 +38,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a model over an OpenAI-compatible HTTP API
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Answer one prompt, or chat in the terminal
     Run(run::Args),
     /// Download a model from huggingface.co, check every byte of it, and print where it is
@@ -76,7 +76,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> ExitCode {
     let result = match command {
-        Command::Serve(args) => serve::main(args),
+        Command::Serve(args) => serve::main(*args),
         Command::Run(args) => run::main(args),
         #[cfg(feature = "hub")]
         Command::Pull(args) => pull::main(args),

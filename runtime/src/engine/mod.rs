@@ -15,7 +15,7 @@ mod sequence;
 mod settings;
 mod shaping;
 mod step;
-#[cfg(all(test, feature = "native"))]
+#[cfg(test)]
 mod tests;
 mod tracer;
 
