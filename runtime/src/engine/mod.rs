@@ -19,7 +19,7 @@ mod step;
 mod tests;
 mod tracer;
 
-use cache::Cache;
+use cache::{Cache, SlidingSize};
 pub use fit::{Candidate, Fitting};
 pub use inspect::Inspection;
 use laguna_compiler::Program;
@@ -122,10 +122,14 @@ impl Engine {
         let (options, mut program) = Fitting::new(blueprint, formats, &cards, settings)?.best()?;
         let footprint = program.footprint();
         let cache_tokens = options.pages[0].saturating_mul(PAGE).max(options.max_model_len);
+        let sliding = SlidingSize::new(&options, blueprint, settings.prefix_caching);
+        let windows = sliding.conversations(options.pages[1]);
+        let windows = windows.map(|count| format!(" in up to about {count} conversations"));
         tracing::info!(
-            "context: {} tokens (the model allows {}; see --max-model-len); cache for {cache_tokens} tokens; {} of weights, {} in all",
+            "context: {} tokens (the model allows {}; see --max-model-len); cache for {cache_tokens} tokens{}; {} of weights, {} in all",
             options.max_model_len,
             config.max_positions,
+            windows.unwrap_or_default(),
             human_bytes(footprint.weights),
             human_bytes(footprint.total()),
         );
@@ -223,8 +227,8 @@ impl Engine {
         &self.planned_bytes
     }
 
-    /// Queues a request. Requests start in the order in which they came, except that one waits
-    /// while another computes the start of its prompt.
+    /// Queues a request. Requests start in the order in which they came, but later ones may
+    /// pass one that waits for room, or for another to compute the start of its prompt.
     pub fn submit(&mut self, mut request: Request) -> Result<RequestId, RequestError> {
         self.limits.check(&request)?;
         let id = RequestId(self.next_id);

@@ -21,6 +21,8 @@ pub(super) struct Sequence {
     pub prefix: Prefix,
     /// Whether it may start from pages that are in the cache.
     reuses: bool,
+    /// The length of the last prefix that it waited for another to compute.
+    pub awaited: usize,
     pub landmarks: Vec<usize>,
     pub sampling: Sampling,
     pub shaper: Shaper,
@@ -52,6 +54,7 @@ impl Sequence {
             cached_tokens: None,
             prefix: Prefix::salted(request.cache_salt),
             reuses: request.cache_prompt,
+            awaited: 0,
             landmarks: request.landmarks,
             sampling: request.sampling,
             fixed_drafts: request.draft_width,

@@ -211,6 +211,6 @@ pub(super) fn with_cache(
     let mut options = Options { max_model_len, ..options.clone() };
     let has_full = blueprint.model.caches().iter().any(|cache| cache.window.is_none());
     let full = if has_full { options.table_len().max(full_pages) } else { 0 };
-    options.pages = [full, SlidingSize::new(&options, blueprint).least];
+    options.pages = [full, SlidingSize::new(&options, blueprint, false).least];
     options
 }

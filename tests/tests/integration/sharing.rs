@@ -51,7 +51,9 @@ fn rows(steps: &[trace::Step]) -> usize {
 fn fourteen_conversations_in_turn_are_cached_up_to_what_is_new() {
     // The second has no memory to spare, and a context that is cut to fit.
     let tight = engine(|s| (s.max_model_len, s.cache_bytes) = (None, Some(12 << 20)));
-    for mut engine in [engine(|_| {}), tight] {
+    // The third has little more in its full-attention pool than these conversations.
+    let small = engine(|s| (s.max_model_len, s.cache_tokens) = (Some(1024), Some(10 << 10)));
+    for mut engine in [engine(|_| {}), tight, small] {
         let mut histories: Vec<_> = (0..14).map(|seed| noise(seed, 300)).collect();
         for turn in 0..3 {
             for history in &mut histories {
@@ -113,6 +115,35 @@ fn a_short_prompt_and_a_running_answer_do_not_wait_for_a_long_prompt() {
             assert_eq!(generate(&mut engine, [request])[0].tokens, tokens);
         }
     }
+}
+
+/// The step at which each of these prompts, sent in this order, gets its one token.
+fn first_tokens(engine: &mut Engine, prompts: impl IntoIterator<Item = Vec<u32>>) -> Vec<usize> {
+    prompts.into_iter().for_each(|prompt| _ = engine.submit(Request::new(prompt, 1)).unwrap());
+    outcomes(&steps_until_idle(engine)).iter().map(|&(step, _)| step).collect()
+}
+
+#[test]
+fn a_short_prompt_passes_those_that_wait_for_room_or_for_a_prefix() {
+    let mut engine = engine(|s| (s.max_model_len, s.cache_tokens) = (Some(4096), Some(4096)));
+    let too_many = [noise(0, 3000), noise(1, 3000), noise(2, 60)];
+    assert_eq!(first_tokens(&mut engine, too_many), [7, 13, 2]);
+    let sub_agents = (0..8).map(|seed| [noise(3, 3000), noise(seed, 9)].concat());
+    let steps = first_tokens(&mut engine, sub_agents.chain([noise(4, 60)]));
+    assert_eq!((steps[0], steps[8]), (7, 2));
+}
+
+#[test]
+fn a_long_prompt_is_passed_only_until_those_before_it_have_ended() {
+    let mut engine = engine(|s| (s.max_model_len, s.cache_tokens) = (Some(1024), Some(1024)));
+    engine.submit(Request::new(noise(0, 100), 20)).unwrap();
+    let long = engine.submit(Request::new(noise(1, 1000), 1)).unwrap();
+    // There is always a short one that would fit.
+    let has_ended = (2..100).any(|seed| {
+        engine.submit(Request::new(noise(seed, 10), 4)).unwrap();
+        block_on(engine.step()).unwrap().iter().any(|update| update.id == long)
+    });
+    assert!(has_ended);
 }
 
 #[test]

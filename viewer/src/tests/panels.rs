@@ -52,6 +52,22 @@ fn each_panel_shows_the_numbers_of_the_trace() {
 }
 
 #[test]
+fn a_look_up_draft_says_where_it_came_from() {
+    let looked_up = version_1().map(|mut event| {
+        if let Event::Step(step) = &mut event {
+            let drafts = step.sequences.iter_mut().flat_map(|sequence| &mut sequence.drafts);
+            drafts.skip(1).for_each(|draft| draft.matched = Some(9));
+        }
+        event
+    });
+    let mut window = Window::open(&viewer_of(looked_up));
+    window.click("Next step");
+    window.expect("over “a”. The 9 tokens before it had come earlier too.");
+    window.expect("Position 1: accepted.\nThe drafter proposed");
+    window.expect("Position 2: refused, and corrected.\nLook-up proposed “a” (id 1)");
+}
+
+#[test]
 fn the_heat_map_tells_a_cells_rows_and_the_selected_tokens_weight() {
     let mut window = Window::open(&viewer_of(version_1()));
     window.click("Next step");

@@ -17,7 +17,10 @@ pub(super) enum Worth {
     Ordinary,
     /// Only an edit or a fork would: the end of an earlier turn, or a periodic window.
     Earlier,
-    /// The end of a prompt or a reply, until its conversation has gone on from a later one.
+    /// Where a conversation's latest turn started, and the end of its reply. Without these, its next
+    /// turn computes only that reply again.
+    Spare,
+    /// The end of a conversation's latest prompt. Without it, its next turn may compute everything.
     Latest,
     /// Conversations part here, as after a system message, so it stays when one of them goes on.
     Branch,

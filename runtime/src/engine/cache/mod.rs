@@ -52,6 +52,8 @@ pub(super) struct Pages {
     reused: usize,
     published: usize,
     landmarks: Landmarks,
+    /// The tokens that it started with.
+    prompt_len: usize,
 }
 
 impl Pages {
@@ -95,9 +97,13 @@ impl Cache {
         Some(Pages { table_at: self.free_tables.pop()?, ..Pages::default() })
     }
 
-    /// How many more sequences can start.
-    pub(super) fn free_tables(&self) -> usize {
-        self.free_tables.len()
+    pub(super) fn has_free_table(&self) -> bool {
+        !self.free_tables.is_empty()
+    }
+
+    /// Brings a sequence's `prefix` up to the end of `tokens`.
+    pub(super) fn hash(&self, tokens: &[u32], prefix: &mut Prefix) {
+        self.hashes(tokens, prefix);
     }
 
     /// How many of `tokens` a sequence would find, were it to start now.
@@ -130,15 +136,20 @@ impl Cache {
             return None;
         }
 
-        let mut pages =
-            Pages { released: [0, window.start], reused, published: reused, ..self.open_empty()? };
+        let mut pages = Pages {
+            released: [0, window.start],
+            reused,
+            published: reused,
+            prompt_len: tokens.len(),
+            ..self.open_empty()?
+        };
         branches.iter().for_each(|&length| pages.expect_branch(length));
         pages.landmarks.add(tokens.len(), Worth::Latest);
         // Anywhere but at the end of a conversation's last turn, two prompts were seen to part.
         let last = found[SLIDING].last().filter(|_| matched == reused);
-        let goes_on = last.is_some_and(|&page| self.pools[SLIDING].worth(page) >= Worth::Latest);
-        pages.landmarks.add(matched * PAGE, if goes_on { Worth::Latest } else { Worth::Branch });
-        self.supersede(&hashes[..window.start], &pages.landmarks);
+        let goes_on = last.is_some_and(|&page| self.pools[SLIDING].worth(page) >= Worth::Spare);
+        pages.landmarks.add(matched * PAGE, if goes_on { Worth::Spare } else { Worth::Branch });
+        self.supersede(&hashes[..reused], &pages.landmarks);
 
         for (pool, found) in [Pool::Full, Pool::Sliding].into_iter().zip(found) {
             found.iter().for_each(|&page| self.pools[pool as usize].share(page));
@@ -148,14 +159,14 @@ impl Cache {
         Some(pages)
     }
 
-    /// A conversation has gone on from a window after the pages `passed`. The ends of its earlier
-    /// turns make way, so that a busy agent does not push out the last window of one that waits.
+    /// A conversation has gone on after the pages `passed`. The ends of its earlier turns make
+    /// way, so that a busy agent does not push out the last window of one that waits.
     fn supersede(&mut self, passed: &[PrefixHash], landmarks: &Landmarks) {
         let sliding = &mut self.pools[SLIDING];
         for (index, &hash) in passed.iter().enumerate() {
             let Some(page) = sliding.find(hash) else { continue };
             match (sliding.worth(page), landmarks.worth(index, self.window)) {
-                (Worth::Latest, own) => sliding.renew(page, own.max(Worth::Earlier)),
+                (Worth::Spare | Worth::Latest, own) => sliding.renew(page, own.max(Worth::Earlier)),
                 (before, own) if own >= before.max(Worth::Earlier) => sliding.renew(page, own),
                 _ => {}
             }
@@ -164,11 +175,14 @@ impl Cache {
 
     pub(super) fn close(&mut self, pages: Pages) {
         let Pages { table_at, released, held: [full, sliding], landmarks, .. } = pages;
+        // One that is stopped in the middle of its prompt will go on from here.
+        let is_answered = pages.published >= pages.prompt_len / PAGE;
+        let least = if is_answered { Worth::Spare } else { Worth::Latest };
         // The last pages go first, as those before them serve more prefixes.
         full.into_iter().rev().for_each(|page| self.pools[FULL].release(page, Worth::Ordinary));
         for (offset, page) in sliding.into_iter().enumerate().rev() {
             let worth = landmarks.worth(released[SLIDING] + offset, self.window);
-            self.pools[SLIDING].release(page, worth.max(Worth::Latest));
+            self.pools[SLIDING].release(page, worth.max(least));
         }
         self.free_tables.push(table_at);
     }

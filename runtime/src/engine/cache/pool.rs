@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use super::landmarks::Worth;
 use super::prefix::PrefixHash;
 
-/// Earlier windows keep one part in so many of a pool. Conversations that will never go on cannot
-/// be told from those that wait, and their last windows would otherwise take all of it in time.
-const EARLIER_SHARE: usize = 8;
+/// Earlier windows and spare ones each keep one part in so many of a pool. Conversations that will
+/// never go on cannot be told from those that wait, and would otherwise take all of it in time.
+const LEAST_SHARE: usize = 16;
 
 #[derive(Clone, Copy, Default)]
 struct Page {
@@ -24,7 +24,7 @@ pub(super) struct PagePool {
     pages: Vec<Page>,
     empty: Vec<u32>,
     /// Pages with a hash and no holder, by [`Worth::tier`] and then oldest first.
-    idle: [BTreeMap<u64, u32>; 3],
+    idle: [BTreeMap<u64, u32>; 4],
     by_hash: HashMap<PrefixHash, u32>,
     clock: u64,
 }
@@ -48,11 +48,12 @@ impl PagePool {
     /// A page to write, and the hash that was evicted for it. One must be available.
     pub(super) fn take(&mut self) -> (u32, Option<PrefixHash>) {
         let page = self.empty.pop().unwrap_or_else(|| {
-            let [ordinary, earlier, latest] = &mut self.idle;
-            let has_surplus = earlier.len() > self.pages.len() / EARLIER_SHARE;
-            let order =
-                if has_surplus { [ordinary, earlier, latest] } else { [ordinary, latest, earlier] };
-            order.into_iter().find_map(BTreeMap::pop_first).expect("a page is available").1
+            let share = self.pages.len() / LEAST_SHARE;
+            let has_surplus = |&tier: &usize| self.idle[tier].len() > [0, share, share, 0][tier];
+            let has_any = |&tier: &usize| !self.idle[tier].is_empty();
+            let tiers = 0..self.idle.len();
+            let tier = tiers.clone().find(has_surplus).or_else(|| tiers.clone().find(has_any));
+            tier.and_then(|tier| self.idle[tier].pop_first()).expect("a page is available").1
         });
         let taken = Page { holders: 1, ..Page::default() };
         let evicted = std::mem::replace(&mut self.pages[page as usize], taken).hash;

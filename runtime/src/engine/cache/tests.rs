@@ -176,3 +176,18 @@ fn only_a_prompt_with_the_same_salt_finds_a_prefix() {
     cache.close(pages);
     assert_eq!((cache.cached(&prompt, &mut own), cache.usage()), (0, 0.0));
 }
+
+#[test]
+fn a_pool_with_one_window_for_each_conversation_loses_only_their_replies() {
+    let mut cache = cache([4096, 100]);
+    let mut histories: Vec<_> = (1..=14).map(|name| Talk::new(name).0).collect();
+    let reply = [7; 200];
+    for turn in 0..3 {
+        for history in &mut histories {
+            let reused = serve(&mut cache, history, &reply);
+            // The last prompt ended before the last reply and the 20 tokens after it.
+            assert!(turn == 0 || reused + PAGE > history.len() - 220, "{reused} in turn {turn}");
+            history.extend(reply.into_iter().chain(0..20));
+        }
+    }
+}

@@ -101,12 +101,16 @@ impl<'a> Fitting<'a> {
     /// Pages that the full-attention pool could have. The windows of waiting conversations come
     /// before a longer context than was asked for.
     fn full_pages(&self, room: Option<&Room>, options: &Options) -> u32 {
-        let sliding = SlidingSize::new(options, self.blueprint);
-        room.map_or(0, |room| room.full_pages(sliding, self.shortest_context.div_ceil(PAGE)))
+        let needed = self.shortest_context.div_ceil(PAGE);
+        room.map_or(0, |room| room.full_pages(self.sliding_size(options), needed))
     }
 
-    /// Each round gives up what the last was short of: first room for other requests, then context,
-    /// then the windows of waiting conversations.
+    fn sliding_size(&self, options: &Options) -> SlidingSize {
+        SlidingSize::new(options, self.blueprint, self.settings.prefix_caching)
+    }
+
+    /// Each round gives up what the last was short of: first the windows beyond their share, then
+    /// room for other requests, then context, and last that share.
     fn compile_in(&self, layout: Layout) -> Result<(Options, Program), LoadError> {
         let (cards, name) = (self.capabilities(&layout), names(&self.cards[..layout.cards()]));
         let wanted = Options { layout, ..self.wanted.clone() };
@@ -116,9 +120,9 @@ impl<'a> Fitting<'a> {
             let context_pages = context.div_ceil(PAGE);
             pages = pages.max(context_pages);
             let mut options = with_cache(&wanted, self.blueprint, context, pages);
-            let sliding = SlidingSize::new(&options, self.blueprint);
+            let sliding = self.sliding_size(&options);
             options.pages[1] =
-                sliding.beside(options.pages[0]).min(most_sliding).max(sliding.least);
+                sliding.wanted(options.pages[0]).min(most_sliding).max(sliding.least);
             let is_shortest = context == self.shortest_context && pages == context_pages;
             let is_least = is_shortest && options.pages[1] == sliding.least;
             let fewer = match compile(&self.blueprint.model, self.formats, &cards, &options) {
@@ -128,13 +132,25 @@ impl<'a> Fitting<'a> {
                         let most = room.map_or(0, |room| room.most_full_pages(sliding));
                         return Err(self.too_big(&program, &name, context, most.into()));
                     }
-                    // Without any room, a shorter context still has smaller page tables.
-                    room => [
-                        self.full_pages(room.as_ref(), &options),
-                        room.map_or(0, |room| room.most_sliding_pages(options.pages[0])),
-                    ],
+                    Some(room) => {
+                        let needed = self.shortest_context.div_ceil(PAGE);
+                        let fewer = pages.min(self.full_pages(Some(&room), &options)).max(needed);
+                        most_sliding = room.most_sliding_pages(fewer);
+                        fewer
+                    }
+                    // A shorter context has smaller page tables.
+                    None if is_shortest => {
+                        most_sliding = 0;
+                        pages
+                    }
+                    None => 0,
                 },
-                Err(CompileError::CacheTooLarge) if !is_least => [pages / 2, options.pages[1] / 2],
+                Err(CompileError::CacheTooLarge) if !is_least => {
+                    if is_shortest {
+                        most_sliding = options.pages[1] / 2;
+                    }
+                    pages / 2
+                }
                 Err(error @ CompileError::CacheTooLarge) => {
                     return Err(LoadError(format!(
                         "{name}: {error}; lower --max-model-len from {context}"
@@ -142,11 +158,8 @@ impl<'a> Fitting<'a> {
                 }
                 Err(error) => return Err(LoadError(format!("{name}: {error}"))),
             };
-            pages = fewer[0];
+            pages = fewer;
             context = context.min(pages.saturating_mul(PAGE)).max(self.shortest_context);
-            if is_shortest {
-                most_sliding = fewer[1];
-            }
         }
     }
 

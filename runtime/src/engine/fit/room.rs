@@ -44,7 +44,7 @@ impl Room {
 
     /// The most that leave the sliding pool its share. That gives way to `needed` pages.
     pub(super) fn full_pages(&self, sliding: SlidingSize, needed: u32) -> u32 {
-        let with_share = most(|full| self.holds([full, sliding.beside(full)]));
+        let with_share = most(|full| self.holds([full, sliding.share(full)]));
         with_share.max(needed.min(self.most_full_pages(sliding)))
     }
 

@@ -7,7 +7,7 @@ use laguna_compiler::tensors::Role;
 use laguna_compiler::{CompileError, Footprint, Layout, Options, compile_shapes, deal_layers};
 use rayon::prelude::*;
 
-use super::{Fitting, SlidingSize, with_cache};
+use super::{Fitting, with_cache};
 use crate::LoadError;
 
 /// A short and a long context of a coding agent.
@@ -215,7 +215,7 @@ impl Fitting<'_> {
 
         let room = self.room(&program, &options);
         let pages = self.full_pages(room.as_ref(), &options);
-        let sliding = SlidingSize::new(&options, self.blueprint).beside(pages);
+        let sliding = self.sliding_size(&options).wanted(pages);
         let kept_window_bytes = room.map_or(vec![0; program.buffers.len()], |room| {
             let kept = sliding.min(room.most_sliding_pages(pages)).saturating_sub(options.pages[1]);
             room.sliding_bytes(kept).collect()

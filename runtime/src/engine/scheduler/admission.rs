@@ -1,51 +1,42 @@
-//! Which requests hold cache pages: they start in the order in which they came, and the newest gives
-//! way.
+//! Which requests hold cache pages. They start in the order in which they came, but one that cannot
+//! start yet does not hold up those that can. When pages run out, the newest gives way.
 
 use super::{Running, Scheduler};
+use crate::engine::cache::Cache;
 use crate::engine::sequence::Sequence;
+
+/// Each costs a search of the cache.
+const MOST_PASSED: usize = 32;
 
 impl Scheduler {
     pub(super) fn admit(&mut self) {
-        // Those before `next` wait for a prefix, and each keeps a page table free for itself.
-        let mut next = 0;
-        while next < self.cache.free_tables()
-            && let Some(mut sequence) = self.waiting.remove(next)
+        let (mut next, mut passed) = (0, 0);
+        while self.cache.has_free_table()
+            && let Some(sequence) = self.waiting.get_mut(next)
         {
-            if self.awaits_prefix(&mut sequence) {
-                self.waiting.insert(next, sequence);
+            if awaits_prefix(sequence, &mut self.running, &self.cache) {
                 next += 1;
                 continue;
             }
             // With a page to spare for each, a newcomer is not put out again at once.
             let spare = if self.running.is_empty() { 0 } else { self.running.len() + 1 };
             let reusable = sequence.reusable();
-            let Sequence { tokens, prefix, landmarks, .. } = &mut sequence;
+            let Sequence { tokens, prefix, landmarks, .. } = sequence;
             let Some(pages) = self.cache.open(tokens, reusable, prefix, landmarks, spare) else {
-                return self.waiting.insert(next, sequence);
+                // Others pass only until those that came before it have ended, so it cannot starve.
+                // If it was put out for lack of pages, they would soon be too.
+                let has_elder = self.running.iter().any(|other| other.sequence.id < sequence.id);
+                if !has_elder || sequence.cached_tokens.is_some() || passed == MOST_PASSED {
+                    return;
+                }
+                (next, passed) = (next + 1, passed + 1);
+                continue;
             };
+            let mut sequence = self.waiting.remove(next).expect("it has just been seen there");
             sequence.cached = pages.reused();
             sequence.cached_tokens.get_or_insert(sequence.cached);
             self.running.push(Running { sequence, pages, turn: self.prefill_steps });
         }
-    }
-
-    /// Whether a running sequence has yet to compute pages that `sequence` could then start from.
-    /// If so, that one is told to keep the window where they part.
-    fn awaits_prefix(&mut self, sequence: &mut Sequence) -> bool {
-        // One that is scored goes through the slow decode kernels.
-        let is_ahead = |other: &Sequence| !other.is_generating() && !other.scores_its_prompt();
-        if !self.running.iter().any(|running| is_ahead(&running.sequence)) {
-            return false;
-        }
-        let reusable = sequence.reusable();
-        let cached = self.cache.cached(&sequence.tokens[..reusable], &mut sequence.prefix);
-        let leaders = self.running.iter_mut().filter(|running| is_ahead(&running.sequence));
-        let leaders = leaders.filter_map(|Running { sequence: other, pages, .. }| {
-            let shared = sequence.prefix.shared_with(&other.prefix);
-            (shared <= reusable && shared > cached.max(other.cached)).then_some((shared, pages))
-        });
-        let leader = leaders.max_by_key(|&(shared, _)| shared);
-        leader.map(|(shared, pages)| pages.expect_branch(shared)).is_some()
     }
 
     pub(super) fn preempt_newest(&mut self) {
@@ -59,5 +50,33 @@ impl Scheduler {
         let Running { sequence, pages, .. } = self.running.remove(index);
         self.cache.close(pages);
         self.waiting.push_front(sequence);
+        self.may_admit = true;
     }
+}
+
+/// Whether a running sequence has yet to compute pages that `sequence` could then start from. If so,
+/// that one is told to keep the window where they part.
+fn awaits_prefix(sequence: &mut Sequence, running: &mut [Running], cache: &Cache) -> bool {
+    // One that is scored goes through the slow decode kernels.
+    let is_ahead = |other: &Sequence| !other.is_generating() && !other.scores_its_prompt();
+    let mut ahead = running.iter_mut().filter(|other| is_ahead(&other.sequence)).peekable();
+    let reusable = sequence.reusable();
+    if ahead.peek().is_none() {
+        return false;
+    }
+    cache.hash(&sequence.tokens[..reusable], &mut sequence.prefix);
+    let leaders = ahead.filter_map(|Running { sequence: other, pages, .. }| {
+        let shared = sequence.prefix.shared_with(&other.prefix);
+        (shared <= reusable && shared > other.cached).then_some((shared, pages))
+    });
+    let Some((shared, pages)) = leaders.max_by_key(|&(shared, _)| shared) else { return false };
+    // The search is slow for a long prompt, and a thousand choices may be waiting.
+    if sequence.awaited != shared {
+        if cache.cached(&sequence.tokens[..reusable], &mut sequence.prefix) >= shared {
+            return false;
+        }
+        sequence.awaited = shared;
+    }
+    pages.expect_branch(shared);
+    true
 }

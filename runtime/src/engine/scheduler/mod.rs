@@ -56,6 +56,8 @@ pub(super) struct Scheduler {
     pub chunk: usize,
     room: Room,
     pub last_family: Family,
+    /// Whether anything has happened that could let a waiting sequence start.
+    may_admit: bool,
     prefill_steps: u64,
     /// Decode steps that may come before the next prefill step.
     owed_decode_steps: usize,
@@ -72,6 +74,7 @@ impl Scheduler {
             chunk: chunk.min(longest_segment as usize),
             room,
             last_family: Family::Decode,
+            may_admit: false,
             prefill_steps: 0,
             owed_decode_steps: 0,
             preemptions: 0,
@@ -80,9 +83,11 @@ impl Scheduler {
 
     pub(super) fn add(&mut self, sequence: Sequence) {
         self.waiting.push_back(sequence);
+        self.may_admit = true;
     }
 
     pub(super) fn remove(&mut self, id: RequestId) {
+        self.may_admit = true;
         self.waiting.retain(|sequence| sequence.id != id);
         if let Some(index) = self.running.iter().position(|running| running.sequence.id == id) {
             self.cache.close(self.running.remove(index).pages);
@@ -96,7 +101,9 @@ impl Scheduler {
 
     /// The next step, with pages for all its rows. It has no shares only if there is no request.
     pub(super) fn next_step(&mut self) -> (Family, Vec<Share>) {
-        self.admit();
+        if std::mem::take(&mut self.may_admit) {
+            self.admit();
+        }
         loop {
             // The families take turns, so that a long prompt does not stall the other requests.
             let (prefill, decode) = (self.prefill_shares(), self.decode_shares());
@@ -118,6 +125,9 @@ impl Scheduler {
 
     fn note_turn(&mut self, family: Family, shares: &[Share]) {
         self.last_family = family;
+        // Others may be waiting for the pages of a prompt.
+        let reads_prompt = |share: &Share| !self.running[share.index].sequence.is_generating();
+        self.may_admit |= shares.iter().any(reads_prompt);
         if family == Family::Decode {
             self.owed_decode_steps = self.owed_decode_steps.saturating_sub(1);
             return;
