@@ -143,6 +143,9 @@ pub(crate) struct EngineArgs {
     layers: Option<NonZeroU32>,
     #[command(flatten)]
     pub device: DeviceArgs,
+    /// It is the context if the model has as many positions, and else the size of the cache.
+    #[arg(skip)]
+    total_context: Option<usize>,
     /// Found once, so that the text files and the weights are of the same upload.
     #[arg(skip)]
     files: OnceLock<ModelFiles>,
@@ -161,6 +164,10 @@ impl EngineArgs {
     /// One request at a time needs fewer plans and a smaller cache, and so starts sooner.
     pub(crate) fn for_one_request(self) -> Self {
         Self { max_num_seqs: self.max_num_seqs.min(1), ..self }
+    }
+
+    pub(crate) fn with_total_context(self, total_context: Option<usize>) -> Self {
+        Self { total_context, ..self }
     }
 
     /// The built-in model brings its own.
@@ -200,7 +207,20 @@ impl EngineArgs {
 
     /// An engine that is warmed up.
     pub(crate) fn load(&self) -> Result<Engine> {
-        let mut engine = self.load_with(&self.settings())?;
+        let mut settings = self.settings();
+        if let Some(total) = self.total_context {
+            let positions = self.blueprint(None)?.0.config.max_positions as usize;
+            if total <= positions {
+                settings.max_model_len = Some(total);
+            } else {
+                tracing::warn!(
+                    "-c is {total}, but the model has {positions} positions; it is taken as \
+                     --max-total-tokens, for all requests together"
+                );
+                settings.cache_tokens.get_or_insert(total);
+            }
+        }
+        let mut engine = self.load_with(&settings)?;
         let started = Instant::now();
         block_on(engine.warm_up())?;
         tracing::info!("kernels ready in {:.1?}", started.elapsed());

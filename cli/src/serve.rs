@@ -37,7 +37,7 @@ pub(crate) struct Args {
     /// What clients may call the model; replies use the first [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     served_model_name: Vec<String>,
-    /// A Jinja file to use in place of the checkpoint's chat template
+    /// A Jinja file, or its text, to use in place of the checkpoint's chat template
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     /// Defaults for the chat template's variables, such as {"enable_thinking": false}
@@ -76,6 +76,9 @@ pub(crate) struct Args {
     /// Fail unless the checkpoint's `quant_method` is this. It converts nothing.
     #[arg(long, value_name = "METHOD", hide_short_help = true)]
     quantization: Option<String>,
+    /// llama-server's context, which all its requests share
+    #[arg(long, hide = true)]
+    ctx_size: Option<usize>,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -111,7 +114,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     if let Some(method) = &args.quantization {
         check_quantization(&args.engine.files()?, method)?;
     }
-    let result = server.run(args.engine, options);
+    let result = server.run(args.engine.with_total_context(args.ctx_size), options);
     // A hung driver can also block in its exit handler, and then no supervisor would restart us.
     thread::spawn(|| {
         thread::sleep(EXIT_PATIENCE);

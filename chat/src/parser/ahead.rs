@@ -1,7 +1,7 @@
 //! Looks ahead in text that may not be complete.
 //!
-//! Apart from white space, no pattern reads more than a few tags and names, so that parsing is
-//! linear in the text.
+//! Apart from white space, no pattern reads more than a few tags and names, or a bounded rest of
+//! the turn, so that parsing is linear in the text.
 
 use super::markup::Close;
 use super::tags::{KEY, KEY_END, MAX_NAME_BYTES, SPACE, VALUE, VALUE_END};

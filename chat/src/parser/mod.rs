@@ -11,8 +11,8 @@
 //! looked for in the rest, and `answer` finds the calls. Each holds back just what it cannot decide
 //! yet, so the result does not depend on how the text was cut into pieces.
 //!
-//! `head`, `call` and `value_end` also take slips in that markup, but only where the names are those
-//! of an offered tool and its keys.
+//! `head`, `call` and `slipped_end` also take slips in that markup, but only where the names are
+//! those of an offered tool and its keys.
 
 mod ahead;
 mod answer;
@@ -28,6 +28,7 @@ mod schema;
 mod section;
 #[cfg(test)]
 mod slip_tests;
+mod slipped_end;
 mod stages;
 mod tags;
 #[cfg(test)]

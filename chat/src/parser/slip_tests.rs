@@ -106,6 +106,53 @@ fn other_slips_are_repaired() {
 }
 
 #[test]
+fn punctuation_after_a_pair_and_two_slips_in_a_row_stay_out_of_the_values() {
+    for text in [
+        "[f(s)=x;, (n)=5;]",
+        "[f(s)=x;>(n)=5;.]",
+        "[f(s)=x;,\n(n)5;,]",
+        "[f(s)=x(n)5;]",
+        "[f(s)=x(n) 5]",
+        "[f(s)=x(n))=5;]",
+        "[f(s)=x(n)(5;]",
+        "[f(s)=x(n;5;]",
+        "[f\n(s)\n=x\n(n)\n5;\n]",
+        "[f(n)=5(s)x;]",
+    ] {
+        let turn = run(text, Close::EndToken);
+        let found: Vec<Value> = arguments(&turn).iter().map(|it| it.parse().unwrap()).collect();
+        assert_eq!((found, turn.content), (vec![json!({"s": "x", "n": 5})], None), "{text}");
+    }
+    // Either tag could be the value's end.
+    for text in ["[f(s)=x; and (n)=5;]", "[f(s)=x; done]"] {
+        let turn = run(text, Close::EndToken);
+        assert_eq!((turn.content, turn.calls), (Some(tagged(text)), vec![]));
+    }
+}
+
+#[test]
+fn a_value_that_is_never_closed_ends_with_its_call_at_the_end_of_a_line() {
+    let (x, y) = (r#"{"s": "x"}"#, r#"{"s": "y"}"#);
+    for (text, calls, content) in [
+        ("[f(s)=x]\nSo 1 < 2.", vec![x], "\nSo 1 < 2."),
+        ("[f(s)=x]\nNow.\n[f(s)=y;]", vec![x, y], "\nNow.\n"),
+        ("[f(s)=x]\nNow.\n[f(s)=y]\nSo.", vec![x, y], "\nNow.\n\nSo."),
+    ] {
+        let turn = run(text, Close::EndToken);
+        assert_eq!((arguments(&turn), turn.content.as_deref()), (calls, Some(content)), "{text}");
+        assert_eq!(run(text, Close::Cut).calls, [], "{text}");
+    }
+    for value in ["x]\nSo.", "x]\nNow.\n[f(s)=y;]", "x]\nNow.\n[f(s)=y;]\nSo."] {
+        let expected = format!(r#"{{"s": {}}}"#, json!(tagged(value)));
+        assert_eq!(arguments(&run(&format!("[f(s)={value};]"), Close::EndToken)), [expected]);
+    }
+
+    let (mut parser, mut out) = (Parser::new(&markup(false, F), StopStrings::default()), vec![]);
+    parser.push(&tagged(&format!("[f(s)=x]\n{}end", "y".repeat(8192))), &mut out);
+    assert!(matches!(out.last(), Some(Piece::Arguments(sent)) if sent.ends_with("end")));
+}
+
+#[test]
 fn a_slip_round_a_name_that_is_not_offered_is_content() {
     for text in [
         "[g(s))=x;]",
@@ -161,6 +208,8 @@ fn a_value_with_examples_of_calls_is_data_and_is_sent_as_it_comes() {
         "a] b; c(n) d(s)=e(k)=",
         "[f(s)",
         "ends with ]",
+        "echo '(n)' ';', (n)x, (n)5 6",
+        "the tags ;, ( and ;.",
     ] {
         for (rest, json) in [(";]", ""), (";(n)=2;]", r#", "n": 2"#)] {
             let turn = run(&format!("[f(s)={value}{rest}"), Close::EndToken);
@@ -199,6 +248,8 @@ fn random_slips_parse_alike_however_they_are_split() {
         r#"{"name": "f"}"#,
         "\"",
         "|",
+        "5",
+        "]\n",
         "é",
     ];
     let (mut random, mut calls) = (fastrand::Rng::with_seed(5), 0);

@@ -44,7 +44,7 @@ impl Schemas {
             // The first of two with one name wins.
             all.entry(tool.name().to_owned()).or_insert_with(|| Offered {
                 access: access(tool),
-                is_strict: tool.is_strict(),
+                is_strict: tool.needs_its_whole_schema(),
                 parameters: tool.parameters(),
                 keys: OnceLock::new(),
                 other_keys: OnceLock::new(),

@@ -1,9 +1,12 @@
 //! Where a value ends. Values have no escapes, so what follows a tag decides whether it is data.
 
 use super::ahead::{Ahead, Found, Otherwise, require};
-use super::head::{after_a_call, goes_on, plain_name};
+use super::head::{after_a_call, plain_name};
+use super::slipped_end::{Around, next_pair, slipped_end};
 use super::tags::{CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END};
-use super::tools::Schemas;
+
+/// How much of a turn is held back to see whether a value is ever closed.
+const MAX_HELD_BYTES: usize = 8192;
 
 /// How a value is read.
 #[derive(Clone, Copy, PartialEq)]
@@ -16,17 +19,15 @@ pub(super) enum Reading {
     Forgiving,
 }
 
-/// What is known of the call round a value.
-pub(super) struct Around<'a> {
-    pub(super) tools: &'a Schemas,
-    /// Whether this is a key of the tool that has no value yet.
-    pub(super) is_next_key: &'a dyn Fn(&str) -> bool,
-}
-
 /// A tag in a value.
 pub(super) enum Mark {
     End,
-    Data { tag: &'static str, starts_a_head: bool },
+    /// The value is not closed here, and may have been at an earlier tag.
+    Unclear,
+    Data {
+        tag: &'static str,
+        starts_a_head: bool,
+    },
 }
 
 /// Follows the calls that a value opens, as a file with examples of them does.
@@ -34,6 +35,7 @@ pub(super) enum Mark {
 pub(super) struct ValueEnd {
     reading: Reading,
     pub(super) has_opened_a_call: bool,
+    has_passed_a_closer: bool,
     example: Option<Example>,
     /// Examples in whose values `example` is.
     depth: usize,
@@ -49,7 +51,13 @@ struct Example {
 
 impl ValueEnd {
     pub(super) fn new(reading: Reading) -> Self {
-        Self { reading, has_opened_a_call: false, example: None, depth: 0 }
+        Self {
+            reading,
+            has_opened_a_call: false,
+            has_passed_a_closer: false,
+            example: None,
+            depth: 0,
+        }
     }
 
     /// Whether the closing tag may be missing.
@@ -58,17 +66,55 @@ impl ValueEnd {
     }
 
     pub(super) fn mark<'a>(&self, at: Ahead<'a>, around: &Around<'_>) -> Found<(Mark, Ahead<'a>)> {
-        self.end(at, around).map(|rest| (Mark::End, rest)).otherwise(|| {
-            let (tag, rest) = at.one_of(&[CALL, CALL_END, KEY_END, VALUE, VALUE_END])?;
-            let may_be_head = tag == CALL && self.reading != Reading::Held;
-            let starts_a_head = may_be_head && plain_name(rest).optional()?.is_some();
-            Ok((Mark::Data { tag, starts_a_head }, rest))
-        })
+        let end = self.end(at, around).otherwise(|| self.never_closed(at, around));
+        let end = end.map(|rest| match at.argument_tag() {
+            Ok((VALUE_END, _)) => (Mark::End, rest),
+            _ if self.has_passed_a_closer => (Mark::Unclear, at),
+            _ => (Mark::End, rest),
+        });
+        end.otherwise(|| self.data(at))
+    }
+
+    fn data<'a>(&self, at: Ahead<'a>) -> Found<(Mark, Ahead<'a>)> {
+        let (tag, rest) = at.one_of(&[CALL, CALL_END, KEY_END, VALUE, VALUE_END])?;
+        let may_be_head = tag == CALL && self.reading != Reading::Held;
+        let starts_a_head = may_be_head && plain_name(rest).optional()?.is_some();
+        Ok((Mark::Data { tag, starts_a_head }, rest))
+    }
+
+    /// The call's closing tag ends a line, and text and other calls follow. All that could be data,
+    /// so it counts only once the turn has ended without an end for this value.
+    fn never_closed<'a>(&self, at: Ahead<'a>, around: &Around<'_>) -> Found<Ahead<'a>> {
+        require(self.is_forgiving())?;
+        let (_, text) = at.tag(CALL_END)?.one_of(&["\n", "\r\n"])?;
+        require(text.text.len() <= MAX_HELD_BYTES)?;
+        let (mut rest, tag) =
+            text.find(|at| at.argument_tag().otherwise(|| at.one_of(&[CALL, CALL_END])));
+        if let Some((tag, _)) = tag {
+            // A guide has taken those calls for data, and has not held them to their schemas.
+            require(tag == CALL && !around.tools.is_guided())?;
+            after_a_call(rest, around.tools)?;
+        }
+        let mut as_data = self.clone();
+        loop {
+            let end = |at| as_data.end(at, around).map(|rest| (Mark::End, rest));
+            match rest.find(|at| end(at).otherwise(|| as_data.data(at))) {
+                (_, Some((Mark::Data { tag, starts_a_head }, after))) => {
+                    as_data.pass(tag, starts_a_head);
+                    rest = after;
+                }
+                (_, found) => {
+                    require(found.is_none())?;
+                    return rest.skip(rest.text.len()).end_of_turn().map(|_| at);
+                }
+            }
+        }
     }
 
     /// Takes note of a tag that is data.
     pub(super) fn pass(&mut self, tag: &str, starts_a_head: bool) {
         self.has_opened_a_call |= tag == CALL;
+        self.has_passed_a_closer |= tag == VALUE_END;
         let fresh = Example { has_head: starts_a_head, ..Example::default() };
         match (tag, &mut self.example) {
             (CALL, None) => self.example = Some(fresh),
@@ -104,28 +150,4 @@ impl ValueEnd {
         });
         closed.otherwise(|| require(self.is_forgiving()).and_then(|()| slipped_end(at, around)))
     }
-}
-
-fn slipped_end<'a>(at: Ahead<'a>, around: &Around<'_>) -> Found<Ahead<'a>> {
-    let unclosed =
-        |at: Ahead<'a>| next_pair(at, around).otherwise(|| call_end(at, around.tools)).map(|_| at);
-    unclosed(at).otherwise(|| match at.argument_tag()? {
-        // The value is closed, and what follows has slipped.
-        (VALUE_END, rest) => goes_on(rest, around.is_next_key)
-            .otherwise(|| after_a_call(rest.argument_tags()?, around.tools))
-            .map(|_| rest),
-        (_, rest) => unclosed(rest.space()),
-    })
-}
-
-fn next_pair<'a>(at: Ahead<'a>, around: &Around<'_>) -> Found<Ahead<'a>> {
-    let (key, rest) = at.tag(KEY)?.space().key()?;
-    require((around.is_next_key)(key))?;
-    rest.maybe(KEY_END)?.space().tag(VALUE)
-}
-
-/// The call's closing tag, which may be doubled or come before the value's.
-fn call_end<'a>(at: Ahead<'a>, tools: &Schemas) -> Found<Ahead<'a>> {
-    let rest = at.tag(CALL_END)?.space();
-    after_a_call(rest.tag(VALUE_END).otherwise(|| rest.strays(|at| at.tag(CALL_END)))?, tools)
 }

@@ -88,7 +88,7 @@ impl Message {
 #[derive(Clone)]
 pub(super) struct ToolCall {
     pub(super) id: Option<String>,
-    name: String,
+    pub(super) name: String,
     arguments: Option<Json>,
 }
 

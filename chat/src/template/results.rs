@@ -10,56 +10,97 @@ use super::messages::{Message, ToolCall};
 /// Holds the place of a result that is missing, so that the next is not taken for it.
 const NO_RESULT: &str = "[This call has no result.]";
 
-/// The messages, with the results between two answers in the order of the first one's calls.
+/// Adjacent answers, and the messages up to the next one.
+#[derive(Default)]
+struct Turn<'a> {
+    answers: Vec<&'a Message>,
+    calls: Vec<(&'a ToolCall, Option<&'a Message>)>,
+    /// Results whose id is absent, unknown or used up.
+    strays: Vec<&'a Message>,
+    /// `None` is the place of a result.
+    others: VecDeque<Option<&'a Message>>,
+}
+
+/// The messages, with each result after the answer that has its call, in the order of the calls.
 /// Other messages keep their places.
 pub(super) fn in_order_of_calls(messages: &[Message]) -> Vec<Cow<'_, Message>> {
-    let (mut ordered, mut calls) = (Vec::with_capacity(messages.len()), Vec::new());
-    for run in messages.chunk_by(|one, next| one.is_assistant() == next.is_assistant()) {
-        let mut results = paired(&calls, run).into_iter().peekable();
-        for message in run {
-            if is_result(message) {
-                while let Some(note) = results.next_if(|it| matches!(it, Cow::Owned(_))) {
-                    ordered.push(note);
-                }
-                ordered.extend(results.next());
-            } else {
-                ordered.push(Cow::Borrowed(message));
+    let mut ordered = Vec::with_capacity(messages.len());
+    for mut turn in turns(messages) {
+        let mut results = turn.results().into_iter().peekable();
+        ordered.extend(turn.answers.into_iter().map(Cow::Borrowed));
+        for other in turn.others {
+            while let Some(note) =
+                results.next_if(|it| other.is_none() && matches!(it, Cow::Owned(_)))
+            {
+                ordered.push(note);
             }
+            ordered.extend(other.map(Cow::Borrowed).or_else(|| results.next()));
         }
-        calls = run.iter().flat_map(|message| &message.calls).collect();
     }
     ordered
 }
 
-fn is_result(message: &Message) -> bool {
-    message.role == "tool"
+/// An id belongs to the latest turn that has it, whose calls with that id are answered in turn.
+fn turns(messages: &[Message]) -> Vec<Turn<'_>> {
+    let mut turns: Vec<Turn<'_>> = Vec::new();
+    let mut open: HashMap<&str, (usize, VecDeque<usize>)> = HashMap::new();
+    for run in messages.chunk_by(|one, next| one.is_assistant() || !next.is_assistant()) {
+        let (now, mut turn) = (turns.len(), Turn::default());
+        let (answers, others) = run.split_at(run.partition_point(Message::is_assistant));
+        turn.answers.extend(answers);
+        for call in answers.iter().flat_map(|answer| &answer.calls) {
+            if let Some(id) = &call.id {
+                let (owner, places) = open.entry(id).or_default();
+                if std::mem::replace(owner, now) != now {
+                    places.clear();
+                }
+                places.push_back(turn.calls.len());
+            }
+            turn.calls.push((call, None));
+        }
+        turns.push(turn);
+        for message in others {
+            if message.role != "tool" {
+                turns[now].others.push_back(Some(message));
+                continue;
+            }
+            let found = message.call_id.as_deref().and_then(|id| open.get_mut(id));
+            let found = found.and_then(|(owner, places)| Some((*owner, places.pop_front()?)));
+            match found {
+                Some((owner, place)) => turns[owner].calls[place].1 = Some(message),
+                None => turns[now].strays.push(message),
+            }
+            match found {
+                Some((owner, _)) if owner != now => turns[owner].others.push_front(None),
+                _ => turns[now].others.push_back(None),
+            }
+        }
+    }
+    turns
 }
 
-/// The results in `run`, borrowed, with an owned note for each gap before the last of them.
-/// Calls that share an id are answered in turn. A result whose id is absent, unknown or used up
-/// goes to the first call that is left, or else to the end.
-fn paired<'a>(calls: &[&ToolCall], run: &'a [Message]) -> Vec<Cow<'a, Message>> {
-    let mut open: HashMap<&str, VecDeque<usize>> = HashMap::new();
-    for (place, call) in calls.iter().enumerate() {
-        if let Some(id) = &call.id {
-            open.entry(id).or_default().push_back(place);
+impl<'a> Turn<'a> {
+    /// Borrowed, with an owned note for each gap. A stray goes to the first call that is left of
+    /// the tool that it names, or else of any, or else to the end.
+    fn results(&mut self) -> Vec<Cow<'a, Message>> {
+        let mut open: HashMap<&str, VecDeque<_>> = HashMap::new();
+        for (call, result) in self.calls.iter_mut().filter(|(_, result)| result.is_none()) {
+            open.entry(&call.name).or_default().push_back(result);
         }
-    }
-    let (mut places, mut strays) = (vec![None; calls.len()], VecDeque::new());
-    for result in run.iter().filter(|message| is_result(message)) {
-        match result.call_id.as_deref().and_then(|id| open.get_mut(id)?.pop_front()) {
-            Some(place) => places[place] = Some(result),
-            None => strays.push_back(result),
-        }
-    }
-    places.iter_mut().filter(|it| it.is_none()).for_each(|place| *place = strays.pop_front());
-    places.truncate(places.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
+        self.strays.retain(|&stray| {
+            let place = stray.name.as_deref().and_then(|name| open.get_mut(name)?.pop_front());
+            place.map(|place| *place = Some(stray)).is_none()
+        });
 
-    let answers = places.into_iter().zip(calls).map(|(result, call)| match result {
-        Some(result) => Cow::Borrowed(result),
-        None => Cow::Owned(Message::tool_result(call.id.clone(), NO_RESULT)),
-    });
-    answers.chain(strays.into_iter().map(Cow::Borrowed)).collect()
+        let mut strays = self.strays.iter().copied();
+        let mut results = Vec::new();
+        for (call, result) in &self.calls {
+            let note = || Cow::Owned(Message::tool_result(call.id.clone(), NO_RESULT));
+            results.push(result.or_else(|| strays.next()).map_or_else(note, Cow::Borrowed));
+        }
+        results.extend(strays.map(Cow::Borrowed));
+        results
+    }
 }
 
 #[cfg(test)]
@@ -98,6 +139,11 @@ mod tests {
             ("abcd c=3", "|--3"),
             ("a . b b=1", "|.|1"),
             ("b=1 a=2", "12"),
+            ("ab b=2 c a=1 c=3", "|12|3"),
+            ("ab a=1 . ? b=2 .", "|12.|."),
+            ("a . b b=2 a=1", "|1.|2"),
+            ("a . a a=1 a=2", "|.|12"),
+            ("ab ?=2 c a=1", "|12|"),
         ] {
             assert_eq!(order(script), expected, "{script}");
         }

@@ -10,6 +10,8 @@ use super::json::{Json, object};
 #[serde(expecting = "a tool object")]
 pub struct Tool {
     function: Function,
+    #[serde(skip)]
+    may_be_relaxed: bool,
 }
 
 #[derive(Deserialize)]
@@ -23,13 +25,25 @@ struct Function {
 
 impl Tool {
     pub fn new(name: String, description: Option<String>, parameters: Option<Json>) -> Self {
-        Self { function: Function { name, description, parameters, strict: None } }
+        Self {
+            function: Function { name, description, parameters, strict: None },
+            may_be_relaxed: false,
+        }
     }
 
     /// A tool that is not strict says nothing about it in the prompt.
     pub fn with_strictness(mut self, is_strict: bool) -> Self {
         self.function.strict = is_strict.then_some(true);
         self
+    }
+
+    /// If the tool is strict, what cannot be enforced of its schema is left out, and not refused.
+    pub fn relaxed_if_need_be(self) -> Self {
+        Self { may_be_relaxed: true, ..self }
+    }
+
+    pub(crate) fn needs_its_whole_schema(&self) -> bool {
+        self.is_strict() && !self.may_be_relaxed
     }
 
     /// Whether a call's arguments must follow the schema, even if the call is not forced.

@@ -1,48 +1,18 @@
 //! What a request gets unless it says otherwise: the keys of `generation_config.json`.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::Overrides;
 use super::files::TokenIds;
+use super::generation_keys::{Keys, NOT_IMPLEMENTED, is_unknown, without_aliases};
 use crate::sampling::{SamplingOptions, top_k_from_signed};
-
-type Keys = Map<String, Value>;
 
 /// The most that the engine adds to a logit, or takes from it.
 const MAX_BIAS: f32 = 100.0;
-
-/// Keys that change the output and are not implemented, each with the JSON of a value that does
-/// not. Null never does.
-#[rustfmt::skip]
-const NOT_IMPLEMENTED: [(&str, &str); 35] = [
-    ("max_length", "null"), ("min_length", "0"), ("max_time", "null"), ("stop_strings", "[]"),
-    ("stop", "[]"), ("ignore_eos", "false"), ("skip_special_tokens", "true"),
-    ("num_return_sequences", "1"), ("num_beams", "1"), ("num_beam_groups", "1"),
-    ("penalty_alpha", "0"), ("dola_layers", "null"), ("guidance_scale", "1"), ("typical_p", "1"),
-    ("top_h", "null"), ("epsilon_cutoff", "0"), ("eta_cutoff", "0"), ("mirostat", "0"),
-    ("xtc_probability", "0"), ("no_repeat_ngram_size", "0"), ("encoder_no_repeat_ngram_size", "0"),
-    ("encoder_repetition_penalty", "1"), ("exponential_decay_length_penalty", "null"),
-    ("forced_bos_token_id", "null"), ("forced_eos_token_id", "null"), ("forced_decoder_ids", "[]"),
-    ("force_words_ids", "[]"), ("constraints", "[]"), ("token_healing", "false"),
-    ("watermarking_config", "null"), ("dry_multiplier", "0"),
-    ("general.sampling.mirostat", "0"), ("general.sampling.xtc_probability", "0"),
-    ("general.sampling.sequence", "null"), (PENALTY_WINDOW, "-1"),
-];
-
-const PENALTY_WINDOW: &str = "general.sampling.penalty_last_n";
-
-/// What a GGUF calls the keys that are implemented.
-const IN_GGUF: [(&str, &str); 6] = [
-    ("temperature", "general.sampling.temp"),
-    ("top_k", "general.sampling.top_k"),
-    ("top_p", "general.sampling.top_p"),
-    ("min_p", "general.sampling.min_p"),
-    ("repetition_penalty", "general.sampling.penalty_repeat"),
-    ("suppress_tokens", "tokenizer.ggml.suppress_tokens"),
-];
 
 #[derive(Deserialize)]
 struct Config {
@@ -54,14 +24,17 @@ struct Config {
     repetition_penalty: Option<f32>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
-    max_new_tokens: Option<usize>,
+    /// For other servers, a negative one is no limit.
+    max_new_tokens: Option<i64>,
     min_new_tokens: Option<usize>,
     eos_token_id: Option<TokenIds>,
+    stop_token_ids: Option<TokenIds>,
     suppress_tokens: Option<Vec<u32>>,
     begin_suppress_tokens: Option<Vec<u32>>,
     bad_words_ids: Option<Vec<Vec<u32>>>,
-    /// Kept as it is, since files have it in several forms.
+    /// Kept as they are, since files have them in several forms.
     sequence_bias: Option<Value>,
+    logit_bias: Option<Value>,
     #[serde(flatten)]
     others: Keys,
 }
@@ -92,8 +65,8 @@ pub(crate) struct Defaults {
 
 impl Defaults {
     pub(super) fn new(checkpoint: &Keys, overrides: &Overrides) -> Result<Self, String> {
-        let mut keys = overrides.generation_config.as_ref().unwrap_or(checkpoint).clone();
-        let given = &overrides.generation_keys;
+        let mut keys = without_aliases(overrides.generation_config.as_ref().unwrap_or(checkpoint));
+        let given = without_aliases(&overrides.generation_keys);
         if given.contains_key("temperature") {
             keys.remove("do_sample");
         }
@@ -104,12 +77,20 @@ impl Defaults {
         all.warnings.extend(all.not_honoured.iter().map(|key| {
             format!("the default for `{key}` would change the output, but is not implemented")
         }));
-        let unread = given.keys().filter(|key| all.others.contains_key(*key));
-        all.warnings.extend(unread.map(|key| format!("overriding `{key}` has no effect")));
+        for (key, value) in &all.others {
+            let name = key.escape_debug();
+            if given.contains_key(key) {
+                all.warnings.push(format!("overriding `{name}` has no effect"));
+            } else if is_unknown(key) && !value.is_null() {
+                all.warnings
+                    .push(format!("the default for `{name}` is unknown, and has no effect"));
+            }
+        }
         Ok(all)
     }
 
     pub(super) fn read(keys: &Keys) -> Result<Self, String> {
+        let keys = &without_aliases(keys);
         let config: Config =
             serde_path_to_error::deserialize(keys).map_err(|error| error.to_string())?;
         let sampling = SamplingOptions {
@@ -136,8 +117,16 @@ impl Defaults {
             (*value != neutral && !is_same_number).then(|| key.to_owned())
         };
         let mut not_honoured: Vec<_> = NOT_IMPLEMENTED.iter().filter_map(changes_output).collect();
-        let logit_bias = config.sequence_bias.as_ref().map_or(Some(Vec::new()), single_biases);
-        not_honoured.extend(logit_bias.is_none().then(|| "sequence_bias".to_owned()));
+        let mut logit_bias = Vec::new();
+        for (key, sent) in
+            [("sequence_bias", config.sequence_bias), ("logit_bias", config.logit_bias)]
+        {
+            match sent.as_ref().map_or(Some(Vec::new()), single_biases) {
+                Some(biases) => logit_bias.extend(biases),
+                None => not_honoured.push(key.to_owned()),
+            }
+        }
+        let ends = [config.eos_token_id, config.stop_token_ids];
 
         let mut bans = Bans {
             always: config.suppress_tokens.unwrap_or_default(),
@@ -147,10 +136,13 @@ impl Defaults {
         bans.sequences.retain(|tokens| !tokens.is_empty());
         Ok(Self {
             sampling,
-            max_tokens: config.max_new_tokens.filter(|&count| count > 0),
+            max_tokens: config
+                .max_new_tokens
+                .and_then(|it| it.try_into().ok())
+                .filter(|&it| it > 0),
             min_tokens: config.min_new_tokens.unwrap_or(0),
-            end_tokens: config.eos_token_id.map_or(Vec::new(), |ids| ids.as_slice().to_vec()),
-            logit_bias: logit_bias.unwrap_or_default(),
+            end_tokens: ends.iter().flatten().flat_map(TokenIds::as_slice).copied().collect(),
+            logit_bias,
             bans: (bans != Bans::default()).then(|| Arc::new(bans)),
             not_honoured,
             others: config.others,
@@ -169,32 +161,22 @@ pub(super) fn check_given(keys: &Keys) -> Result<(), String> {
 }
 
 /// `None` unless each bias is for one token, whatever comes before it.
-fn single_biases(sequence_bias: &Value) -> Option<Vec<(u32, f32)>> {
-    let biases = Vec::<([u32; 1], f32)>::deserialize(sequence_bias).ok()?;
-    Some(biases.into_iter().map(|([id], bias)| (id, bias.clamp(-MAX_BIAS, MAX_BIAS))).collect())
-}
-
-/// The keys of a GGUF's header that concern generation, as `generation_config.json` names them.
-pub(super) fn keys_of_gguf(header: &Keys) -> Keys {
-    let renamed = IN_GGUF.into_iter();
-    let others = NOT_IMPLEMENTED.into_iter().map(|(key, _)| (key, key));
-    let found = |(ours, theirs): (&str, &str)| Some((ours.to_owned(), header.get(theirs)?.clone()));
-    let mut keys: Keys = renamed.chain(others).filter_map(found).collect();
-    let number = |keys: &Keys, key| keys.get(key).and_then(Value::as_f64);
-    // A window of no tokens turns the penalty off, and without a penalty any window will do.
-    if number(&keys, PENALTY_WINDOW) == Some(0.0) {
-        keys.remove("repetition_penalty");
-    }
-    if number(&keys, "repetition_penalty").is_none_or(|penalty| penalty == 1.0) {
-        keys.remove(PENALTY_WINDOW);
-    }
-    keys
+fn single_biases(sent: &Value) -> Option<Vec<(u32, f32)>> {
+    let biases: Vec<(u32, f32)> = match BTreeMap::<u32, f32>::deserialize(sent) {
+        Ok(by_token) => by_token.into_iter().collect(),
+        Err(_) => {
+            let sequences = Vec::<([u32; 1], f32)>::deserialize(sent).ok()?;
+            sequences.into_iter().map(|([id], bias)| (id, bias)).collect()
+        }
+    };
+    Some(biases.into_iter().map(|(id, bias)| (id, bias.clamp(-MAX_BIAS, MAX_BIAS))).collect())
 }
 
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
+    use super::super::generation_keys::{PENALTY_WINDOW, keys_of_gguf};
     use super::*;
 
     fn keys(json: Value) -> Keys {
@@ -228,6 +210,33 @@ mod tests {
         }
         assert!(named(&keys(json!({ "typical_p": 1.0, "num_beams": null }))).is_empty());
         assert_eq!(named(&keys(json!({ "sequence_bias": [[[1, 2], 3]] }))), ["sequence_bias"]);
+    }
+
+    #[test]
+    fn other_names_count_in_a_checkpoint_and_win_in_an_override() {
+        let theirs = keys(json!({
+            "repeat_penalty": 1.5, "max_tokens": 9, "logit_bias": {"5": -500}, "stop_token_ids": [7],
+        }));
+        let ours = keys(json!({ "repetition_penalty": 2, "max_new_tokens": 3 }));
+        let overrides = Overrides { generation_keys: theirs.clone(), ..Default::default() };
+        for (checkpoint, overrides) in [(theirs, Overrides::default()), (ours, overrides)] {
+            let all = Defaults::new(&checkpoint, &overrides).unwrap();
+            assert_eq!((all.sampling.repetition_penalty, all.max_tokens), (Some(1.5), Some(9)));
+            assert_eq!((all.logit_bias, all.end_tokens), (vec![(5, -100.0)], vec![7]));
+            assert_eq!(all.warnings, [""; 0]);
+        }
+        assert_eq!(Defaults::read(&keys(json!({ "n_predict": -1 }))).unwrap().max_tokens, None);
+        assert!(check_given(&keys(json!({ "logit_bias": {"word": 1} }))).is_err());
+    }
+
+    #[test]
+    fn an_unknown_key_is_named_and_bookkeeping_is_not() {
+        let checkpoint = keys(json!({
+            "top_z": 3, "top_y": null, "num_beams": 1, "_from_model_config": true,
+            "pad_token_id": 9, "transformers_version": "5", "tool_call_parser": "poolside_v1",
+        }));
+        let warnings = Defaults::new(&checkpoint, &Overrides::default()).unwrap().warnings;
+        assert_eq!(warnings, ["the default for `top_z` is unknown, and has no effect"]);
     }
 
     #[test]

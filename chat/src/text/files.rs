@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::defaults::keys_of_gguf;
+use super::generation_keys::keys_of_gguf;
 use super::gguf::{Vocabulary, get};
 use super::tokenizer::Tokenizer;
 use crate::error::SetupError;

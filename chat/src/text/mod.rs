@@ -3,6 +3,7 @@
 mod defaults;
 mod detokenizer;
 mod files;
+mod generation_keys;
 mod gguf;
 mod info;
 mod stop_strings;

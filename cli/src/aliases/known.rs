@@ -95,7 +95,10 @@ pub(super) fn own() -> Vec<(String, Flag)> {
 pub(super) fn mapped() -> impl Iterator<Item = (String, Flag)> {
     MAPPED.iter().flat_map(|&(names, meaning)| {
         let values = match meaning {
-            Meaning::Switch(_) | Meaning::Offline | Meaning::PreserveReasoning(_) => Values::None,
+            Meaning::Switch(_)
+            | Meaning::Differs(_)
+            | Meaning::Offline
+            | Meaning::PreserveReasoning(_) => Values::None,
             Meaning::Variable(_) => Values::Optional,
             Meaning::Reasoning => Values::OnOrOff,
             Meaning::SuppressedTokens => Values::Several,

@@ -4,6 +4,9 @@ pub(super) const API_KEY: &str = "--api-key";
 pub(super) const CONFIG: &str = "--hf-overrides";
 pub(super) const GENERATION: &str = "--override-generation-config";
 pub(super) const KWARGS: &str = "--default-chat-template-kwargs";
+pub(super) const MODEL_LENGTH: &str = "--max-model-len";
+/// llama-server's context, which its slots share. 0 is the model's own.
+pub(super) const TOTAL_CONTEXT: &str = "--ctx-size";
 /// vLLM's flag. All that concerns drafting is gathered under it, and at last becomes our own flags.
 pub(super) const DRAFTING: &str = "--speculative-config";
 
@@ -35,8 +38,16 @@ pub(super) enum Meaning {
     LoadFormat,
     ApiKey,
     ApiKeyFile,
-    /// 0 is the model's own.
-    ContextSize,
+    /// This flag or the other for the context. Whichever comes last counts.
+    Context(&'static str),
+    /// A method, or only a kernel for one.
+    Quantization,
+    /// A switch that changes the result there, with what happens here.
+    Differs(&'static str),
+    /// Their names, or their letters.
+    Samplers {
+        are_letters: bool,
+    },
     /// Of the keys (0) or the values (1).
     CacheType(usize),
     /// The drafts and the token before them.
@@ -70,7 +81,7 @@ pub(super) const MAPPED: &[(&str, Meaning)] = {
         ("--offline", Offline),
         ("-t --threads", Threads),
         ("--load-format", LoadFormat),
-        ("-q", Same("--quantization")),
+        ("-q --quantization", Quantization),
         // The server.
         ("--api-key", ApiKey),
         ("--api-key-file", ApiKeyFile),
@@ -81,8 +92,8 @@ pub(super) const MAPPED: &[(&str, Meaning)] = {
         // The engine.
         ("-tp --tp --tp-size --tensor-parallel", Same("--tensor-parallel-size")),
         ("-pp --pp --pp-size --pipeline-parallel", Same("--pipeline-parallel-size")),
-        ("--max-model-len --context-length --context-len", Count("--max-model-len")),
-        ("-c --ctx-size", ContextSize),
+        ("--max-model-len --context-length --context-len", Context(MODEL_LENGTH)),
+        ("-c --ctx-size", Context(TOTAL_CONTEXT)),
         ("-np --parallel --max-running-requests", Count("--max-num-seqs")),
         ("--max-num-batched-tokens -ub --ubatch-size", Count("--max-num-batched-tokens")),
         ("--chunked-prefill-size --chunked-prefill", Count("--max-num-batched-tokens")),
@@ -124,6 +135,8 @@ pub(super) const MAPPED: &[(&str, Meaning)] = {
         ("--temp", Same("--temperature")),
         ("--repeat-penalty", Same("--repetition-penalty")),
         ("--repeat-last-n", PenaltyWindow),
+        ("--samplers", Samplers { are_letters: false }),
+        ("--sampler-seq --sampling-seq", Samplers { are_letters: true }),
         ("-s --seed", Seed),
         ("-n --predict --n-predict", MaxTokens),
         ("-l --logit-bias", LogitBias),
@@ -131,6 +144,7 @@ pub(super) const MAPPED: &[(&str, Meaning)] = {
         // The prompt.
         ("--chat-template-file", Same("--chat-template")),
         ("--default-chat-template-kwargs --chat-template-kwargs", Object(KWARGS)),
+        ("--prefill-assistant --no-prefill-assistant", Differs(PREFILL)),
         ("-rea --reasoning", Reasoning),
         ("--reasoning-effort", ReasoningEffort),
         ("--reasoning-budget", Count("--thinking-token-budget")),
@@ -142,3 +156,10 @@ pub(super) const MAPPED: &[(&str, Meaning)] = {
 /// Ways to read the weights that give the same weights. Ours finds the format by itself.
 pub(super) const LOAD_FORMATS: &str = "hf safetensors fastsafetensors instanttensor gguf pt \
                                        npcache layered runai_streamer tensorizer";
+
+/// Values of `--quantization` that name a kernel, or leave it open. The checkpoint has the method.
+pub(super) const KERNELS: &str = "auto None moe_wna16 marlin awq_marlin gptq_marlin gptq_marlin_24 \
+                                  bitblas gptq_bitblas ipex petit_nvfp4";
+
+const PREFILL: &str = "a last message of the assistant is continued on /v1/messages, and elsewhere \
+                       only if the request has continue_final_message";

@@ -7,12 +7,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::mapped::{API_KEY, CONFIG, DRAFTING, GENERATION, KWARGS, LOAD_FORMATS, Meaning};
+use super::mapped::{KERNELS, MODEL_LENGTH, TOTAL_CONTEXT};
+use super::samplers;
 use super::translation::Translation;
 use super::values;
 use crate::cache_type;
 
 const MAX_DRAFT_WIDTH: usize = 15;
-const ONE_KEY: &str = "laguna-rt takes exactly one API key";
+pub(super) const ONE_KEY: &str = "laguna-rt takes exactly one API key";
 
 impl Translation {
     /// `given` has as many values as the flag takes.
@@ -53,10 +55,19 @@ impl Translation {
             Meaning::LoadFormat => self.set(flag, Some(value)),
             Meaning::ApiKey => self.set_key(value)?,
             Meaning::ApiKeyFile => self.set_key(read_key(value.as_ref())?.into())?,
-            Meaning::ContextSize => {
-                let size = values::count(text)?.filter(|&size| size > 0);
-                self.set("--max-model-len", size.map(|size| size.to_string()));
+            Meaning::Context(ours) => {
+                let size = values::count(text)?.filter(|&size| size > 0 || ours == MODEL_LENGTH);
+                for flag in [MODEL_LENGTH, TOTAL_CONTEXT] {
+                    self.set(flag, size.filter(|_| flag == ours).map(|size| size.to_string()));
+                }
             }
+            Meaning::Quantization if KERNELS.split(' ').any(|name| name == text) => {
+                self.ignore(&format!("{flag} {text}"), "the checkpoint's format picks the kernels");
+            }
+            Meaning::Quantization => {
+                self.set("--quantization", Some(text.replace("compressed_", "compressed-")));
+            }
+            Meaning::Differs(here) => self.notes.push(format!("{flag} is not followed: {here}")),
             Meaning::CacheType(half) => {
                 cache_type::nearest(text).map_err(anyhow::Error::msg)?;
                 self.cache_types[half] = Some(text.to_owned());
@@ -95,6 +106,9 @@ impl Translation {
                 let limit = if text == "-2" { None } else { values::count(text)? };
                 ensure!(limit != Some(0), "an answer has at least one token");
                 self.merge(GENERATION, &json!({ "max_new_tokens": limit }));
+            }
+            Meaning::Samplers { are_letters } => {
+                self.samplers = Some(samplers::read(text, are_letters)?);
             }
             Meaning::PenaltyWindow => self.penalty_window = Some(text.parse()?),
             Meaning::LogitBias => match values::logit_bias(text)? {

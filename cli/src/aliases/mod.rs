@@ -6,6 +6,7 @@
 mod known;
 mod mapped;
 mod meanings;
+mod samplers;
 #[cfg(test)]
 mod tests;
 mod translation;
@@ -53,6 +54,7 @@ fn translate(given: Vec<OsString>) -> Result<Command> {
             last = read_flag(&argument, &mut given, &known, &mut all)?;
         } else {
             // It is not repeated, since it may be a second API key.
+            all.has_word_after_key |= last == mapped::API_KEY;
             let stray = || format!("there is a word too many after {last}");
             all.name_model(argument).with_context(stray)?;
         }

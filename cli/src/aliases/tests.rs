@@ -4,6 +4,8 @@ use clap::Parser;
 
 use super::*;
 
+const NO_PENALTY: &str = "--frequency-penalty=0 --presence-penalty=0 --repetition-penalty=1";
+
 fn translated(flags: &str) -> Result<Command> {
     translate(flags.split_whitespace().map(OsString::from).collect())
 }
@@ -44,6 +46,15 @@ fn the_commands_of_other_servers_become_ours() {
         ("-c 64 --max-model-len -1 -np -1 --port 1 --port 2", "--port=2"),
         ("--top-k -1 --presence_penalty -0.5 -s -1", "--presence-penalty=-0.5 --top-k=-1"),
         ("--mirostat 0 --typical 1.0 --reasoning-format DeepSeek M --tokenizer M", "-- M"),
+        ("--max-model-len 64 -c 256K", "--ctx-size=262144"),
+        ("--samplers top_k;top_p;min_p;temperature;dry;typ_p;xtc --repeat-penalty 2", NO_PENALTY),
+        ("--sampling-seq kpmt", NO_PENALTY),
+        ("--sampler-seq edskypmxt", ""),
+        ("--samplers penalties;temp;top-k;min_p --top-p 0.5", "--top-p=1"),
+        ("--sampling-seq eptkm --top-p 1.0", "--top-p=1.0"),
+        ("-q moe_wna16 --reasoning-parser deepseek_r1 --tool-call-parser glm47", ""),
+        ("--quantization compressed_tensors", "--quantization=compressed-tensors"),
+        ("--api-key k M", "--api-key=k -- M"),
         ("-ctk q4_0 -ctv q8_0", "--kv-cache-dtype=int8"),
         ("-ctk q8_0", "--kv-cache-dtype=f16"),
         ("-ctk f32 -ctv q8_0", "--kv-cache-dtype=f32"),
@@ -65,10 +76,7 @@ fn the_commands_of_other_servers_become_ours() {
             "--rope-scaling yarn --rope-freq-scale 0.25 --yarn-orig-ctx 0 --override-kv a.b=int:3",
             r#"--hf-overrides={"rope_scaling":{"rope_type":"yarn","factor":4.0},"a.b":3}"#,
         ),
-        (
-            "--repeat-penalty 1.2 --repeat-last-n 0",
-            "--frequency-penalty=0 --presence-penalty=0 --repetition-penalty=1",
-        ),
+        ("--repeat-penalty 1.2 --repeat-last-n 0", NO_PENALTY),
     ] {
         assert_eq!(ours(theirs).0, expected, "{theirs}");
     }
@@ -89,6 +97,19 @@ fn what_is_not_taken_as_it_is_gets_a_note_that_holds_no_secret() {
     assert!(!notes.contains("secret"), "{notes}");
     let variables = [("HF_TOKEN", "secret".into()), ("RAYON_NUM_THREADS", OsString::from("3"))];
     assert_eq!(translated(flags).unwrap().variables, variables);
+}
+
+#[test]
+fn a_flag_that_changes_the_result_there_is_not_said_to_have_no_effect() {
+    for (flags, note) in [
+        ("--no-prefill-assistant", "is continued on /v1/messages"),
+        ("--repeat-penalty 1.1 --repeat-last-n 64", "is not followed: penalties count all"),
+        ("--sampling-seq ekpmt", "the temperature does not come last"),
+        ("--sampling-seq etkp --min-p 0.1", "min_p is not among the samplers"),
+    ] {
+        let notes = ours(flags).1;
+        assert!(notes.contains(note) && !notes.contains("no effect"), "{notes}");
+    }
 }
 
 #[test]
@@ -113,7 +134,10 @@ fn a_flag_that_is_misused_or_cannot_be_honoured_is_named() {
         ("M --tokenizer other", "--tokenizer cannot be honoured"),
         ("--repeat-penalty 1.1 --repeat-last-n 256", "--repeat-last-n cannot be honoured"),
         ("--api-key secret --api-key secret2", "exactly one API key"),
-        ("M --api-key secret secret2", "a word too many after --api-key"),
+        ("M --api-key secret secret2", "after --api-key: laguna-rt takes exactly one API key"),
+        ("--api-key secret secret2 --model M", "exactly one API key"),
+        ("--samplers min_p;top_p", "the order of the samplers is penalties;temperature;"),
+        ("--sampling-seq ki", "the sampler i is not implemented"),
     ] {
         let error = format!("{:#}", translated(flags).err().expect(flags));
         assert!(error.contains(message) && !error.contains("secret"), "{error}");

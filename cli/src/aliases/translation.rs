@@ -8,13 +8,12 @@ use laguna_runtime::{builtin, merge_json};
 use serde_json::{Value, json};
 
 use super::mapped::DRAFTING;
+use super::meanings::ONE_KEY;
+use super::samplers::{self, Sampler};
 use super::values;
 use crate::cache_type;
 
 const DRAFT: &str = "--draft";
-/// Each with the value that is none.
-const PENALTIES: [(&str, &str); 3] =
-    [("--repetition-penalty", "1"), ("--presence-penalty", "0"), ("--frequency-penalty", "0")];
 
 pub(super) struct Command {
     /// What follows `serve`.
@@ -37,13 +36,18 @@ pub(super) struct Translation {
     /// Of the keys and of the values.
     pub cache_types: [Option<String>; 2],
     pub penalty_window: Option<i64>,
+    pub samplers: Option<Vec<Sampler>>,
+    /// That word is taken for the model, but may have been meant as a second key.
+    pub has_word_after_key: bool,
     pub variables: Vec<(&'static str, OsString)>,
     pub notes: Vec<String>,
 }
 
 impl Translation {
     pub(super) fn name_model(&mut self, model: OsString) -> Result<()> {
-        ensure!(self.model.replace(model).is_none(), "the model is named twice");
+        let is_first = self.model.replace(model).is_none();
+        ensure!(is_first || !self.has_word_after_key, ONE_KEY);
+        ensure!(is_first, "the model is named twice");
         Ok(())
     }
 
@@ -97,6 +101,7 @@ impl Translation {
         );
         self.settle_drafting();
         self.settle_cache_type();
+        self.settle_samplers()?;
         self.settle_penalty_window()?;
         for (flag, object) in std::mem::take(&mut self.objects) {
             self.set(flag, Some(object.to_string()));
@@ -158,23 +163,44 @@ impl Translation {
         self.set("--kv-cache-dtype", Some(ours));
     }
 
+    /// Whether each of the sampler's flags does something; `None` if it is not given.
+    fn effects(&self, sampler: Sampler) -> impl Iterator<Item = Option<bool>> {
+        sampler.flags().iter().map(move |&(flag, none)| {
+            let value = self.flags.get(flag)?[0].to_str()?;
+            Some(!values::is_same(value, none) && (sampler, value) != (Sampler::TopK, "-1"))
+        })
+    }
+
+    fn turn_off(&mut self, sampler: Sampler) {
+        sampler.flags().iter().for_each(|&(flag, none)| self.set(flag, Some(none)));
+    }
+
+    fn settle_samplers(&mut self) -> Result<()> {
+        let Some(mut listed) = self.samplers.take() else { return Ok(()) };
+        for sampler in samplers::OURS.into_iter().filter(|sampler| !listed.contains(sampler)) {
+            if self.effects(sampler).any(|it| it == Some(true)) {
+                self.notes
+                    .push(format!("{} is not among the samplers, and is off", sampler.name()));
+            }
+            self.turn_off(sampler);
+        }
+        listed.retain(|&sampler| !self.effects(sampler).all(|it| it == Some(false)));
+        self.notes.extend(samplers::check_order(&listed)?);
+        Ok(())
+    }
+
     fn settle_penalty_window(&mut self) -> Result<()> {
-        let is_on = |(flag, none): (&str, &str)| {
-            let value = self.flags.get(flag).and_then(|values| values[0].to_str());
-            value.is_some_and(|value| !values::is_same(value, none))
-        };
-        let has_penalty = PENALTIES.into_iter().any(is_on);
+        const REASON: &str = "penalties count all earlier tokens";
         match self.penalty_window {
             None | Some(-1) => {}
-            Some(0) => PENALTIES.into_iter().for_each(|(flag, none)| self.set(flag, Some(none))),
+            Some(0) => self.turn_off(Sampler::Penalties),
             // 64 is llama-server's default, and so says no more than a penalty alone does.
             Some(tokens) => {
-                const REASON: &str = "penalties count all earlier tokens";
                 ensure!(
-                    tokens == 64 || !has_penalty,
+                    tokens == 64 || !self.effects(Sampler::Penalties).any(|it| it == Some(true)),
                     "--repeat-last-n cannot be honoured: {REASON}. Leave it out, or set it to -1"
                 );
-                self.ignore("--repeat-last-n", REASON);
+                self.notes.push(format!("--repeat-last-n is not followed: {REASON}"));
             }
         }
         Ok(())

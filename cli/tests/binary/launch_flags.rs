@@ -84,6 +84,22 @@ fn flags_give_the_defaults_that_a_request_could_ask_for() {
 }
 
 #[test]
+fn a_context_beyond_the_models_is_shared_and_a_template_may_be_inline() {
+    let flags = "-c 1024 -np 4 --hf-overrides.max_position_embeddings 256 \
+                 --chat-template <{{messages[0].content}}>";
+    let server = serve(golden("s-bf16"), flags);
+    server.wait_for_log("the model has 256 positions");
+    server.wait_for_log("cache for 1024 tokens");
+    let tokenized =
+        server.ask("/tokenize", &json!({"messages": [{"role": "user", "content": "a"}]}));
+    assert_eq!(tokenized["max_model_len"], 256);
+    assert_eq!(server.ask("/detokenize", &tokenized)["prompt"], "<a>");
+
+    let models: Value = serve("builtin", "-c 300 -np 2").get("/v1/models").1.parse().unwrap();
+    assert_eq!(models["data"][0]["max_model_len"], 300);
+}
+
+#[test]
 fn a_key_in_a_file_guards_the_server() {
     let folder = tempdir().unwrap();
     let file = folder.path().join("keys");
@@ -135,6 +151,8 @@ fn what_cannot_be_honoured_or_is_misspelt_stops_the_start() {
     for (flags, message) in [
         ("--lora a.gguf", "--lora cannot be honoured"),
         ("--cache-typ-k f16", "did you mean --cache-type-k?"),
+        ("--chat-template chatml", "a Jinja file or its text, and not a name"),
+        ("--chat-template {{", "the chat template is not valid"),
         ("--load-format dumy", "invalid value 'dumy'"),
         ("--generation-config nowhere", "generation_config.json"),
         (r#"--override-generation-config {"num_beams":4}"#, "`num_beams` is not implemented"),

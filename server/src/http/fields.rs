@@ -61,10 +61,13 @@ impl<'a> Fields<'a> {
         Some(Self::borrowing(format!("{param}."), members.ok()?))
     }
 
-    /// These fields, with the members of each object in `holders` in that object's place.
+    /// These fields, with the members of each object in `holders` in that object's place. A holder
+    /// that has no object anywhere in it stays as a field.
     pub(super) fn unwrapping(&self, holders: &[&str]) -> Result<Fields<'_>, ApiError> {
         let mut all = RawMembers::new();
-        for holder in holders {
+        let is_filled = |name: &&str| self.raw(name).is_some_and(|raw| raw.get().contains('{'));
+        let holders: Vec<_> = holders.iter().copied().filter(is_filled).collect();
+        for holder in &holders {
             all.extend(self.get::<RawMembers<'_>>(holder)?.unwrap_or_default());
         }
         for (name, member) in self.members.iter().filter(|it| !holders.contains(&it.0.as_str())) {
@@ -90,6 +93,20 @@ impl<'a> Fields<'a> {
             say_once(format_args!("a request has `{first}`, which wins over its `{other}`"));
         }
         first
+    }
+
+    pub(super) fn remove(&mut self, name: &str) {
+        self.members.remove(name);
+    }
+
+    /// In no order.
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.members.keys().map(String::as_str)
+    }
+
+    /// As [`Self::raw`], but the member does not count as asked for.
+    pub(super) fn peek(&self, name: &str) -> Option<&RawValue> {
+        self.members.get(name).map(|member| &*member.raw)
     }
 
     /// The members that nobody has asked for, in no order.
@@ -124,10 +141,6 @@ impl<'a> Fields<'a> {
     /// `None` if the field is anything but a string.
     pub(super) fn text(&self, name: &str) -> Option<String> {
         as_text(self.raw(name)?)
-    }
-
-    pub(super) fn is_object(&self, name: &str) -> bool {
-        self.raw(name).is_some_and(|raw| raw.get().starts_with('{'))
     }
 
     pub(super) fn missing(&self, name: &str) -> ApiError {

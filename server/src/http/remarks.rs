@@ -28,9 +28,11 @@ pub(super) fn say_once(remark: fmt::Arguments<'_>) {
 
 /// Names each member that nobody has asked for.
 pub(super) fn say_unread(fields: &Fields<'_>) {
-    for name in fields.unread() {
-        say_once(format_args!("the request field {} has no effect", quoted(&fields.param(name))));
-    }
+    fields.unread().for_each(|name| say_no_effect(fields, name));
+}
+
+pub(super) fn say_no_effect(fields: &Fields<'_>, name: &str) {
+    say_once(format_args!("the request field {} has no effect", quoted(&fields.param(name))));
 }
 
 pub(super) fn say_skipped_tool(kind: &str) {

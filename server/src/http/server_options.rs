@@ -1,7 +1,7 @@
 //! What the operator of a server can choose.
 
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use laguna_chat::{ChatTemplate, Json, Overrides, SamplingOptions};
@@ -16,7 +16,7 @@ pub struct ServerOptions {
     pub model_names: Vec<String>,
     /// What every request must present, except those for `/health`, `/metrics`, `/version` and `/`.
     pub api_key: Option<String>,
-    /// A Jinja file to use in place of the checkpoint's chat template.
+    /// A Jinja file, or its text, to use in place of the checkpoint's chat template.
     pub chat_template: Option<PathBuf>,
     /// A JSON object of defaults for the chat template's variables.
     pub chat_template_kwargs: Option<String>,
@@ -108,21 +108,13 @@ impl ServerOptions {
                 "the chat template's kwargs must be a JSON object, but are {kwargs}"
             ))
         })?;
-        let chat_template = self.chat_template.as_ref().map(|path| {
-            let invalid = |reason| Error::File { path: path.clone(), reason };
-            let source =
-                std::fs::read_to_string(path).map_err(|error| invalid(error.to_string()))?;
-            let source = source.trim_start_matches('\u{feff}');
-            ChatTemplate::new(source, Vec::new()).map_err(|error| invalid(error.to_string()))?;
-            Ok::<_, Error>(source.to_owned())
-        });
         let keys = |json: &Option<String>| {
             json.as_deref().map(serde_json::from_str).transpose().map_err(|error| {
                 Error::Option(format!("a generation config must be a JSON object: {error}"))
             })
         };
         let overrides = Overrides {
-            chat_template: chat_template.transpose()?,
+            chat_template: self.chat_template.as_deref().map(read_template).transpose()?,
             template_variables,
             sampling: self.sampling,
             thinking_budget: self.thinking_token_budget,
@@ -132,4 +124,24 @@ impl ServerOptions {
         overrides.validate().map_err(Error::Option)?;
         Ok(overrides)
     }
+}
+
+/// As in other servers, a value with Jinja's marks in it is the template itself.
+fn read_template(given: &Path) -> Result<String, Error> {
+    let has_marks = |text: &&str| (text.contains("{{") || text.contains("{%")) && !given.exists();
+    let inline = given.to_str().filter(has_marks);
+    let invalid = |reason| match inline {
+        Some(_) => Error::Option(format!("the chat template is not valid: {reason}")),
+        None => Error::File { path: given.to_owned(), reason },
+    };
+    let source = inline.map_or_else(|| std::fs::read_to_string(given), |text| Ok(text.to_owned()));
+    let source = source.map_err(|error| {
+        invalid(format!(
+            "{error}. A chat template is a Jinja file or its text, and not a name; leave it out \
+             to use the model's own"
+        ))
+    })?;
+    let source = source.trim_start_matches('\u{feff}');
+    ChatTemplate::new(source, Vec::new()).map_err(|error| invalid(error.to_string()))?;
+    Ok(source.to_owned())
 }

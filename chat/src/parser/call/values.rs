@@ -6,10 +6,11 @@ use crate::parser::json_call;
 use crate::parser::piece::{Piece, emit};
 use crate::parser::quoting::{Quotes, escape};
 use crate::parser::schema::Types;
+use crate::parser::slipped_end::Around;
 use crate::parser::tags::{SPACE, VALUE};
 use crate::parser::tools::{Access, Schemas};
 use crate::parser::value::Value;
-use crate::parser::value_end::{Around, Mark, Reading, ValueEnd};
+use crate::parser::value_end::{Mark, Reading, ValueEnd};
 
 #[derive(Clone)]
 pub(super) struct OpenValue {
@@ -61,8 +62,11 @@ impl Call {
         tools: &Schemas,
         out: &mut Vec<Piece>,
     ) -> Step<'a> {
-        let is_next_key = |key: &str| self.knows(key, tools) && !self.keys.contains(key);
-        let around = Around { tools, is_next_key: &is_next_key };
+        let next_key = |key: &str| {
+            let is_next = self.knows(key, tools) && !self.keys.contains(key);
+            tools.get(&self.name).filter(|_| is_next).map(|tool| tool.types_of(key))
+        };
+        let around = Around { tools, next_key: &next_key };
         let quoted = open.quotes.as_mut().map_or(0, |quotes| quotes.until_tag(from.text));
         let (at, found) = from.skip(quoted).find(|at| open.end.mark(at, &around));
         let text = from.up_to(at);
@@ -75,6 +79,7 @@ impl Call {
                 open.value.close(out);
                 return (Outcome::Moved, rest);
             }
+            Some((Mark::Unclear, rest)) => (Outcome::Malformed, rest),
             Some((Mark::Data { tag, starts_a_head }, rest)) => {
                 open.end.pass(tag, starts_a_head);
                 // Then the text so far was not the value.

@@ -111,6 +111,60 @@ fn what_is_not_honoured_is_refused_or_logged_once() {
 }
 
 #[test]
+fn a_foreign_field_of_another_shape_is_logged_unless_it_asks_for_something() {
+    let server = serve_small("");
+    let plain = json!({"max_tokens": 4, "temperature": 0});
+    let idle = json!({
+        "format": "text", "usage": true, "options": [], "extra_body": "", "text": "private",
+        "output_format": {"type": "text"}, "think": [], "n_predict": "auto", "json_schema": false,
+        "reasoning": {"max_tokens": "auto", "exclude": "no"}, "structured_outputs": true,
+    });
+    for route in ROUTES {
+        let expected = text(&server, route, plain.clone());
+        assert_eq!(text(&server, route, with(plain.clone(), idle.clone())), expected, "{route}");
+        for (name, value) in [
+            ("repeat_penalty", json!("1.5")),
+            ("format", json!("{broken")),
+            ("options", json!(r#"{"top_k": 1}"#)),
+            ("do_sample", json!("false")),
+        ] {
+            let body = with(with(greeting(route), plain.clone()), json!({name: value}));
+            refusal(server.post(route, &body.to_string()), 400, name);
+        }
+    }
+    let auto = with(plain.clone(), json!({"thinking": {"type": "auto"}}));
+    assert_eq!(text(&server, CHAT, auto.clone()), text(&server, CHAT, plain));
+    let body = with(greeting(MESSAGES), auto).to_string();
+    refusal(server.post(MESSAGES, &body), 400, "`thinking.type`");
+    for name in ["format", "usage", "options", "reasoning.max_tokens", "thinking.type"] {
+        server.wait_for_log(&format!("`{name}` has no effect"));
+    }
+    assert!(!server.log().contains("private"));
+}
+
+#[test]
+fn a_tool_that_a_search_found_is_enforced_as_far_as_it_can_be_and_never_refused() {
+    let server = serve_small("");
+    let list = json!({"type": "array", "uniqueItems": true, "maxItems": 0});
+    let schema = json!({"properties": {"a": list, "b": {"const": 7}}, "required": ["a", "b"]});
+    let tool = json!({"name": "f", "strict": true, "parameters": schema});
+    let found = json!({"type": "tool_search_output", "tools": [7, {"type": "function"}, tool]});
+    let request = json!({
+        "input": [found], "reasoning_effort": "none", "max_tokens": 1, "temperature": 0,
+    });
+    server.ask(RESPONSES, &request);
+    server.wait_for_log("a tool in a history cannot be read");
+
+    let forced = json!({"tool_choice": {"name": "f"}, "max_tokens": 200});
+    let reply = server.ask(RESPONSES, &with(request.clone(), forced));
+    let arguments: Value = reply["output"][0]["arguments"].as_str().unwrap().parse().unwrap();
+    assert_eq!(arguments, json!({"a": [], "b": 7}));
+
+    let own = json!({"input": "Hi", "tools": [with(tool, json!({"type": "function"}))]});
+    refusal(server.post(RESPONSES, &with(request, own).to_string()), 400, "uniqueItems");
+}
+
+#[test]
 fn too_many_logprobs_are_refused_before_anything_is_generated() {
     let server = serve_small("");
     for (route, settings) in [

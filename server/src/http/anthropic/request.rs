@@ -9,6 +9,7 @@ use crate::http::options::read_chat_request;
 use crate::http::remarks::{say_once, say_skipped_tool};
 
 pub(in crate::http) fn read_request(fields: &Fields<'_>) -> Result<ChatRequest, ApiError> {
+    check_thinking(fields)?;
     let mut chat = History::read(Api::Messages, fields)?;
     // In this API, a last message of the assistant is the start of its answer.
     if chat.messages.last().is_some_and(|last| last.is_assistant() && !last.has_calls()) {
@@ -52,4 +53,18 @@ pub(in crate::http) fn read_request(fields: &Fields<'_>) -> Result<ChatRequest, 
         request.parallel_calls &= choice.get("disable_parallel_tool_use")? != Some(true);
     }
     Ok(request)
+}
+
+/// The other APIs let a type pass that we do not know, since the field is not theirs.
+fn check_thinking(fields: &Fields<'_>) -> Result<(), ApiError> {
+    let Some(thinking) = fields.raw("thinking").and_then(|raw| Fields::of(raw, "thinking")) else {
+        return Ok(());
+    };
+    match thinking.get::<String>("type")?.as_deref() {
+        None | Some("enabled" | "adaptive" | "between_tools" | "disabled") => Ok(()),
+        Some(other) => {
+            let expected = "`enabled`, `adaptive`, `between_tools` or `disabled`";
+            Err(thinking.unknown("type", other, expected))
+        }
+    }
 }

@@ -27,7 +27,7 @@ impl History {
             kind if kind.ends_with("_call") || kind == "program" => self.add_call(kind, item)?,
             kind if kind.ends_with("_output") => {
                 let (id, result) = (id_among(item, &["call_id", "id"]), self.result_in(item));
-                self.messages.push(Message::tool_result(id, &result.unwrap_or_default()));
+                self.push_result(id, item, &result.unwrap_or_default());
             }
             kind => {
                 let text = self.parts.gathered(item, kind, 0);
@@ -64,7 +64,7 @@ impl History {
 
     fn result_in(&mut self, item: &Fields<'_>) -> Option<String> {
         let mut texts: Vec<_> =
-            RESULT_KEYS.iter().flat_map(|key| self.parts.texts(item.raw(key))).collect();
+            RESULT_KEYS.iter().flat_map(|key| self.parts.result_texts(item.raw(key))).collect();
         texts.extend(self.parts.gather(item, &["tools", "content", "text"], 0));
         (!texts.is_empty()).then(|| texts.join("\n"))
     }

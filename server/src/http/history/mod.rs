@@ -8,6 +8,7 @@ mod parts;
 mod reasoning;
 #[cfg(test)]
 mod tests;
+mod tool_data;
 
 use laguna_chat::{Chat, Json, Message};
 use serde_json::json;
@@ -21,6 +22,8 @@ use parts::{Parts, each};
 pub(super) const CUSTOM_ARGUMENT: &str = "input";
 /// Marks an `encrypted_content` as ours, which holds the reasoning as it is.
 pub(super) const REASONING_MARK: &str = "laguna-rt:";
+/// Where a result names its call.
+const RESULT_IDS: [&str; 4] = ["tool_call_id", "tool_use_id", "call_id", "id"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Api {
@@ -75,7 +78,7 @@ impl History {
         let is_scalar =
             sent.raw("content").is_some_and(|it| !it.get().starts_with(['"', '[', '{']));
         match known_role(&role).ok_or_else(|| sent.unknown("role", &role, roles))? {
-            "tool" => self.add_result(sent, sent.raw("content")),
+            "tool" => self.add_tool_message(sent),
             _ if is_scalar => {
                 let message = "Content must be a string or a list of parts.";
                 return Err(ApiError::invalid(sent.param("content"), message));
@@ -84,7 +87,7 @@ impl History {
             role => self.add_turn(role, sent)?,
         }
         if let Some(message) = self.messages[before..].last_mut() {
-            message.name = sent.text("name");
+            message.name = message.name.take().or(sent.text("name"));
         }
         Ok(())
     }
@@ -95,9 +98,39 @@ impl History {
         self.add_text(role, &text);
     }
 
-    fn add_result(&mut self, sent: &Fields<'_>, content: Option<&RawValue>) {
-        let id = id_among(sent, &["tool_call_id", "tool_use_id", "call_id", "id"]);
-        self.messages.push(Message::tool_result(id, &self.parts.texts(content).join("\n")));
+    fn add_result(&mut self, sent: &Fields<'_>) {
+        let text = self.parts.result_texts(sent.raw("content")).join("\n");
+        self.push_result(id_among(sent, &RESULT_IDS), sent, &text);
+    }
+
+    fn push_result(&mut self, id: Option<String>, sent: &Fields<'_>, text: &str) {
+        let mut result = Message::tool_result(id, text);
+        result.name = sent.text("name").or(sent.text("tool_name"));
+        self.messages.push(result);
+    }
+
+    /// It is one result, unless it holds blocks that each are. Other parts then join the last.
+    fn add_tool_message(&mut self, sent: &Fields<'_>) {
+        let (mut blocks, mut others) = (Vec::new(), Vec::new());
+        for raw in each(sent.raw("content")) {
+            match Fields::of(raw, "").filter(|it| it.text("type").as_deref() == Some("tool_result"))
+            {
+                Some(block) => blocks.push(block),
+                None => others.push(raw),
+            }
+        }
+        if blocks.is_empty() {
+            return self.add_result(sent);
+        }
+        let mut outer_id = id_among(sent, &RESULT_IDS);
+        for (index, block) in blocks.iter().enumerate() {
+            let others = if index + 1 == blocks.len() { &others[..] } else { &[] };
+            let contents = block.raw("content").into_iter().chain(others.iter().copied());
+            let texts: Vec<_> =
+                contents.flat_map(|raw| self.parts.result_texts(Some(raw))).collect();
+            let id = id_among(block, &RESULT_IDS).or_else(|| outer_id.take());
+            self.push_result(id, block, &texts.join("\n"));
+        }
     }
 
     /// Results among the blocks become messages of their own. They go ahead of a user's text, and
@@ -124,7 +157,7 @@ impl History {
                     let so_far = std::mem::replace(&mut message, Message::text(role, ""));
                     self.messages.extend((!so_far.is_empty()).then_some(so_far));
                 }
-                self.add_result(&block, block.raw("content"));
+                self.add_result(&block);
                 has_results = true;
             } else if is_answer && kind.ends_with("tool_use") {
                 let (id, name) = (id_among(&block, &["id"]), block.require("name")?);

@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::value::RawValue;
 
+use super::tool_data::is_data;
 use crate::http::fields::{Fields, as_text};
 use crate::http::remarks::quoted;
 
@@ -28,13 +29,14 @@ const MEDIA: [(&str, &str); 4] = [
     ("video", VIDEO_NOTE),
 ];
 /// The types of parts, and of documents' sources, that are files.
-const FILES: [&str; 5] = ["file", "input_file", "base64", "url", "container_upload"];
+pub(super) const FILES: [&str; 5] = ["file", "input_file", "base64", "url", "container_upload"];
 /// The members that say what a part is when it has no type.
-const UNTYPED_MEDIA: [&str; 5] = ["image_url", "input_audio", "audio_url", "video_url", "file"];
+pub(super) const UNTYPED_MEDIA: [&str; 5] =
+    ["image_url", "input_audio", "audio_url", "video_url", "file"];
 
 /// Where documents, search results, tools' results and summaries keep their text, in the order in
 /// which it is shown.
-const TEXT_KEYS: [&str; 24] = [
+pub(super) const TEXT_KEYS: [&str; 24] = [
     "title",
     "url",
     "context",
@@ -85,6 +87,15 @@ impl Parts {
         self.texts_at(content, 0)
     }
 
+    /// The same for a tool's result, which may be JSON that only looks like parts.
+    pub(super) fn result_texts(&mut self, content: Option<&RawValue>) -> Vec<String> {
+        let texts = each(content).into_iter().map(|raw| match Fields::of(raw, "") {
+            Some(part) if !is_data(&part, raw) => self.text(&part, raw),
+            _ => as_text(raw).unwrap_or_else(|| raw.get().to_owned()),
+        });
+        texts.collect()
+    }
+
     /// `part` is `raw`, parsed.
     pub(super) fn text(&mut self, part: &Fields<'_>, raw: &RawValue) -> String {
         self.text_at(part, raw, 0)
@@ -115,7 +126,6 @@ impl Parts {
         let has = |key: &&str| part.raw(key).is_some();
         let untyped = || UNTYPED_MEDIA.into_iter().find(has).map(str::to_owned);
         match part.text("type").or_else(untyped).as_deref() {
-            // A tool's result may be any JSON.
             None if !["text", "stdout"].iter().any(has) => raw.get().to_owned(),
             // A document's source calls its text `data`.
             Some("text" | "input_text" | "output_text") => {
@@ -183,7 +193,7 @@ impl Parts {
     }
 }
 
-fn medium(kind: &str) -> Option<&'static str> {
+pub(super) fn medium(kind: &str) -> Option<&'static str> {
     MEDIA.iter().find(|(word, _)| kind.contains(word)).map(|&(_, note)| note)
 }
 

@@ -42,7 +42,18 @@ fn first_text(holder: &Fields<'_>, keys: &[&str], depth: usize) -> Option<String
         _ => as_text(raw),
     };
     keys.iter().find_map(|&key| {
-        let texts: Vec<_> = each(holder.raw(key)).into_iter().filter_map(text).collect();
-        Some(texts.join(if key == "summary" { "\n\n" } else { "" })).filter(|it| !it.is_empty())
+        let joined = |blocks: Vec<&RawValue>| {
+            let texts: Vec<_> = blocks.into_iter().filter_map(text).collect();
+            Some(texts.join(if key == "summary" { "\n\n" } else { "" })).filter(|it| !it.is_empty())
+        };
+        let (summaries, own) = each(holder.raw(key)).into_iter().partition(|raw| is_summary(raw));
+        joined(own).or_else(|| joined(summaries))
+    })
+}
+
+fn is_summary(raw: &RawValue) -> bool {
+    Fields::of(raw, "").is_some_and(|block| {
+        block.text("type").is_some_and(|kind| kind.contains("summary"))
+            || BLOCK_KEYS.iter().find(|key| block.raw(key).is_some()) == Some(&"summary")
     })
 }

@@ -146,11 +146,14 @@ fn every_form_of_reasoning_is_read_once() {
     let block = json!({"type": "thinking", "thinking": "Hm."});
     let nested = json!({"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]});
     let sealed = json!({"type": "reasoning.encrypted", "data": "x"});
+    let summary = |text| json!({"type": "reasoning.summary", "summary": text});
     for mut message in [
         json!({"thinking": "Hm."}),
         json!({"reasoning_text": "Hm.", "reasoning": null}),
         json!({"reasoning": {"text": "Hm."}}),
         json!({"reasoning_details": [sealed, {"type": "reasoning.text", "text": "Hm."}]}),
+        json!({"reasoning_details": [summary("S"), {"type": "reasoning.text", "text": "Hm."}]}),
+        json!({"reasoning_details": [sealed, summary("Hm.")]}),
         json!({"reasoning_content": "Hm.", "thinking_blocks": [block], "content": [block]}),
         json!({"content": [{"type": "redacted_thinking", "data": "x"}, nested]}),
         json!({"content": [{"type": "reasoning", "text": "Hm."}]}),
@@ -224,6 +227,60 @@ fn results_are_put_in_order_on_messages_and_responses() {
     let outputs =
         ["b", "a"].map(|id| json!({"type": "function_call_output", "call_id": id, "output": id}));
     assert_eq!(turns(RESPONSES, &[calls, outputs].concat().into()), expected);
+}
+
+#[test]
+fn a_result_finds_its_call_when_it_is_late_or_has_only_a_name() {
+    let both =
+        answer("<tool_call>a</tool_call><tool_call>b</tool_call>") + &result("a") + &result("b");
+    let call = |id| json!({"type": "function_call", "call_id": id, "name": id, "namespace": ""});
+    let output = |id| json!({"type": "function_call_output", "call_id": id, "output": id});
+    let items = json!([call("a"), call("b"), output("b"), call("c"), output("a"), output("c")]);
+    let expected = [both.clone(), answer("<tool_call>c</tool_call>"), result("c")];
+    assert_eq!(turns(RESPONSES, &items), expected.concat());
+
+    let calls = ["a", "b"].map(|id| json!({"id": id, "function": {"name": id}}));
+    let calls = json!({"role": "assistant", "tool_calls": calls});
+    let named = |name| json!({"role": "function", "name": name, "content": name});
+    assert_eq!(turns(CHAT, &json!([calls, named("b"), named("a")])), both);
+
+    let block = |id| json!({"type": "tool_result", "tool_use_id": id, "content": id});
+    let blocks = json!({"role": "tool", "content": [block("b"), block("a")]});
+    assert_eq!(turns(CHAT, &json!([calls, blocks])), both);
+
+    let said = json!({"role": "assistant", "content": "Wait."});
+    for (route, role) in [(CHAT, "tool"), (MESSAGES, "user")] {
+        let given = |id| json!({"role": role, "content": [block(id)]});
+        let history = json!([calls, given("b"), said, given("a")]);
+        assert_eq!(turns(route, &history), both.clone() + &answer("Wait."));
+    }
+}
+
+#[test]
+fn a_tools_own_json_is_shown_whole_unless_it_holds_bytes() {
+    let whole = |data: Value| (data.to_string(), data);
+    for (expected, data) in [
+        whole(json!({"text": "hi", "rows": [1, 2]})),
+        whole(json!({"stdout": "", "code": 1})),
+        whole(json!({"file": "a.rs", "line": 3})),
+        whole(json!({"type": "directory", "name": "src"})),
+        whole(json!({"type": "file", "name": "x", "url": "u"})),
+        whole(json!({"type": "image", "name": "a.png"})),
+        whole(json!({"type": "match", "path": "a.rs", "text": "fn"})),
+        whole(json!({"type": "success"})),
+        ("hi".into(), json!({"type": "text", "text": "hi", "id": "part_1"})),
+        (IMAGE.into(), json!({"type": "image", "data": "AA==", "name": "a.png"})),
+        (OTHER.into(), json!({"type": "blob", "bytes": "A".repeat(256)})),
+    ] {
+        let block = json!({"type": "tool_result", "content": [data]});
+        for (route, given) in [
+            (CHAT, json!({"role": "tool", "content": data})),
+            (MESSAGES, json!({"role": "user", "content": [block]})),
+            (RESPONSES, json!({"type": "function_call_output", "output": [data]})),
+        ] {
+            assert_eq!(turns(route, &json!([given])), result(&expected));
+        }
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use crate::http::app::App;
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
 use crate::http::limits::PING_INTERVAL;
+use crate::http::options::sifted_object;
 use crate::http::remarks::say_unread;
 use crate::http::server_options::ReasoningField;
 
@@ -27,8 +28,9 @@ impl Delivery {
     pub(super) fn read(fields: &Fields<'_>, app: &App) -> Result<Self, ApiError> {
         let mut include_usage = false;
         // The second is OpenRouter's.
-        for (holder, name) in [("stream_options", "include_usage"), ("usage", "include")] {
-            if let Some(options) = fields.object(holder)? {
+        let holders = [fields.object("stream_options")?, sifted_object(fields, "usage")];
+        for (holder, name) in holders.into_iter().zip(["include_usage", "include"]) {
+            if let Some(options) = holder {
                 include_usage |= options.get(name)?.unwrap_or(false);
                 say_unread(&options);
             }

@@ -4,6 +4,7 @@
 //! change the result, and logs the others.
 
 mod conversation;
+mod foreign;
 mod format;
 mod generation;
 mod thinking;
@@ -19,6 +20,7 @@ use super::fields::Fields;
 use super::remarks::say_unread;
 use crate::events::Events;
 pub(super) use conversation::{read_chat_request, read_prompt_options};
+pub(super) use foreign::sifted_object;
 pub(super) use format::read_format;
 pub(super) use generation::{Length, positive, read_generation, read_length};
 pub(super) use tool_choice::{flat_name, read_tool_choice, read_tool_name};
@@ -28,7 +30,7 @@ const HOLDERS: [&str; 3] = ["options", "sampling_params", "extra_body"];
 
 /// A request's fields, with all its settings at the top.
 pub(super) fn unwrapped<'a>(fields: &'a Fields<'_>) -> Result<Fields<'a>, ApiError> {
-    fields.unwrapping(&HOLDERS)
+    fields.unwrapping(&HOLDERS).map(foreign::sift)
 }
 
 /// Starts the generation that has been read from `fields`, whose prompt came from `prompt_param`.

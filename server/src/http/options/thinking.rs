@@ -2,9 +2,10 @@
 
 use laguna_chat::{Chat, switch_from_word};
 
+use super::foreign::sifted_object;
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
-use crate::http::remarks::say_unread;
+use crate::http::remarks::{say_no_effect, say_unread};
 
 /// Each is a boolean, a word for one, or an effort. Of two, the later wins.
 const SWITCHES: [&str; 5] =
@@ -21,17 +22,17 @@ const BUDGETS: [&str; 5] = [
 /// Sets the chat's switches, and gives the budget for reasoning.
 pub(super) fn read(fields: &Fields<'_>, chat: &mut Chat) -> Result<Option<usize>, ApiError> {
     let (mut is_on, mut budget) = (None, None);
-    if let Some(output) = fields.object("output_config")? {
+    if let Some(output) = sifted_object(fields, "output_config") {
         is_on = switch(&output, "effort")?;
     }
     for name in SWITCHES {
-        if !fields.is_object(name) {
-            is_on = switch(fields, name)?.or(is_on);
-        } else if let Some(object) = fields.object(name)? {
+        if let Some(object) = sifted_object(fields, name) {
             let limit = read_budget(&object, &["budget_tokens", "max_tokens"])?;
             is_on = read_object(&object)?.or(limit.map(|_| true)).or(is_on);
             budget = limit.or(budget);
             say_unread(&object);
+        } else {
+            is_on = switch(fields, name)?.or(is_on);
         }
     }
     // Other models' templates have these variables. Laguna's would not see them.
@@ -49,7 +50,7 @@ pub(super) fn read(fields: &Fields<'_>, chat: &mut Chat) -> Result<Option<usize>
 
 /// Whether the reply has the reasoning's text.
 pub(super) fn is_shown(fields: &Fields<'_>) -> Result<bool, ApiError> {
-    let reasoning = fields.raw("reasoning").and_then(|raw| Fields::of(raw, "reasoning"));
+    let reasoning = sifted_object(fields, "reasoning");
     let is_excluded = reasoning.map(|it| it.get::<bool>("exclude")).transpose()?.flatten();
     Ok(fields.get("include_reasoning")?.unwrap_or(true) && is_excluded != Some(true))
 }
@@ -58,15 +59,15 @@ pub(super) fn is_shown(fields: &Fields<'_>) -> Result<bool, ApiError> {
 fn read_object(object: &Fields<'_>) -> Result<Option<bool>, ApiError> {
     // `is_shown` acts on it.
     object.raw("exclude");
-    let by_type = match object.get::<String>("type")?.as_deref() {
+    let by_type = match object.text("type").as_deref() {
         None => None,
         Some("enabled" | "adaptive") => Some(true),
         // With `between_tools`, the model writes only plain text between its calls.
-        Some("disabled" | "between_tools") => Some(false),
-        Some(other) => {
-            let expected = "`enabled`, `adaptive`, `between_tools` or `disabled`";
-            return Err(object.unknown("type", other, expected));
-        }
+        Some("disabled" | "between_tools" | "none") => Some(false),
+        Some(other) => switch_from_word(other).or_else(|| {
+            say_no_effect(object, "type");
+            None
+        }),
     };
     Ok(by_type.or(switch(object, "enabled")?).or(switch(object, "effort")?))
 }

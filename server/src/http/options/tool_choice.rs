@@ -76,5 +76,6 @@ pub(in crate::http) fn read_tool_name(sent: &Fields<'_>) -> Result<Option<String
 }
 
 pub(in crate::http) fn flat_name(namespace: Option<&str>, name: &str) -> String {
+    let namespace = namespace.filter(|namespace| !namespace.is_empty());
     namespace.map_or_else(|| name.to_owned(), |namespace| format!("{namespace}.{name}"))
 }

@@ -2,7 +2,7 @@
 
 use laguna_chat::ChatRequest;
 
-use super::tools::Toolbox;
+use super::tools::{Origin, Toolbox};
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
 use crate::http::history::{Api, History};
@@ -13,7 +13,7 @@ pub(in crate::http) fn read_request(
 ) -> Result<(ChatRequest, Toolbox), ApiError> {
     refuse_stored(fields)?;
     let (mut toolbox, mut tools) = (Toolbox::default(), Vec::new());
-    toolbox.read(fields, &mut tools)?;
+    toolbox.read(fields, Origin::Request, &mut tools)?;
     let mut history = History::new(Api::Responses, fields);
     if let Some(text) = fields.text("input") {
         history.add_text("user", &text);
@@ -27,7 +27,7 @@ pub(in crate::http) fn read_request(
             let kind = item.text("type").unwrap_or_default();
             // The tools that these bring may be called from here on.
             if kind == "additional_tools" || kind == "tool_search_output" {
-                toolbox.read(&item, &mut tools)?;
+                toolbox.read(&item, Origin::History, &mut tools)?;
             }
             if kind != "additional_tools" {
                 history.add_item(&item)?;
