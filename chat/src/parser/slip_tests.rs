@@ -123,8 +123,8 @@ fn punctuation_after_a_pair_and_two_slips_in_a_row_stay_out_of_the_values() {
         let found: Vec<Value> = arguments(&turn).iter().map(|it| it.parse().unwrap()).collect();
         assert_eq!((found, turn.content), (vec![json!({"s": "x", "n": 5})], None), "{text}");
     }
-    // Either tag could be the value's end.
-    for text in ["[f(s)=x; and (n)=5;]", "[f(s)=x; done]"] {
+    // The value could end at more than one place.
+    for text in ["[f(s)=x; and (n)=5;]", "[f(s)=x; done]", "[f(s)=x n)=5;]"] {
         let turn = run(text, Close::EndToken);
         assert_eq!((turn.content, turn.calls), (Some(tagged(text)), vec![]));
     }

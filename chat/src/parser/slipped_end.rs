@@ -3,7 +3,7 @@
 use super::ahead::{Ahead, Found, Miss, Otherwise, require};
 use super::head::{after_a_call, goes_on};
 use super::schema::Types;
-use super::tags::{CALL_END, KEY, KEY_END, VALUE, VALUE_END};
+use super::tags::{CALL_END, KEY, KEY_END, MAX_NAME_BYTES, SPACE, VALUE, VALUE_END};
 use super::tools::Schemas;
 
 /// What a model may put after a pair. Quotes and brackets are more likely round a tag that is data.
@@ -21,6 +21,20 @@ pub(super) struct Around<'a> {
 impl Around<'_> {
     fn is_next_key(&self, key: &str) -> bool {
         (self.next_key)(key).is_some()
+    }
+
+    /// Whether a value's text, which is `earlier` and `latest`, has run on into a key that lacks its
+    /// opening tag. Where the value ended is then not known.
+    pub(super) fn ends_with_a_key(&self, earlier: &str, latest: &str) -> bool {
+        fn tail(text: &str) -> &str {
+            &text[text.ceil_char_boundary(text.len().saturating_sub(MAX_NAME_BYTES))..]
+        }
+        let text = [tail(earlier), latest].concat();
+        let Some(text) = tail(&text).trim_end_matches(SPACE).strip_suffix(KEY_END) else {
+            return false;
+        };
+        let is_opened = text.rfind('<').is_some_and(|at| text[at..].starts_with(KEY));
+        !is_opened && text.char_indices().any(|(at, _)| self.is_next_key(&text[at..]))
     }
 }
 

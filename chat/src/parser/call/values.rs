@@ -84,7 +84,10 @@ impl Call {
                 open.end.pass(tag, starts_a_head);
                 // Then the text so far was not the value.
                 let is_opener = tag == VALUE && open.lacks_opener && !open.end.has_opened_a_call;
-                (if is_opener { Outcome::Malformed } else { Outcome::Moved }, rest)
+                let is_next_value = tag == VALUE
+                    && open.end.is_forgiving()
+                    && around.ends_with_a_key(&self.source, text);
+                (if is_opener || is_next_value { Outcome::Malformed } else { Outcome::Moved }, rest)
             }
             None => {
                 let settled = gap.filter(|_| from.close.is_none()).unwrap_or(text);
