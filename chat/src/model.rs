@@ -12,7 +12,7 @@ use crate::queue::Queue;
 use crate::text::{StopStrings, TextModel};
 use crate::vocabulary::Vocabulary;
 
-/// Tokenising takes a hundred times a text's size in memory, so a text that is longer than this,
+/// Tokenising can take a hundred times a text's size in memory, so a text that is longer than this,
 /// and than any usual prompt that fills the context, is first measured piece by piece.
 const MODEST_TEXT_BYTES: usize = 1 << 20;
 const USUAL_BYTES_PER_TOKEN: usize = 8;

@@ -6,6 +6,7 @@ mod files;
 mod generation_keys;
 mod gguf;
 mod info;
+mod pieces;
 mod stop_strings;
 mod tokenizer;
 mod visible;

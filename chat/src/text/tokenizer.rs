@@ -5,6 +5,8 @@ use std::sync::Arc;
 use llguidance::toktrie::TokTrie;
 use tokenizers::DecoderWrapper;
 
+use super::pieces::{PIECE_BYTES, encode_in_pieces};
+
 /// A model's tokenizer. Clones share it.
 #[derive(Clone)]
 pub struct Tokenizer {
@@ -94,10 +96,11 @@ impl Tokenizer {
     /// With `add_special_tokens`, adds the model's BOS unless the text already starts with it.
     pub(crate) fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {
         let has_bos = self.bos.as_deref().is_some_and(|bos| text.starts_with(bos));
-        match self.inner.encode_fast(text, add_special_tokens && !has_bos) {
+        let encode = |text: &str, adds| match self.inner.encode_fast(text, adds) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),
             Err(error) => Err(format!("The text cannot be tokenised: {error}")),
-        }
+        };
+        encode_in_pieces(encode, text, add_special_tokens && !has_bos, PIECE_BYTES)
     }
 
     /// False for a special token that is skipped, and for the ids that pad a model's vocabulary.

@@ -14,7 +14,7 @@ const EXPRESS_LANES: [usize; 2] = [64 << 10, SMALL_BODY_BYTES];
 /// The longest body that each lane takes, and the lane's threads.
 pub(crate) struct Readers(Vec<(usize, Arc<Semaphore>)>);
 
-/// Tokenising is bound by the CPU, and takes a hundred times the prompt's size in memory.
+/// Tokenising is bound by the CPU, and can take a hundred times the prompt's size in memory.
 fn threads_for_any_body() -> usize {
     std::thread::available_parallelism().map_or(2, NonZero::get)
 }
