@@ -14,10 +14,10 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __constant__ const
-// One block runs at a time.
+// One block runs at a time, and the emulator keeps a copy for one that naps.
 #define __shared__ static
 // Not among the zero-initialised data, which is shared memory and is poisoned for each block.
-#define MODULE_VARIABLE static __attribute__((section(".data")))
+#define MODULE_VARIABLE static __attribute__((section("module_variables")))
 
 // Vector types.
 
@@ -31,7 +31,7 @@ inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 
-// Barriers and atomics. A thread is only ever interrupted at a barrier or a warp-wide instruction.
+// Barriers and atomics. A thread is only ever interrupted at a barrier, a warp-wide instruction or a nap.
 
 inline void __syncthreads() { emulated::sync_block(false); }
 inline int __syncthreads_or(int predicate) { return emulated::sync_block(predicate) != 0; }
@@ -104,13 +104,14 @@ inline void copy_async16(void* shared, const void* global, bool present) {
 }
 
 inline void copy_async4(void* shared, const void* global) { emulated::copy_async(shared, global, 4, 4); }
-inline void prefetch(const void* global) { *(const volatile char*)global; }
+inline void prefetch(const void* global) { emulated::prefetch(global); }
 inline void copy_commit() { emulated::commit_copies(); }
 template <int PENDING> inline void copy_wait() { emulated::wait_for_copies(PENDING); }
 
 inline unsigned shuffle(unsigned value, unsigned lane) { return emulated::shuffle(~0u, value, lane); }
 inline unsigned shuffle_xor(unsigned value, unsigned mask) { return shuffle(value, threadIdx.x ^ mask); }
 inline unsigned warp_max(unsigned value) { return emulated::reduce_max(~0u, value); }
+inline bool warp_any(bool predicate) { return emulated::ballot(~0u, predicate) != 0; }
 
 inline uint4 load16(const void* at) { return *(const uint4*)at; }
 inline uint2 load8(const void* at) { return *(const uint2*)at; }
@@ -118,6 +119,21 @@ inline unsigned load4(const void* at) { return *(const unsigned*)at; }
 inline void store16(void* at, uint4 value) { *(uint4*)at = value; }
 inline void store8(void* at, uint2 value) { *(uint2*)at = value; }
 inline void store4(void* at, unsigned value) { *(unsigned*)at = value; }
+
+inline uint4 load16_system(const void* at) {
+    uint4 value;
+    return emulated::load_system(&value.x, at, 4), value;
+}
+
+inline unsigned load4_system(const void* at) {
+    unsigned value;
+    return emulated::load_system(&value, at, 1), value;
+}
+
+inline void store16_system(void* at, uint4 value) { emulated::store_system(at, &value.x, 4); }
+inline void store4_system(void* at, unsigned value) { emulated::store_system(at, &value, 1); }
+inline void nap() { emulated::nap(); }
+inline unsigned long long nanoseconds() { return emulated::nanoseconds(); }
 
 inline unsigned pack_bf16(float first, float second) { return emulated::pack_bf16(first, second); }
 
@@ -144,8 +160,12 @@ inline unsigned char* dynamic_shared() { return emulated::dynamic_shared; }
 // How the emulator calls the kernel.
 
 extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+extern "C" __attribute__((visibility("hidden"))) char __start_module_variables[], __stop_module_variables[];
 
 namespace emulated {
+
+// The linker marks the ends of a section only if it exists.
+MODULE_VARIABLE __attribute__((used)) unsigned first_variable;
 
 template <class T> constexpr bool IS_POINTER = false;
 template <class T> constexpr bool IS_POINTER<T*> = true;
@@ -167,7 +187,8 @@ template <class... Parameters, void (*KERNEL)(Parameters...)> struct Signature<K
     template <int N> using UpTo = Indexed<__integer_pack(N)...>;
 
     static constexpr Entry entry(const char* name) {
-        return {name, UpTo<COUNT>::call, COUNT, BYTES, POINTERS, __bss_start, _end};
+        return {name, UpTo<COUNT>::call, COUNT, BYTES, POINTERS, __bss_start, _end,
+                __start_module_variables, __stop_module_variables};
     }
 };
 

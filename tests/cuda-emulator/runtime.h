@@ -21,6 +21,7 @@ struct Entry {
     const bool* is_pointer;
     // Its `__shared__` variables are the only zero-initialised data that it has.
     char *shared_begin, *shared_end;
+    char *variables_begin, *variables_end;
 };
 
 // Stops the kernel and fails its card, as a trap does.
@@ -39,6 +40,15 @@ unsigned match_any(unsigned mask, unsigned value);
 void copy_async(void* shared, const void* global, unsigned bytes, unsigned source_bytes);
 void commit_copies();
 void wait_for_copies(unsigned pending_groups);
+
+void prefetch(const void* global);
+
+// Of one word or of four, which are aligned.
+void load_system(unsigned* words, const void* at, unsigned count);
+void store_system(void* at, const unsigned* words, unsigned count);
+// Lets other warps, blocks, kernels and cards run.
+void nap();
+unsigned long long nanoseconds();
 
 // ldmatrix of `count` 8x8 matrices of 16-bit elements.
 void load_matrices(unsigned* fragments, int count, const void* row, bool transposed);

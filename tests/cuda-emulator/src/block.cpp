@@ -3,12 +3,15 @@
 #include <setjmp.h>
 #include <signal.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
-#include <vector>
+#include <numeric>
 
 #include "memory.h"
+#include "random.h"
 
 uint3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -29,8 +32,6 @@ namespace emulated {
 
 unsigned char* dynamic_shared;
 
-namespace {
-
 constexpr unsigned MOST_THREADS = 1024;
 // Not a power of two, so that the tops of the stacks fall into different cache sets.
 constexpr size_t STACK_BYTES = (64 << 10) + 448;
@@ -50,61 +51,115 @@ struct Thread {
     unsigned committed_groups;
 };
 
+struct Watched {
+    const volatile unsigned* word;
+    unsigned value;
+};
+
+using LaneOrder = std::array<unsigned char, 32>;
+
 // The sets of lanes are bit masks.
 struct Warp {
-    unsigned live, runnable, converging;
+    unsigned live, runnable, converging, napping;
+    // The lanes take their turns in this order, round and round.
+    const LaneOrder* order;
+    unsigned turn;
     unsigned masks[32];
     WarpOperation operations[32];
     void* operands[32];
+    // What it has loaded at system scope since it last woke.
+    std::vector<Watched> watched;
 };
 
-Thread threads[MOST_THREADS];
-Warp warps[MOST_THREADS / 32];
-unsigned warp_count, current, dynamic_bytes;
-unsigned votes, last_votes;
-void* host_stack;
+struct Block {
+    const Launch* launch;
+    uint3 index, shape;
+    unsigned warp_count, votes, last_votes;
+    unsigned char* stacks = map_guarded(MOST_THREADS * STACK_BYTES, false);
+    // While it naps: its dynamic shared memory, then its static.
+    std::vector<char> kept_shared;
+    bool begun;
+    Warp warps[MOST_THREADS / 32];
+    Thread threads[MOST_THREADS];
+};
+
+namespace {
+
+// The last to be used comes first, so kernels that never nap all run on the same stacks.
+auto& spare_blocks = *new std::vector<Block*>;
+
+// Of the block that is running.
+Block* running;
+Thread* threads;
+Warp* warps;
 const Entry* kernel;
-const unsigned long long* kernel_arguments;
+unsigned current, dynamic_bytes;
+void* host_stack;
 
 sigjmp_buf on_fault;
 char fault_text[512];
 thread_local bool in_kernel;
 struct sigaction outer_handler;
 
-// A warp runs until it can go no further, so that a missing barrier shows. Gives -1 at the end.
-int next_thread() {
-    unsigned warp = current / 32;
-    if (unsigned later = warps[warp].runnable & (~1u << current % 32))
-        return warp * 32 + __builtin_ctz(later);
-    for (; warp < warp_count; warp++) {
-        if (warps[warp].runnable) return warp * 32 + __builtin_ctz(warps[warp].runnable);
-        if (warps[warp].converging) fault("lanes wait for others of their warp that never come");
+// Shuffling anew after each warp-wide instruction would cost more than the instruction.
+const auto LANE_ORDERS = [] {
+    std::array<LaneOrder, 64> orders;
+    for (LaneOrder& order : orders) std::iota(order.begin(), order.end(), 0), shuffle_items(order.data(), 32);
+    return orders;
+}();
+
+void release_lanes(Warp& warp, unsigned lanes) {
+    warp.runnable |= lanes, warp.order = &LANE_ORDERS[random_below(LANE_ORDERS.size())];
+}
+
+int next_lane_of(unsigned index) {
+    Warp& warp = warps[index];
+    for (;;)
+        if (unsigned lane = (*warp.order)[warp.turn++ % 32]; warp.runnable >> lane & 1) return index * 32 + lane;
+}
+
+// Gives -1 if the block has ended or naps.
+int thread_of_any_warp() {
+    unsigned ready[MOST_THREADS / 32], count = 0, napping = 0;
+    for (unsigned index = 0; index < running->warp_count; index++) {
+        if (warps[index].runnable) ready[count++] = index;
+        napping |= warps[index].napping;
     }
-    // Every thread that is left is at the block's barrier.
-    last_votes = votes, votes = 0;
-    int first = -1;
-    for (warp = warp_count; warp-- > 0;)
-        if ((warps[warp].runnable = warps[warp].live))
-            first = warp * 32 + __builtin_ctz(warps[warp].live);
-    return first;
+    if (!count && !napping) {
+        // Every thread that is left is at the block's barrier.
+        running->last_votes = running->votes, running->votes = 0;
+        for (unsigned index = 0; index < running->warp_count; index++)
+            if (warps[index].live) release_lanes(warps[index], warps[index].live), ready[count++] = index;
+    }
+    return count ? next_lane_of(ready[random_below(count)]) : -1;
+}
+
+// A warp runs until it can go no further, so that a missing barrier shows.
+int next_thread() {
+    const Warp& warp = warps[current / 32];
+    if (warp.runnable) return next_lane_of(current / 32);
+    if (warp.converging && !warp.napping) fault("lanes wait for others of their warp that never come");
+    return thread_of_any_warp();
 }
 
 void run_threads();
 
 void* new_stack(unsigned thread) {
-    static unsigned char* stacks = map_guarded(MOST_THREADS * STACK_BYTES);
     // Six registers and a return address, and the stack then aligned as after a call.
-    void** top = reinterpret_cast<void**>(stacks + (thread + 1) * STACK_BYTES);
+    void** top = reinterpret_cast<void**>(running->stacks + (thread + 1) * STACK_BYTES);
     top[-2] = reinterpret_cast<void*>(run_threads);
     return top - 8;
+}
+
+void enter(unsigned thread, void** from) {
+    current = thread, threadIdx = threads[thread].index;
+    switch_stack(from, threads[thread].stack ? threads[thread].stack : new_stack(thread));
 }
 
 void switch_to(int next) {
     void** own = &threads[current].stack;
     if (next < 0) return switch_stack(own, host_stack);
-    if (next == int(current)) return;
-    current = next, threadIdx = threads[next].index;
-    switch_stack(own, threads[next].stack ? threads[next].stack : new_stack(next));
+    if (next != int(current)) enter(next, own);
 }
 
 void suspend() {
@@ -126,14 +181,14 @@ bool complete_if_all_came(Warp& warp, unsigned lane) {
     if (other_masks) return false;
     if (other_operations) fault("lanes of one warp meet in different instructions");
     warp.operations[lane](operands);
-    warp.converging &= ~lanes, warp.runnable |= lanes;
+    warp.converging &= ~lanes, release_lanes(warp, lanes);
     return true;
 }
 
 // A thread that ends leaves its stack to one that has not begun, which saves two switches.
 void run_threads() {
     for (;;) {
-        kernel->call(kernel_arguments);
+        kernel->call(running->launch->arguments.data());
         // A copy that nobody waits for still reads its source.
         if (!threads[current].copies.empty()) commit_copies(), wait_for_copies(0);
         Warp& warp = warps[current / 32];
@@ -146,22 +201,6 @@ void run_threads() {
     }
 }
 
-void run_block() {
-    memset(dynamic_shared, POISON, dynamic_bytes);
-    memset(kernel->shared_begin, POISON, kernel->shared_end - kernel->shared_begin);
-    unsigned count = blockDim.x * blockDim.y * blockDim.z;
-    warp_count = (count + 31) / 32;
-    for (unsigned warp = 0; warp < warp_count; warp++) {
-        unsigned lanes = count - warp * 32;
-        warps[warp].live = warps[warp].runnable = lanes >= 32 ? ~0u : (1u << lanes) - 1;
-        warps[warp].converging = 0;
-    }
-    for (Thread* thread = threads; thread < threads + count; thread++)
-        thread->stack = nullptr, thread->copies.clear(), thread->committed_groups = 0;
-    current = 0, votes = 0, threadIdx = threads[0].index;
-    switch_stack(&host_stack, new_stack(0));
-}
-
 void on_segmentation_fault(int, siginfo_t* info, void*) {
     if (in_kernel) fault("an access out of bounds, %s", describe_address(info->si_addr).c_str());
     // The host's own fault happens again, for whoever handled it before.
@@ -171,7 +210,8 @@ void on_segmentation_fault(int, siginfo_t* info, void*) {
 int handle_segmentation_faults() {
     struct sigaction action = {};
     action.sa_sigaction = on_segmentation_fault;
-    action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+    // The handler jumps out, and restoring the signal mask would take a system call for each block.
+    action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER;
     return sigaction(SIGSEGV, &action, &outer_handler);
 }
 
@@ -182,27 +222,77 @@ bool lies_in(const void* pointer, size_t bytes, const void* begin, size_t size) 
 
 size_t static_bytes() { return kernel->shared_end - kernel->shared_begin; }
 
+void restore_shared(const Block& block) {
+    if (!block.begun) {
+        memset(dynamic_shared, POISON, dynamic_bytes), memset(kernel->shared_begin, POISON, static_bytes());
+        return;
+    }
+    std::copy_n(block.kept_shared.begin(), dynamic_bytes, dynamic_shared);
+    std::copy_n(block.kept_shared.begin() + dynamic_bytes, static_bytes(), kernel->shared_begin);
+}
+
+void keep_shared(Block& block) {
+    block.kept_shared.assign(dynamic_shared, dynamic_shared + dynamic_bytes);
+    block.kept_shared.insert(block.kept_shared.end(), kernel->shared_begin, kernel->shared_end);
+}
+
 }  // namespace
 
-std::string run_grid(const Entry& entry, uint3 grid, uint3 block, unsigned shared_bytes,
-                     const unsigned long long* arguments) {
+Block* new_block(const Launch& launch, uint3 index) {
+    if (spare_blocks.empty()) spare_blocks.push_back(new Block());
+    Block* block = spare_blocks.back();
+    spare_blocks.pop_back();
+    uint3 shape = launch.block;
+    unsigned count = shape.x * shape.y * shape.z;
+    if (memcmp(&shape, &block->shape, sizeof shape))
+        for (unsigned id = 0; id < count; id++)
+            block->threads[id].index = {id % shape.x, id / shape.x % shape.y, id / shape.x / shape.y};
+    block->launch = &launch, block->index = index, block->shape = shape;
+    block->warp_count = (count + 31) / 32, block->votes = 0, block->begun = false;
+    for (unsigned first = 0; first < count; first += 32) {
+        Warp& warp = block->warps[first / 32];
+        warp.live = count - first >= 32 ? ~0u : (1u << (count - first)) - 1;
+        warp.runnable = warp.converging = warp.napping = 0, warp.watched.clear();
+        release_lanes(warp, warp.live);
+    }
+    for (Thread* thread = block->threads; thread < block->threads + count; thread++)
+        thread->stack = nullptr, thread->copies.clear(), thread->committed_groups = 0;
+    return block;
+}
+
+void recycle(Block* block) { spare_blocks.push_back(block); }
+
+bool run_block(Block& block) {
     [[maybe_unused]] static int handling = handle_segmentation_faults();
-    static unsigned char* shared_end = map_guarded(SHARED_WINDOW) + SHARED_WINDOW;
-    kernel = &entry, kernel_arguments = arguments, gridDim = grid, blockDim = block;
-    dynamic_bytes = shared_bytes, dynamic_shared = shared_end - (shared_bytes + 15) / 16 * 16;
-    for (unsigned id = 0; id < block.x * block.y * block.z; id++)
-        threads[id].index = {id % block.x, id / block.x % block.y, id / block.x / block.y};
-    if (sigsetjmp(on_fault, true)) {
+    static unsigned char* shared_end = map_guarded(SHARED_WINDOW, true) + SHARED_WINDOW;
+    const Launch& launch = *block.launch;
+    running = &block, threads = block.threads, warps = block.warps, kernel = launch.entry;
+    gridDim = launch.grid, blockDim = launch.block, blockIdx = block.index;
+    dynamic_bytes = launch.shared_bytes, dynamic_shared = shared_end - (dynamic_bytes + 15) / 16 * 16;
+    restore_shared(block), block.begun = true;
+    if (sigsetjmp(on_fault, false)) {
         in_kernel = false;
-        return fault_text;
+        return running_card().fail(ILLEGAL_ADDRESS, fault_text), true;
     }
     in_kernel = true;
-    for (unsigned z = 0; z < grid.z; z++)
-        for (unsigned y = 0; y < grid.y; y++)
-            for (unsigned x = 0; x < grid.x; x++) blockIdx = {x, y, z}, run_block();
+    enter(thread_of_any_warp(), &host_stack);
     in_kernel = false;
-    return "";
+    if (std::none_of(warps, warps + block.warp_count, [](const Warp& warp) { return warp.live; })) return true;
+    return keep_shared(block), false;
 }
+
+bool wake(Block& block, bool all) {
+    auto changed = [](const Watched& watched) { return *watched.word != watched.value; };
+    bool awake = false;
+    for (Warp* warp = block.warps; warp < block.warps + block.warp_count; warp++) {
+        if (all || (warp->napping && std::any_of(warp->watched.rbegin(), warp->watched.rend(), changed)))
+            release_lanes(*warp, warp->napping), warp->napping = 0, warp->watched.clear();
+        awake |= warp->runnable != 0;
+    }
+    return awake;
+}
+
+Card& running_card() { return *running->launch->card; }
 
 void fault(const char* format, ...) {
     int used = snprintf(fault_text, sizeof fault_text, "%.100s, block (%u, %u, %u), thread %u: ",
@@ -224,9 +314,21 @@ void converge(unsigned mask, WarpOperation operation, void* operands) {
 }
 
 unsigned sync_block(bool predicate) {
-    votes += predicate;
+    running->votes += predicate;
     suspend();
-    return last_votes;
+    return running->last_votes;
+}
+
+void nap() {
+    warps[current / 32].napping |= 1u << current % 32;
+    suspend();
+}
+
+void watch(const unsigned* word, unsigned value) { warps[current / 32].watched.push_back({word, value}); }
+
+void require_whole_warp(void* const* lanes, const char* instruction) {
+    for (unsigned lane = 0; lane < 32; lane++)
+        if (!lanes[lane]) fault("lane %u takes no part in %s", lane, instruction);
 }
 
 void require_shared(const void* pointer, unsigned bytes, const char* instruction) {
@@ -260,28 +362,3 @@ void wait_for_copies(unsigned pending_groups) {
 }
 
 }  // namespace emulated
-
-// Kernels are compiled with -fsanitize=alignment,bounds, which calls these in place of libubsan's.
-struct SourceLocation {
-    const char* file;
-    unsigned line, column;
-};
-
-struct TypeMismatch {
-    SourceLocation location;
-    const void* type;
-    unsigned char log_alignment;
-};
-
-#pragma GCC visibility push(default)
-
-extern "C" void __ubsan_handle_type_mismatch_v1_abort(TypeMismatch* access, void*) {
-    emulated::fault("a misaligned %u-byte access at %s:%u", 1u << access->log_alignment,
-                    access->location.file, access->location.line);
-}
-
-extern "C" void __ubsan_handle_out_of_bounds_abort(SourceLocation* location, void*) {
-    emulated::fault("an index out of bounds at %s:%u", location->file, location->line);
-}
-
-#pragma GCC visibility pop

@@ -5,6 +5,8 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <utility>
 
 namespace emulated {
 
@@ -55,16 +57,26 @@ Card& current_card() {
     return *current_context;
 }
 
+bool variable_is(const char* name, const char* value) {
+    const char* set = getenv(name);
+    return set && !strcmp(set, value);
+}
+
 void write_report() {
     static const char* path = getenv("LAGUNA_EMULATOR_REPORT");
     FILE* file = path ? fopen(path, "w") : nullptr;
     if (!file) return;
-    for (const Card& card : cards)
-        fprintf(file,
-                "%c{\"bytes\": %zu, \"allocations\": %zu, \"kernels\": %zu, \"graph_launches\": %zu, "
-                "\"nccl_calls\": %zu}\n",
-                card.id() ? ',' : '[', card.bytes, card.allocations, card.kernels, card.graph_launches,
-                card.nccl_calls);
+    for (const Card& card : cards) {
+        fputc(card.id() ? ',' : '[', file);
+        char before = '{';
+#define REPORT(count) fprintf(file, "%c\"" #count "\": %zu", std::exchange(before, ','), card.count)
+        REPORT(bytes), REPORT(allocations), REPORT(kernels), REPORT(graph_launches), REPORT(nccl_calls);
+        REPORT(link_bytes_read), REPORT(link_bytes_written), REPORT(link_polls);
+        REPORT(uploaded_bytes), REPORT(downloaded_bytes), REPORT(prefetches), REPORT(mma);
+        REPORT(work), REPORT(longest_path);
+#undef REPORT
+        fputs("}\n", file);
+    }
     fputs("]\n", file);
     fclose(file);
 }

@@ -8,7 +8,7 @@
 namespace emulated {
 
 // Eight RTX 3090s.
-constexpr int CARDS = 8;
+constexpr int CARDS = 8, MULTIPROCESSORS = 82;
 constexpr size_t CARD_BYTES = size_t(24) << 30;
 constexpr unsigned DEFAULT_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 99 << 10;
 
@@ -20,11 +20,13 @@ enum Status {
     INVALID_DEVICE = 101,
     INVALID_IMAGE = 200,
     INVALID_CONTEXT = 201,
+    PEER_ACCESS_UNSUPPORTED = 217,
     INVALID_HANDLE = 400,
     ILLEGAL_STATE = 401,
     NOT_FOUND = 500,
     NOT_READY = 600,
     ILLEGAL_ADDRESS = 700,
+    PEER_ACCESS_ALREADY_ENABLED = 704,
     LAUNCH_FAILED = 719,
     CAPTURE_UNSUPPORTED = 900,
     CAPTURE_INVALIDATED = 901,
@@ -40,7 +42,14 @@ struct Card {
     Status failure = SUCCESS;
     // Its work never ends, and no call says so.
     bool stalled = false;
+    // The cards whose memory its kernels may use, as a bit mask.
+    unsigned peers = 0;
+    int napping_blocks = 0;
+
+    // The report, which docs/internals/testing.md explains.
     size_t bytes = 0, allocations = 0, kernels = 0, graph_launches = 0, nccl_calls = 0;
+    size_t link_bytes_read = 0, link_bytes_written = 0, link_polls = 0;
+    size_t uploaded_bytes = 0, downloaded_bytes = 0, prefetches = 0, mma = 0, work = 0, longest_path = 0;
 
     int id() const;
     void check() const;
@@ -60,6 +69,8 @@ extern std::mutex api_lock;
 Card& current_card();
 
 void write_report();
+
+bool variable_is(const char* name, const char* value);
 
 // The body of a function of the API.
 template <class Body>

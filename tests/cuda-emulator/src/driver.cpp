@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "grid.h"
 #include "memory.h"
 #include "streams.h"
 
@@ -22,6 +23,11 @@ Card& card_of(Stream* stream) {
     return *stream->card;
 }
 
+bool are_peers(const Card& card, const Card& other) {
+    return &card != &other &&
+           (variable_is("LAGUNA_EMULATOR_PEER", "1") || variable_is("LAGUNA_EMULATOR_PEER", "wrong"));
+}
+
 void copy_with_host(Stream* stream, void* to, const void* from, size_t bytes, bool to_card) {
     Card& card = card_of(stream);
     auto check = [=, &card] {
@@ -29,9 +35,10 @@ void copy_with_host(Stream* stream, void* to, const void* from, size_t bytes, bo
         return is_pinned(card, to_card ? from : to, bytes);
     };
     if (check())
-        return stream->submit([=] {
+        return stream->submit(TAKES_TIME, [=, &card] {
             if (!check()) throw ILLEGAL_ADDRESS;
             memcpy(to, from, bytes);
+            (to_card ? card.uploaded_bytes : card.downloaded_bytes) += bytes;
         });
     stream->forbid_in_capture("a copy with pageable memory");
     block_on(card, stream->last, "a copy with pageable memory");
@@ -41,6 +48,8 @@ void copy_with_host(Stream* stream, void* to, const void* from, size_t bytes, bo
 void free_memory(void* pointer, const char* call) {
     forbid_while_capturing(call);
     block_on_card(current_card(), call);
+    // Kernels of other cards may be using it. They must fault, and not the emulator.
+    disturb_grids();
     release(pointer);
 }
 
@@ -76,18 +85,39 @@ EXPORT int cuDeviceGetName(char* name, int bytes, int device) {
     return api([&] { card_of(device), snprintf(name, bytes, "Emulated RTX 3090"); });
 }
 
+EXPORT int cuDeviceGetPCIBusId(char* name, int bytes, int device) {
+    return api([&] { snprintf(name, bytes, "0000:E%d:00.0", card_of(device).id()); });
+}
+
+EXPORT int cuDeviceCanAccessPeer(int* can, int device, int peer) {
+    return api([&] { *can = are_peers(card_of(device), card_of(peer)); });
+}
+
+EXPORT int cuCtxEnablePeerAccess(Card* peer, unsigned) {
+    return api([&] {
+        Card& card = current_card();
+        if (!are_peers(card, *peer)) throw PEER_ACCESS_UNSUPPORTED;
+        if (card.peers >> peer->id() & 1) throw PEER_ACCESS_ALREADY_ENABLED;
+        card.peers |= 1u << peer->id();
+    });
+}
+
 EXPORT int cuDeviceTotalMem_v2(size_t* bytes, int device) {
     return api([&] { card_of(device), *bytes = CARD_BYTES; });
 }
 
 EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) {
     return api([&] {
-        enum { MULTIPROCESSORS = 16, WATCHDOG = 17, INTEGRATED = 18, MAJOR = 75, MINOR = 76, SHARED_OPT_IN = 97 };
+        enum { MULTIPROCESSOR_COUNT = 16, WATCHDOG = 17, INTEGRATED = 18, MAPS_HOST_MEMORY = 19, L2_BYTES = 38 };
+        enum { UNIFIED_ADDRESSING = 41, MAJOR = 75, MINOR = 76, SHARED_OPT_IN = 97 };
         card_of(device);
         switch (attribute) {
-            case MULTIPROCESSORS: *value = 82; break;
+            case MULTIPROCESSOR_COUNT: *value = MULTIPROCESSORS; break;
             case WATCHDOG: *value = 0; break;
             case INTEGRATED: *value = 0; break;
+            case MAPS_HOST_MEMORY: *value = 1; break;
+            case L2_BYTES: *value = 6 << 20; break;
+            case UNIFIED_ADDRESSING: *value = 1; break;
             case MAJOR: *value = 8; break;
             case MINOR: *value = 6; break;
             case SHARED_OPT_IN: *value = MOST_SHARED_BYTES; break;
@@ -119,10 +149,19 @@ EXPORT int cuMemAlloc_v2(void** pointer, size_t bytes) {
 
 EXPORT int cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags) {
     return api([&] {
-        constexpr unsigned PORTABLE = 1;
+        constexpr unsigned PORTABLE = 1, DEVICE_MAP = 2;
         forbid_while_capturing("cuMemHostAlloc");
         Place place = flags & PORTABLE ? Place::PinnedForAllCards : Place::Pinned;
-        *pointer = allocate(current_card(), place, bytes);
+        *pointer = allocate(current_card(), place, bytes, flags & DEVICE_MAP);
+    });
+}
+
+EXPORT int cuMemHostGetDevicePointer_v2(void** on_card, void* on_host, unsigned) {
+    return api([&] {
+        const Allocation* allocation = allocation_at(on_host);
+        if (!allocation || !allocation->mapped || !allocation->is_reached_by_kernels_of(current_card()))
+            refuse(INVALID_VALUE, "%p is not mapped for this card", on_host);
+        *on_card = on_host;
     });
 }
 
@@ -137,7 +176,7 @@ EXPORT int cuMemFreeHost(void* pointer) {
 EXPORT int cuMemsetD8Async(void* pointer, unsigned char value, size_t bytes, Stream* stream) {
     return api([&] {
         require_on_card(card_of(stream), pointer, bytes);
-        stream->submit([=] { fill(pointer, value, bytes); });
+        stream->submit(INSTANT, [=] { fill(pointer, value, bytes); });
     });
 }
 
@@ -155,7 +194,7 @@ EXPORT int cuMemcpyDtoDAsync_v2(char* to, const char* from, size_t bytes, Stream
         auto check = [=, &card] { require_on_card(card, to, bytes), require_on_card(card, from, bytes); };
         check();
         if (to < from + bytes && from < to + bytes) refuse(INVALID_VALUE, "a copy overlaps itself");
-        stream->submit([=] { check(), memcpy(to, from, bytes); });
+        stream->submit(INSTANT, [=] { check(), memcpy(to, from, bytes); });
     });
 }
 

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 
@@ -13,32 +14,38 @@ constexpr size_t PAGE = 4096, GUARD_BYTES = size_t(1) << 30;
 // Of a new allocation, which on hardware holds whatever was there before.
 constexpr size_t POISONED_BYTES = 1 << 20;
 
-struct Allocation {
-    Card* card;
-    Place place;
-    size_t bytes;
-};
-
 // By address. Never destroyed, since other threads may still run when the process exits.
 auto& allocations = *new std::map<size_t, Allocation>;
+Allocation* last_found;
 
 size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 const Allocation* find(const void* pointer, size_t bytes) {
-    size_t address = reinterpret_cast<size_t>(pointer);
-    auto after = allocations.upper_bound(address);
-    if (after == allocations.begin()) return nullptr;
-    auto& [start, allocation] = *--after;
-    if (address - start >= allocation.bytes) return nullptr;
-    if (address - start + bytes > allocation.bytes)
-        refuse(INVALID_VALUE, "an access out of bounds: %zu bytes at offset %zu of %zu", bytes,
-               address - start, allocation.bytes);
-    return &allocation;
+    const Allocation* allocation = allocation_at(pointer);
+    size_t offset = allocation ? reinterpret_cast<size_t>(pointer) - allocation->start : 0;
+    if (allocation && offset + bytes > allocation->bytes)
+        refuse(INVALID_VALUE, "an access out of bounds: %zu bytes at offset %zu of %zu", bytes, offset,
+               allocation->bytes);
+    return allocation;
 }
 
 }  // namespace
 
-unsigned char* map_guarded(size_t bytes) {
+bool Allocation::is_reached_by_kernels_of(const Card& other) const {
+    if (place == Place::Card) return card == &other || other.peers >> card->id() & 1;
+    return mapped && (place == Place::PinnedForAllCards || card == &other);
+}
+
+Allocation* allocation_at(const void* pointer) {
+    size_t address = reinterpret_cast<size_t>(pointer);
+    if (last_found && address - last_found->start < last_found->bytes) return last_found;
+    auto after = allocations.upper_bound(address);
+    if (after == allocations.begin()) return nullptr;
+    Allocation& allocation = (--after)->second;
+    return address - allocation.start < allocation.bytes ? last_found = &allocation : nullptr;
+}
+
+unsigned char* map_guarded(size_t bytes, bool poisoned) {
     size_t pages = round_up(bytes, PAGE);
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     void* region = mmap(nullptr, pages + 2 * GUARD_BYTES, PROT_NONE, flags, -1, 0);
@@ -46,15 +53,16 @@ unsigned char* map_guarded(size_t bytes) {
     if (region == MAP_FAILED || mprotect(first, pages, PROT_READ | PROT_WRITE))
         refuse(OUT_OF_MEMORY, "the host cannot map %zu bytes", bytes);
     // The rest of the first page cannot be protected, but reading it can be made to show.
-    memset(first, POISON, std::min(pages, POISONED_BYTES));
+    if (poisoned) memset(first, POISON, std::min(pages, POISONED_BYTES));
     return first + pages - round_up(bytes, 16);
 }
 
-void* allocate(Card& card, Place place, size_t bytes) {
+void* allocate(Card& card, Place place, size_t bytes, bool mapped) {
     if (bytes == 0) refuse(INVALID_VALUE, "an allocation of no bytes");
     if (place == Place::Card && bytes > CARD_BYTES - card.bytes) throw OUT_OF_MEMORY;
-    void* pointer = map_guarded(bytes);
-    allocations[reinterpret_cast<size_t>(pointer)] = {&card, place, bytes};
+    void* pointer = map_guarded(bytes, true);
+    size_t start = reinterpret_cast<size_t>(pointer);
+    allocations[start] = {&card, place, mapped, start, bytes};
     card.bytes += place == Place::Card ? bytes : 0, card.allocations++;
     write_report();
     return pointer;
@@ -63,14 +71,14 @@ void* allocate(Card& card, Place place, size_t bytes) {
 void release(void* pointer) {
     auto found = allocations.find(reinterpret_cast<size_t>(pointer));
     if (found == allocations.end()) refuse(INVALID_VALUE, "%p was not allocated", pointer);
-    auto [card, place, bytes] = found->second;
-    auto* first = reinterpret_cast<unsigned char*>(found->first / PAGE * PAGE);
+    auto [card, place, mapped, address, bytes, words] = found->second;
+    auto* first = reinterpret_cast<unsigned char*>(address / PAGE * PAGE);
     auto* start = static_cast<unsigned char*>(pointer);
     auto written = [](unsigned char byte) { return byte != POISON; };
     if (std::any_of(first, start, written))
         card->fail(ILLEGAL_ADDRESS, "a write out of bounds, before the start of a buffer");
     munmap(first - GUARD_BYTES, round_up(bytes, PAGE) + 2 * GUARD_BYTES);
-    allocations.erase(found);
+    free(words), allocations.erase(found), last_found = nullptr;
     card->bytes -= place == Place::Card ? bytes : 0;
     write_report();
 }
@@ -82,6 +90,11 @@ void require_on_card(const Card& card, const void* pointer, size_t bytes) {
     if (allocation->card != &card)
         refuse(INVALID_VALUE, "a pointer from another card: %d was given one from %d", card.id(),
                allocation->card->id());
+}
+
+void require_reachable(const Card& card, const void* pointer) {
+    const Allocation* allocation = allocation_at(pointer);
+    if (!allocation || !allocation->is_reached_by_kernels_of(card)) require_on_card(card, pointer, 0);
 }
 
 bool is_pinned(const Card& card, const void* pointer, size_t bytes) {

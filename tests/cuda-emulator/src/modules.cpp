@@ -9,7 +9,7 @@
 #include <map>
 #include <string_view>
 
-#include "block.h"
+#include "grid.h"
 #include "memory.h"
 #include "streams.h"
 
@@ -22,6 +22,9 @@ struct Function {
     const Entry* entry;
     Card* card;
     unsigned most_dynamic_bytes;
+    std::shared_ptr<std::vector<char>> variables;
+    // Its launches do nothing.
+    bool broken;
 
     unsigned static_bytes() const { return entry->shared_end - entry->shared_begin; }
 };
@@ -44,10 +47,10 @@ const Entry* load(std::string_view object) {
     return static_cast<const Entry*>(dlsym(library, "emulated_entry"));
 }
 
-void check_pointers(const Function& function, const std::vector<unsigned long long>& arguments) {
-    for (size_t index = 0; index < arguments.size(); index++)
-        if (function.entry->is_pointer[index] && arguments[index])
-            require_on_card(*function.card, reinterpret_cast<void*>(arguments[index]), 0);
+void check_pointers(const Launch& launch) {
+    for (size_t index = 0; index < launch.arguments.size(); index++)
+        if (launch.entry->is_pointer[index] && launch.arguments[index])
+            require_reachable(*launch.card, reinterpret_cast<void*>(launch.arguments[index]));
 }
 
 }  // namespace
@@ -60,12 +63,16 @@ EXPORT int cuModuleLoadData(Function** module, const Elf64_Ehdr* image) {
         memcpy(&header, image, sizeof header);
         if (memcmp(header.e_ident, ELFMAG, SELFMAG) || header.e_machine != EM_X86_64)
             refuse(INVALID_IMAGE, "the module was not compiled by the emulator's NVRTC");
-        // The linker puts the section headers last.
+        // The linker puts the section headers last. The source follows them.
         std::string object(reinterpret_cast<const char*>(image),
                            header.e_shoff + header.e_shnum * header.e_shentsize);
         static auto& entries = *new std::map<std::string, const Entry*>;
         const Entry*& entry = entries[object];
-        Function function = {entry ? entry : entry = load(object), &card, 0};
+        Function function = {entry ? entry : entry = load(object), &card};
+        function.variables = std::make_shared<std::vector<char>>(entry->variables_end - entry->variables_begin);
+        const char* source = reinterpret_cast<const char*>(image) + object.size();
+        const char* broken = getenv("LAGUNA_EMULATOR_BREAK");
+        function.broken = broken && strstr(source, broken);
         if (function.static_bytes() > DEFAULT_SHARED_BYTES)
             refuse(INVALID_IMAGE, "too much shared memory: %s declares %u bytes", entry->name,
                    function.static_bytes());
@@ -105,7 +112,7 @@ EXPORT int cuLaunchKernel(Function* launched, unsigned grid_x, unsigned grid_y, 
                           unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                           Stream* stream, void** parameters, void**) {
     return api([&] {
-        Function function = *launched;
+        const Function& function = *launched;
         const Entry& entry = *function.entry;
         if (function.card != &current_card() || stream->card != function.card)
             refuse(INVALID_HANDLE, "%s, its stream and the context are not of one card", entry.name);
@@ -120,14 +127,14 @@ EXPORT int cuLaunchKernel(Function* launched, unsigned grid_x, unsigned grid_y, 
         std::vector<unsigned long long> arguments(entry.parameters);
         for (int index = 0; index < entry.parameters; index++)
             memcpy(&arguments[index], parameters[index], entry.parameter_bytes[index]);
-        check_pointers(function, arguments);
-        stream->submit([=] {
-            check_pointers(function, arguments);
-            function.card->count_kernel();
-            if (function.card->failure) return;
-            std::string fault = run_grid(*function.entry, {grid_x, grid_y, grid_z},
-                                         {block_x, block_y, block_z}, shared_bytes, arguments.data());
-            if (!fault.empty()) function.card->fail(ILLEGAL_ADDRESS, fault);
-        });
+        auto launch = std::make_shared<const Launch>(Launch{&entry, function.card, {grid_x, grid_y, grid_z},
+                                                            {block_x, block_y, block_z}, shared_bytes,
+                                                            std::move(arguments), function.variables});
+        check_pointers(*launch);
+        stream->submit_open(TAKES_TIME, {[launch, broken = function.broken](auto& task) {
+            check_pointers(*launch);
+            launch->card->count_kernel();
+            return launch->card->failure || broken || start_grid(launch, task);
+        }});
     });
 }

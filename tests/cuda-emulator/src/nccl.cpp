@@ -1,8 +1,9 @@
 // Stands in for NCCL. As there, a call occupies its stream until all its peers have reached theirs.
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <tuple>
@@ -36,6 +37,7 @@ constexpr int EVERYONE = -1;
 struct Clique {
     size_t ranks;
     std::map<Channel, std::vector<std::pair<Call, std::shared_ptr<Task>>>> waiting;
+    bool aborted = false;
 };
 
 struct Communicator {
@@ -53,9 +55,10 @@ struct Grouped {
 thread_local int group_depth;
 thread_local std::vector<Grouped> group;
 
+bool is_asked(const char* failure) { return variable_is("LAGUNA_EMULATOR_FAIL_NCCL", failure); }
+
 void fail_if_asked(const char* stage) {
-    const char* asked = getenv("LAGUNA_EMULATOR_FAIL_NCCL");
-    if (asked && !strcmp(asked, stage)) throw LAUNCH_FAILED;
+    if (is_asked(stage)) throw LAUNCH_FAILED;
 }
 
 void perform(std::vector<Call> calls) {
@@ -77,9 +80,10 @@ void perform(std::vector<Call> calls) {
 
 bool arrive(Clique& clique, Channel channel, const Call& call, const std::shared_ptr<Task>& task) {
     task->card->nccl_calls++;
+    if (clique.aborted) return true;
     auto& waiting = clique.waiting[channel];
     waiting.emplace_back(call, task);
-    if (waiting.size() < (channel[0] == EVERYONE ? clique.ranks : 2)) return false;
+    if (is_asked("hang") || waiting.size() < (channel[0] == EVERYONE ? clique.ranks : 2)) return false;
     std::vector<Call> calls;
     for (auto& [other, _] : waiting) {
         if (other.count != call.count || (channel[0] == EVERYONE && other.kind != call.kind))
@@ -109,7 +113,7 @@ void submit_group() {
     for (auto [clique, calls] : collective_calls)
         if (calls % clique->ranks)
             refuse(INVALID_VALUE, "one thread must make all ranks' NCCL calls in one group");
-    for (auto& [stream, together] : works) stream->submit(together);
+    for (auto& [stream, together] : works) stream->submit_open(TAKES_TIME, together);
 }
 
 int to_nccl(int status) { return status == SUCCESS ? 0 : status == INVALID_VALUE ? INVALID_USAGE : CUDA_ERROR; }
@@ -137,6 +141,7 @@ EXPORT int ncclGetVersion(int* version) { return *version = 22700, 0; }
 EXPORT const char* ncclGetErrorString(int) { return "an error of the emulator"; }
 
 EXPORT int ncclCommInitAll(Communicator** communicators, int count, const int* devices) {
+    while (is_asked("hang-init")) pause();
     return to_nccl(api([&] {
         forbid_while_capturing("ncclCommInitAll");
         fail_if_asked("init");
@@ -158,6 +163,7 @@ EXPORT int ncclCommDestroy(Communicator* communicator) {
 
 EXPORT int ncclCommAbort(Communicator* communicator) {
     return to_nccl(api([&] {
+        communicator->clique->aborted = true;
         for (auto& [_, waiting] : std::exchange(communicator->clique->waiting, {}))
             for (auto& [call, task] : waiting) finish(*task);
         delete communicator;

@@ -65,6 +65,7 @@ EXPORT int nvrtcCompileProgram(Program* program, int count, const char* const* o
     int status = system(command.c_str());
     program->object = take_file(path + ".so"), program->log = take_file(path + ".log");
     unlink(path.c_str());
+    program->object += program->source + '\0';
     return status == 0 ? COMPILED : NOT_COMPILED;
 }
 

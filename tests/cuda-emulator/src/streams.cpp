@@ -6,32 +6,46 @@
 #include <cstdlib>
 #include <map>
 
+#include "grid.h"
+#include "links.h"
+#include "random.h"
+
 namespace emulated {
 namespace {
 
-size_t submitted;
+// A kernel may nap this often, with nothing changing, before a blocking call counts as a hang.
+constexpr int MOST_IDLE_NAPS = 256;
+
+size_t submitted, finished;
 size_t unfinished[CARDS];
 // By number.
 auto& runnable = *new std::map<size_t, std::shared_ptr<Task>>;
 thread_local std::vector<std::shared_ptr<Capture>> strict_captures;
 
-std::shared_ptr<Task> add_task(Card* card, const Work& work, const Tasks& after, Graph* graph) {
+std::shared_ptr<Task> add_task(Card* card, const Work& work, Duration duration, const Tasks& after, Graph* graph) {
     auto task = std::make_shared<Task>();
-    task->card = card, task->work = work, task->number = graph ? graph->tasks.size() : submitted++;
-    for (auto& earlier : after)
+    task->card = card, task->work = work, task->duration = duration;
+    task->number = graph ? graph->tasks.size() : submitted++;
+    for (auto& earlier : after) {
         if (!earlier->done) earlier->dependents.push_back(task), task->unmet++;
+        task->path = std::max(task->path, earlier->path);
+    }
+    task->path += duration;
     if (graph) {
         graph->tasks.push_back(task);
     } else {
         unfinished[card->id()]++;
+        card->work += duration, card->longest_path = std::max(card->longest_path, task->path);
         if (!task->unmet) runnable[task->number] = task;
     }
     return task;
 }
 
 bool run_one() {
+    if ((runnable.empty() || one_in(2)) && step_some_grid()) return true;
     if (runnable.empty()) return false;
-    std::shared_ptr<Task> task = runnable.extract(std::prev(runnable.end())).mapped();
+    size_t from_newest = one_in(8) ? random_below(runnable.size()) : 0;
+    std::shared_ptr<Task> task = runnable.extract(std::prev(runnable.end(), 1 + from_newest)).mapped();
     if (task->card->failure || task->card->stalled) return true;
     try {
         if (task->work(task) && !task->card->failure) finish(*task);
@@ -39,6 +53,25 @@ bool run_one() {
         task->card->fail(ILLEGAL_ADDRESS, "its work uses memory that has been freed");
     }
     return true;
+}
+
+// Runs tasks until `done`, or until all naps have ended `idle_naps` times in a row to no effect.
+template <class Done>
+bool run_until(Done done, int idle_naps) {
+    auto progress = [] { return finished + delivered_words; };
+    bool ran = false;
+    for (int idle = 0;; idle++) {
+        size_t before = progress();
+        while (!done() && run_one()) ran = true;
+        if (progress() != before) idle = 0;
+        if (done() || idle == idle_naps || !wake_grids()) break;
+    }
+    if (ran) write_report();
+    return done();
+}
+
+bool are_done(const Tasks& tasks) {
+    return std::all_of(tasks.begin(), tasks.end(), [](auto& task) { return task->done; });
 }
 
 [[noreturn]] void hang(const Card& card, const char* call) {
@@ -57,17 +90,17 @@ bool contains(const Tasks& tasks, const std::shared_ptr<Task>& task) {
 
 }  // namespace
 
-void Stream::submit(const std::vector<Work>& works) {
+void Stream::submit_open(Duration duration, const std::vector<Work>& works) {
     card->check();
     if (capture && capture->invalidated) throw CAPTURE_INVALIDATED;
     Tasks added;
     for (const Work& work : works)
-        added.push_back(add_task(card, work, last, capture ? &capture->graph : nullptr));
+        added.push_back(add_task(card, work, duration, last, capture ? &capture->graph : nullptr));
     last = added;
 }
 
-void Stream::submit(std::function<void()> action) {
-    submit(std::vector<Work>{[action](auto&) { return action(), true; }});
+void Stream::submit(Duration duration, std::function<void()> action) {
+    submit_open(duration, {[action](auto&) { return action(), true; }});
 }
 
 void Stream::begin_capture(bool relaxed) {
@@ -99,7 +132,7 @@ void Stream::launch(const Graph& graph) {
     Tasks ends;
     for (auto& captured : graph.tasks) {
         const Tasks& earlier = captured->unmet ? after[captured->number] : last;
-        auto task = add_task(captured->card, captured->work, earlier, nullptr);
+        auto task = add_task(captured->card, captured->work, captured->duration, earlier, nullptr);
         for (auto& dependent : captured->dependents) after[dependent->number].push_back(task);
         if (captured->dependents.empty()) ends.push_back(task);
     }
@@ -115,7 +148,7 @@ void Event::record(Stream& stream) {
     if (stream.card != card) refuse(INVALID_HANDLE, "an event is recorded on another card's stream");
     milliseconds = std::make_shared<double>();
     if (!stream.capture)
-        stream.submit([stamp = milliseconds] {
+        stream.submit(INSTANT, [stamp = milliseconds] {
             auto now = std::chrono::steady_clock::now().time_since_epoch();
             *stamp = std::chrono::duration<double, std::milli>(now).count();
         });
@@ -139,30 +172,26 @@ void Event::hold_back(Stream& stream) const {
 }
 
 void finish(Task& task) {
-    task.done = true, unfinished[task.card->id()]--;
+    task.done = true, finished++, unfinished[task.card->id()]--;
     for (auto& dependent : task.dependents)
         if (--dependent->unmet == 0) runnable[dependent->number] = dependent;
     task.dependents.clear();
 }
 
 bool advance(const Tasks& tasks) {
-    auto done = [&] { return std::all_of(tasks.begin(), tasks.end(), [](auto& task) { return task->done; }); };
-    bool ran = false;
-    while (!done() && run_one()) ran = true;
-    if (ran) write_report();
-    return done();
+    return run_until([&] { return are_done(tasks); }, 1);
 }
 
 void block_on(const Card& card, const Tasks& tasks, const char* call) {
-    bool done = advance(tasks);
+    bool done = run_until([&] { return are_done(tasks); }, MOST_IDLE_NAPS);
     card.check();
     if (!done) hang(card, call);
 }
 
 void block_on_card(const Card& card, const char* call) {
-    while (unfinished[card.id()] && run_one()) continue;
+    bool done = run_until([&] { return !unfinished[card.id()]; }, MOST_IDLE_NAPS);
     card.check();
-    if (unfinished[card.id()]) hang(card, call);
+    if (!done) hang(card, call);
 }
 
 void forbid_while_capturing(const char* call) {

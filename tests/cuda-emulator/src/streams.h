@@ -1,7 +1,7 @@
 // Streams, events and graphs, as tasks that depend on one another.
 //
-// Nothing runs until the host waits, and then the newest task that may run goes first. That is the
-// order least like the one in which work was submitted, so a missing dependency gives wrong results.
+// Nothing runs until the host waits, and then the newest task that may run mostly goes first. That is
+// the order least like the one in which work was submitted, so a missing dependency gives wrong results.
 #pragma once
 
 #include <functional>
@@ -17,9 +17,15 @@ using Tasks = std::vector<std::shared_ptr<Task>>;
 // Gives false if the task stays open until `finish` is called for it.
 using Work = std::function<bool(const std::shared_ptr<Task>&)>;
 
+// Nominal, for the figures that show how much of a card's work can overlap.
+enum Duration { INSTANT = 0, TAKES_TIME = 1 };
+
 struct Task {
     Card* card;
     Work work;
+    Duration duration;
+    // The duration of the longest chain of tasks that ends with it.
+    size_t path = 0;
     // Its place among all tasks, or in its graph.
     size_t number;
     size_t unmet = 0;
@@ -49,8 +55,8 @@ struct Stream {
     Tasks last_before_capture;
 
     // The works may run in any order among themselves.
-    void submit(const std::vector<Work>& works);
-    void submit(std::function<void()> action);
+    void submit_open(Duration duration, const std::vector<Work>& works);
+    void submit(Duration duration, std::function<void()> action);
     void begin_capture(bool relaxed);
     Graph end_capture();
     void launch(const Graph& graph);

@@ -7,8 +7,6 @@
 namespace emulated {
 namespace {
 
-constexpr unsigned WHOLE_WARP = ~0u;
-
 struct Word {
     unsigned value, source_lane, result;
 };
@@ -20,20 +18,9 @@ struct Load {
     bool transposed;
 };
 
-struct Product {
-    float* c;
-    const unsigned* a;
-    unsigned b[2];
-};
-
 template <class T>
 T* of(void* const* lanes, unsigned lane) {
     return static_cast<T*>(lanes[lane]);
-}
-
-void require_whole_warp(void* const* lanes, const char* instruction) {
-    for (unsigned lane = 0; lane < 32; lane++)
-        if (!lanes[lane]) fault("lane %u takes no part in %s", lane, instruction);
 }
 
 unsigned exchange(unsigned mask, Word word, WarpOperation operation) {
@@ -97,51 +84,6 @@ void load_warp(void* const* lanes) {
     }
 }
 
-// Splits registers into their low and their high elements.
-template <Operands TYPE, unsigned N>
-void widen(const unsigned (&pairs)[8][N], float (&low)[8][N], float (&high)[8][N]) {
-    for (unsigned k = 0; k < 8; k++)
-        for (unsigned i = 0; i < N; i++) {
-            unsigned pair = pairs[k][i];
-            bool half = TYPE == Operands::F16;
-            low[k][i] = half ? f16_to_float(pair) : __builtin_bit_cast(float, pair << 16);
-            high[k][i] = half ? f16_to_float(pair >> 16) : __builtin_bit_cast(float, pair & 0xffff0000);
-        }
-}
-
-// With g = lane / 4 and t = 2 (lane % 4), a lane's registers hold two elements each, from:
-// A (row, k): (g, t), (g + 8, t), (g, t + 8), (g + 8, t + 8); B (k, column): (t, g), (t + 8, g).
-// Its four of C are (g, t), (g, t + 1), (g + 8, t) and (g + 8, t + 1).
-template <Operands TYPE>
-void multiply_warp(void* const* lanes) {
-    require_whole_warp(lanes, "mma.sync");
-    // By pair of k, then by row or column.
-    unsigned a_pairs[8][16], b_pairs[8][8];
-#pragma GCC unroll 32
-    for (unsigned lane = 0; lane < 32; lane++) {
-        const Product& own = *of<Product>(lanes, lane);
-        for (unsigned i = 0; i < 4; i++) a_pairs[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = own.a[i];
-        for (unsigned i = 0; i < 2; i++) b_pairs[lane % 4 + i * 4][lane / 4] = own.b[i];
-    }
-    float a[2][8][16], b[2][8][8];
-    widen<TYPE>(a_pairs, a[0], a[1]), widen<TYPE>(b_pairs, b[0], b[1]);
-    using Column = float __attribute__((vector_size(64)));
-    Column sums[8] = {};
-    for (unsigned k = 0; k < 16; k++) {
-        Column a_column;
-        memcpy(&a_column, a[k % 2][k / 2], sizeof a_column);
-#pragma GCC unroll 8
-        for (unsigned column = 0; column < 8; column++) sums[column] += a_column * b[k % 2][k / 2][column];
-    }
-    float d[8][16];
-    memcpy(d, sums, sizeof d);
-#pragma GCC unroll 32
-    for (unsigned lane = 0; lane < 32; lane++) {
-        float* __restrict c = of<Product>(lanes, lane)->c;
-        for (unsigned i = 0; i < 4; i++) c[i] += d[lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8];
-    }
-}
-
 }  // namespace
 
 unsigned shuffle(unsigned mask, unsigned value, unsigned source_lane) {
@@ -157,12 +99,6 @@ unsigned match_any(unsigned mask, unsigned value) { return exchange(mask, {value
 void load_matrices(unsigned* fragments, int count, const void* row, bool transposed) {
     Load load = {fragments, count, row, transposed};
     converge(WHOLE_WARP, load_warp, &load);
-}
-
-void multiply_fragments(Operands type, float* c, const unsigned* a, unsigned b0, unsigned b1) {
-    Product product = {c, a, {b0, b1}};
-    bool half = type == Operands::F16;
-    converge(WHOLE_WARP, half ? multiply_warp<Operands::F16> : multiply_warp<Operands::Bf16>, &product);
 }
 
 }  // namespace emulated

@@ -63,10 +63,11 @@ template <int PENDING> __device__ __forceinline__ void copy_wait() {
     asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 }
 
-// Every lane of the warp must take part in these three.
+// Every lane of the warp must take part in these four.
 __device__ __forceinline__ unsigned shuffle(unsigned value, unsigned lane) { return __shfl_sync(~0u, value, lane); }
 __device__ __forceinline__ unsigned shuffle_xor(unsigned value, unsigned mask) { return __shfl_xor_sync(~0u, value, mask); }
 __device__ __forceinline__ unsigned warp_max(unsigned value) { return __reduce_max_sync(~0u, value); }
+__device__ __forceinline__ bool warp_any(bool predicate) { return __any_sync(~0u, predicate); }
 
 // Aligned accesses, to global or to shared memory.
 __device__ __forceinline__ uint4 load16(const void* at) { return *(const uint4*)at; }
@@ -75,6 +76,40 @@ __device__ __forceinline__ unsigned load4(const void* at) { return *(const unsig
 __device__ __forceinline__ void store16(void* at, uint4 value) { *(uint4*)at = value; }
 __device__ __forceinline__ void store8(void* at, uint2 value) { *(uint2*)at = value; }
 __device__ __forceinline__ void store4(void* at, unsigned value) { *(unsigned*)at = value; }
+
+// Aligned accesses that the host and other cards see while the kernel runs. Each word is indivisible,
+// but words may arrive in any order, even those of one access.
+__device__ __forceinline__ uint4 load16_system(const void* at) {
+    uint4 value;
+    asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w) : "l"(__cvta_generic_to_global(at)) : "memory");
+    return value;
+}
+
+__device__ __forceinline__ unsigned load4_system(const void* at) {
+    unsigned value;
+    asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(__cvta_generic_to_global(at)) : "memory");
+    return value;
+}
+
+__device__ __forceinline__ void store16_system(void* at, uint4 value) {
+    asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};"
+        :: "l"(__cvta_generic_to_global(at)), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w) : "memory");
+}
+
+__device__ __forceinline__ void store4_system(void* at, unsigned value) {
+    asm volatile("st.relaxed.sys.global.u32 [%0], %1;" :: "l"(__cvta_generic_to_global(at)), "r"(value) : "memory");
+}
+
+// A pause between two polls, of at most 200 ns.
+__device__ __forceinline__ void nap() { __nanosleep(100); }
+
+// The card's clock, which may tick only once a microsecond.
+__device__ __forceinline__ unsigned long long nanoseconds() {
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
 
 // Two floats rounded to nearest even, the first in the low half.
 __device__ __forceinline__ unsigned pack_bf16(float first, float second) {
