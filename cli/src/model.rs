@@ -1,6 +1,6 @@
 //! The flags that name a model and set up its engine, which the commands share.
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::sync::OnceLock;
 use std::time::Instant;
 
@@ -108,9 +108,9 @@ pub(crate) struct EngineArgs {
     /// Prompt and output of one request, in tokens [default: the model's, as far as it fits]
     #[arg(long, value_name = "N")]
     max_model_len: Option<usize>,
-    /// Prompt tokens of one request in one step
-    #[arg(long, value_name = "N", default_value_t = Settings::default().max_num_batched_tokens)]
-    max_num_batched_tokens: usize,
+    /// Prompt tokens of one request in one chunk [default: 512, or 2048 on CUDA cards that share layers]
+    #[arg(long, value_name = "N")]
+    max_num_batched_tokens: Option<NonZeroUsize>,
     /// Requests that run at once; more wait
     #[arg(long, value_name = "N", default_value_t = Settings::default().max_num_seqs)]
     max_num_seqs: usize,
@@ -194,7 +194,7 @@ impl EngineArgs {
         settings.quantize = self.quantize.map(|QuantizeName::Int8| Quantize::Int8);
         settings.num_speculative_tokens = self.num_speculative_tokens;
         settings.max_model_len = self.max_model_len;
-        settings.max_num_batched_tokens = self.max_num_batched_tokens;
+        settings.max_num_batched_tokens = self.max_num_batched_tokens.map_or(0, NonZeroUsize::get);
         settings.max_num_seqs = self.max_num_seqs;
         settings.cache_bytes = self.kv_cache_memory_bytes.map(|size| size.as_u64());
         settings.cache_tokens = self.max_total_tokens;

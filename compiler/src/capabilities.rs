@@ -19,12 +19,60 @@ pub struct Capabilities {
     pub max_loop_iterations: u32,
     /// The most work that can be queued in one piece without a driver's watchdog resetting the card.
     pub longest_submission: Cost,
-    /// It can add a value up with the other cards that can, in an order of their own.
-    pub all_reduce: bool,
+    /// It runs a [`Sum`](crate::plan::Sum) with the other cards that do.
+    pub sums: bool,
+    /// It can run two prefill steps at once, given the [twins](crate::plan::BufferId::twin) of
+    /// their buffers.
+    pub overlaps_prefill: bool,
     /// It can round a matmul's input to 8 bits and multiply integers, given weights that are
     /// [interleaved](crate::format::Order::Interleaved).
     pub integer_products: bool,
+    pub fast: FastPaths,
     pub blocking: Blocking,
+}
+
+/// Forms of kernels that a card may have beside the plain ones. Each can be turned off by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FastPaths {
+    /// In decode, attention makes its queries, writes the cache and merges its splits.
+    pub joins_attention: bool,
+    /// In decode, a router's launch picks the experts and groups the rows.
+    pub joins_router: bool,
+    /// In decode, the experts' last launch adds up their slots, however many rows it has.
+    pub joins_combine: bool,
+    /// Where inputs may be rounded, attention takes queries and weights in f16.
+    pub rounds_attention: bool,
+    /// Where inputs may be rounded, a prefill matmul takes one product of 16-bit numbers.
+    pub rounds_prefill: bool,
+    /// Logits stay on the cards that made them.
+    pub samples_slices: bool,
+    /// Launches that leave memory idle ask for the next weights.
+    pub prefetches: bool,
+}
+
+impl FastPaths {
+    pub const NONE: Self = Self {
+        joins_attention: false,
+        joins_router: false,
+        joins_combine: false,
+        rounds_attention: false,
+        rounds_prefill: false,
+        samples_slices: false,
+        prefetches: false,
+    };
+
+    /// Each with its name.
+    pub fn each_mut(&mut self) -> [(&'static str, &mut bool); 7] {
+        [
+            ("joins_attention", &mut self.joins_attention),
+            ("joins_router", &mut self.joins_router),
+            ("joins_combine", &mut self.joins_combine),
+            ("rounds_attention", &mut self.rounds_attention),
+            ("rounds_prefill", &mut self.rounds_prefill),
+            ("samples_slices", &mut self.samples_slices),
+            ("prefetches", &mut self.prefetches),
+        ]
+    }
 }
 
 impl Capabilities {
@@ -40,8 +88,10 @@ impl Capabilities {
             max_grid: 1 << 24,
             max_loop_iterations: u32::MAX,
             longest_submission: Cost::UNLIMITED,
-            all_reduce: false,
+            sums: false,
+            overlaps_prefill: false,
             integer_products: false,
+            fast: FastPaths::NONE,
             blocking,
         }
     }

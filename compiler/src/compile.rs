@@ -93,10 +93,13 @@ impl<'a> Compiler<'a> {
 
     fn add(&mut self, shape: StepShape) -> Result<(), CompileError> {
         let (plan, scratch) = self.passes.for_shape(shape)?;
+        let has_twin = self.passes.options.overlapped && shape.family == Family::Prefill;
         for (buffers, sizes) in self.buffers.iter_mut().zip(scratch) {
             for (id, bytes) in (0..).map(BufferId::Scratch).zip(sizes) {
-                let most = buffers.entry(id).or_default();
-                *most = bytes.max(*most);
+                for id in [id].into_iter().chain(id.twin().filter(|_| has_twin)) {
+                    let most = buffers.entry(id).or_default();
+                    *most = bytes.max(*most);
+                }
             }
         }
         self.plans.push(plan);
@@ -117,10 +120,13 @@ impl<'a> Compiler<'a> {
         }
         let encoder = Encoder::new(rows, outputs, vocab, &resources.ropes);
         for buffers in &mut buffers {
-            buffers.insert(BufferId::Step, encoder.buffer_bytes());
-            buffers.extend(
-                [Pool::Full, Pool::Sliding].map(|pool| (BufferId::PageTable(pool), table_bytes)),
-            );
+            let tables = [Pool::Full, Pool::Sliding].map(BufferId::PageTable);
+            let tables = tables.map(|id| (id, table_bytes));
+            for (id, bytes) in tables.into_iter().chain([(BufferId::Step, encoder.buffer_bytes())])
+            {
+                buffers.insert(id, bytes);
+                buffers.extend(id.twin().filter(|_| options.overlapped).map(|twin| (twin, bytes)));
+            }
         }
 
         // Every plan of a role binds the same weights and cache.
@@ -133,7 +139,10 @@ impl<'a> Compiler<'a> {
                     BufferId::Grids => size_of_val(Grid::entries(Order::Bundled)) as u64,
                     BufferId::Weights(index) => placement.weight_buffers[index as usize],
                     BufferId::Cache(index) => placement.cache_buffers[index as usize],
-                    BufferId::Step | BufferId::PageTable(_) | BufferId::Scratch(_) => continue,
+                    BufferId::Step
+                    | BufferId::PageTable(_)
+                    | BufferId::Scratch(_)
+                    | BufferId::Twin(_) => continue,
                 };
                 buffers[launch.card].insert(id, bytes);
             }

@@ -16,7 +16,8 @@ pub struct Options {
     pub layout: Layout,
     pub cache_element: CacheElement,
     pub rounded: Rounded,
-    /// A device with [integer products](crate::Capabilities::integer_products) uses them.
+    /// A card uses its [integer products](crate::Capabilities::integer_products), or its ways of
+    /// rounding operands and sums to 16 bits.
     pub round_inputs: bool,
     /// Positions of one sequence.
     pub max_model_len: u32,
@@ -27,6 +28,8 @@ pub struct Options {
     /// Rows in the largest decode step and in a prefill step, if the device can bind as many.
     pub decode_rows: u32,
     pub prefill_rows: u32,
+    /// There is room for two prefill steps at once, so that one computes while the other is summed.
+    pub overlapped: bool,
     /// Drafts that a step usually verifies for each sequence.
     pub usual_drafts: u32,
     /// Gives every row logits, and keeps those and the hidden states for the host.

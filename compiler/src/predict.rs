@@ -125,6 +125,14 @@ impl CardModel {
                 cards.for_each(|card| clocks[card] = start + self.link.time(exchange));
                 continue;
             }
+            if let Kernel::Sum(sum) = &launch.kernel {
+                let cards = sum.terms.iter().map(|term| term.card);
+                let start = cards.clone().map(|card| clocks[card]).fold(0.0, f64::max);
+                let bytes = f64::from(sum.received_bytes_per_row()) * f64::from(sum.rows.total());
+                let end = start + self.link.seconds + bytes / self.link.bytes_per_second;
+                cards.for_each(|card| clocks[card] = end);
+                continue;
+            }
             let cost = launch.kernel.cost_for(context, 1);
             let bytes = cost.weight_bytes + cost.cache_bytes + cost.value_bytes;
             let reading = bytes as f64 / (self.bytes_per_second * BANDWIDTH_SHARE);
@@ -139,10 +147,7 @@ impl Link {
         let (receiver, _) = exchange.destinations[0];
         let others = exchange.sources.iter().filter(|piece| piece.card != receiver);
         let received: f64 = others.map(|piece| 4.0 * f64::from(piece.words)).sum();
-        // A ring passes each card's share of the sum round twice.
-        let bytes =
-            if exchange.sum { 2.0 * received / exchange.sources.len() as f64 } else { received };
-        self.seconds + bytes / self.bytes_per_second
+        self.seconds + received / self.bytes_per_second
     }
 }
 

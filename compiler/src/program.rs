@@ -45,7 +45,9 @@ impl Footprint {
                     &mut footprint.weights
                 }
                 BufferId::Cache(_) | BufferId::PageTable(_) => &mut footprint.cache,
-                BufferId::Step | BufferId::Scratch(_) => &mut footprint.workspace,
+                BufferId::Step | BufferId::Scratch(_) | BufferId::Twin(_) => {
+                    &mut footprint.workspace
+                }
             } += bytes;
         }
         footprint

@@ -44,7 +44,6 @@ impl Cuda {
             if let Memory::Dedicated { free, .. } = &mut description.memory {
                 *free = card.stream.context.free_bytes()?;
             }
-            description.capabilities.all_reduce = machine.nccl.is_some();
         }
         Ok(cuda)
     }

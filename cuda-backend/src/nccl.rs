@@ -21,9 +21,8 @@ use crate::transfer::Transfer;
 type Comm = *mut c_void;
 type Status = c_int;
 
-/// `ncclFloat32` and `ncclSum`. Words that are only moved keep their bits, whatever they hold.
+/// `ncclFloat32`. Words that are only moved keep their bits, whatever they hold.
 const FLOAT32: c_int = 7;
-const SUM: c_int = 0;
 /// As `ncclGetVersion` gives 2.18.
 const OLDEST_VERSION: c_int = 21_800;
 
@@ -41,18 +40,6 @@ struct Api {
     group_start: unsafe extern "C" fn() -> Status,
     group_end: unsafe extern "C" fn() -> Status,
     all_gather: unsafe extern "C" fn(Address, Address, usize, c_int, Comm, CUstream) -> Status,
-    all_reduce:
-        unsafe extern "C" fn(Address, Address, usize, c_int, c_int, Comm, CUstream) -> Status,
-    reduce: unsafe extern "C" fn(
-        Address,
-        Address,
-        usize,
-        c_int,
-        c_int,
-        c_int,
-        Comm,
-        CUstream,
-    ) -> Status,
     send: unsafe extern "C" fn(Address, usize, c_int, c_int, Comm, CUstream) -> Status,
     receive: unsafe extern "C" fn(Address, usize, c_int, c_int, Comm, CUstream) -> Status,
     _library: Library,
@@ -74,8 +61,6 @@ impl Api {
                 group_start: *library.get(b"ncclGroupStart")?,
                 group_end: *library.get(b"ncclGroupEnd")?,
                 all_gather: *library.get(b"ncclAllGather")?,
-                all_reduce: *library.get(b"ncclAllReduce")?,
-                reduce: *library.get(b"ncclReduce")?,
                 send: *library.get(b"ncclSend")?,
                 receive: *library.get(b"ncclRecv")?,
                 _library: library,
@@ -148,17 +133,14 @@ impl Nccl {
         // SAFETY: it takes no argument, and the group is always ended.
         self.api.check(unsafe { (self.api.group_start)() })?;
         let queued = match transfer.ranks() {
-            Some(ranks) if transfer.route.is_mutual() => {
-                self.collective(transfer, &self.cliques[&ranks], cards)
-            }
-            Some(ranks) => self.reduce(transfer, &self.cliques[&ranks], cards),
+            Some(ranks) => self.all_gather(transfer, &self.cliques[&ranks], cards),
             None => self.pairwise(transfer, cards),
         };
         // SAFETY: a group is open.
         queued.and(self.api.check(unsafe { (self.api.group_end)() }))
     }
 
-    fn collective(
+    fn all_gather(
         &self,
         transfer: &Transfer,
         comms: &[Handle<Comm>],
@@ -170,52 +152,8 @@ impl Nccl {
             let stream = cards[from.card].stream.raw.0;
             // SAFETY: the communicator, the stream and both ranges are of one card, and live.
             self.api.check(unsafe {
-                if transfer.sum {
-                    (self.api.all_reduce)(
-                        from.address,
-                        to,
-                        from.words,
-                        FLOAT32,
-                        SUM,
-                        comm.0,
-                        stream,
-                    )
-                } else {
-                    (self.api.all_gather)(from.address, to, from.words, FLOAT32, comm.0, stream)
-                }
+                (self.api.all_gather)(from.address, to, from.words, FLOAT32, comm.0, stream)
             })?;
-        }
-        Ok(())
-    }
-
-    /// A sum that only some of the ranks need.
-    fn reduce(
-        &self,
-        transfer: &Transfer,
-        comms: &[Handle<Comm>],
-        cards: &[OpenCard],
-    ) -> Result<()> {
-        for to in &transfer.destinations {
-            let root = transfer.sources.iter().position(|from| from.card == to.card);
-            let root = root.expect("every destination is a rank") as c_int;
-            for (from, comm) in transfer.sources.iter().zip(comms) {
-                // Only the root's is written, but NCCL may check that each is of its own card.
-                let to = if from.card == to.card { to.address } else { from.address };
-                let stream = cards[from.card].stream.raw.0;
-                // SAFETY: the communicator, the stream and both ranges are of one card, and live.
-                self.api.check(unsafe {
-                    (self.api.reduce)(
-                        from.address,
-                        to,
-                        from.words,
-                        FLOAT32,
-                        SUM,
-                        root,
-                        comm.0,
-                        stream,
-                    )
-                })?;
-            }
         }
         Ok(())
     }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use laguna_compiler::plan::{Family, Kernel, Plan};
-use laguna_device::DeviceError;
 use rayon::ThreadPool;
 
 use crate::Result;
@@ -17,7 +16,7 @@ use crate::waiting::{Cards, Throttle};
 
 /// One of the plan's launches.
 enum Action {
-    Compute { card: usize, function: usize, call: Call, kernel: Box<Kernel> },
+    Compute { card: usize, calls: Vec<(usize, Call)>, kernel: Box<Kernel> },
     Relay(Transfer),
     Nccl(Transfer),
 }
@@ -70,7 +69,7 @@ impl Prepared {
     ) -> Result<Self> {
         let mut dispatches = Vec::new();
         for launch in &plan.launches {
-            if !matches!(launch.kernel, Kernel::Exchange(_)) {
+            if !launch.kernel.crosses_cards() {
                 dispatches.push(cards[launch.card].emitter.emit(&launch.kernel));
             }
         }
@@ -84,8 +83,8 @@ impl Prepared {
             } else {
                 let dispatch = dispatches.next().expect("each kernel has a dispatch");
                 let (card, kernel) = (launch.card, Box::new(launch.kernel.clone()));
-                let call = cards[card].bind(dispatch)?;
-                Action::Compute { card, function: dispatch.source, call, kernel }
+                let calls = dispatch.iter().map(|it| Ok((it.source, cards[card].bind(it)?)));
+                Action::Compute { card, calls: calls.collect::<Result<_>>()?, kernel }
             });
         }
         let relayed = actions.iter().filter_map(|action| match action {
@@ -209,9 +208,6 @@ impl Prepared {
 fn carry(transfer: Transfer, nccl: Option<&mut Nccl>, decode: bool) -> Result<Action> {
     match (nccl, transfer.ranks()) {
         (Some(nccl), Some(ranks)) => nccl.connect(ranks).map(|()| Action::Nccl(transfer)),
-        _ if transfer.sum => Err(DeviceError::new(
-            "a sum across cards needs NCCL, and goes only to cards that have a part in it".into(),
-        )),
         // NCCL holds a sender until its receiver is ready, which would keep a pipeline's stages from
         // working on different chunks of a prompt.
         (Some(_), None) if decode => Ok(Action::Nccl(transfer)),
@@ -222,9 +218,11 @@ fn carry(transfer: Transfer, nccl: Option<&mut Nccl>, decode: bool) -> Result<Ac
 fn submit(action: &Action, relay: &mut Relay, cards: Cards, context: u32) -> Result<()> {
     match action {
         Action::Compute { kernel, .. } if !kernel.runs_at(context) => Ok(()),
-        Action::Compute { card, function, call, .. } => {
+        Action::Compute { card, calls, .. } => {
             let card = &cards.open[*card];
-            card.stream.launch(&card.functions[*function], call)
+            calls
+                .iter()
+                .try_for_each(|(index, call)| card.stream.launch(&card.functions[*index], call))
         }
         Action::Relay(transfer) => relay.submit(transfer, cards.open),
         Action::Nccl(transfer) => {

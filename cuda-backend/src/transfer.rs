@@ -43,7 +43,6 @@ pub(crate) struct Transfer {
     pub destinations: Vec<Destination>,
     /// That each destination gets.
     pub words: usize,
-    pub sum: bool,
     pub route: Route,
 }
 
@@ -71,7 +70,7 @@ impl Transfer {
         for piece in &exchange.sources {
             let (card, words) = (piece.card, piece.words as usize);
             let address = cards[card].address(piece.buffer, 0, 4 * words);
-            let offset = if exchange.sum { 0 } else { end };
+            let offset = end;
             sources.push(Source { card, address, offset, words });
             end = offset + words;
         }
@@ -84,14 +83,13 @@ impl Transfer {
             senders: sources.iter().map(|source| source.card).collect(),
             receivers: destinations.iter().map(|destination| destination.card).collect(),
         };
-        Self { sources, destinations, words: end, sum: exchange.sum, route }
+        Self { sources, destinations, words: end, route }
     }
 
-    /// The cards in rank order, if this is an all-gather of equal parts, or a sum for some of the
-    /// cards that contribute to it.
+    /// The cards in rank order, if this is an all-gather of equal parts.
     pub(crate) fn ranks(&self) -> Option<Vec<usize>> {
         let Route { senders, receivers } = &self.route;
-        let regular = if self.sum { receivers.is_subset(senders) } else { self.route.is_mutual() }
+        let regular = self.route.is_mutual()
             && (self.sources.len(), self.destinations.len()) == (senders.len(), receivers.len())
             && self.sources.iter().all(|source| source.words == self.sources[0].words);
         (regular && senders.len() > 1)

@@ -112,7 +112,6 @@ fn all_gathers(cards: usize) -> Plan {
             .map(|card| Piece { card, buffer: PART, words: PART_WORDS as u32 })
             .collect(),
         destinations: (0..cards).map(|card| (card, GATHERED)).collect(),
-        sum: false,
     };
     let launch = Launch {
         card: 0,

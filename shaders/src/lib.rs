@@ -122,6 +122,6 @@ fn specialise(kernel: &Kernel, tiling: &Tiling) -> Specialised {
         Kernel::SliceMax(kernel) => kernels::slice_max(kernel, tiling),
         Kernel::Sample(kernel) => kernels::sample(kernel),
         Kernel::Score(kernel) => kernels::score(kernel),
-        Kernel::Exchange(_) => unreachable!("an exchange is copies, not a shader"),
+        Kernel::Exchange(_) | Kernel::Sum(_) => unreachable!("an exchange is copies, not a shader"),
     }
 }

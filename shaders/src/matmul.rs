@@ -53,9 +53,9 @@ pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
                 None => values["routing"] = binder.view("routing", view, Read, U32),
             }
             match &matmul.combine {
-                Some(epilogue) => {
+                Some(combined) => {
                     values["combine"] = combine(&mut binder, matmul.epilogue.out, Write, view);
-                    values["combined"] = binder.epilogue(epilogue);
+                    values["combined"] = binder.epilogue(&combined.epilogue);
                     values["teams"] = teams.into();
                     1
                 }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use laguna_compiler::config::dimensions;
 use laguna_compiler::human_bytes;
-use laguna_compiler::plan::{Cost, Family, Kernel, Plan};
+use laguna_compiler::plan::{Cost, Family, Plan};
 use laguna_compiler::predict::CardModel;
 use laguna_compiler::step::DECODE_ROWS;
 use laguna_compiler::tensors::Role;
@@ -86,7 +86,8 @@ pub(crate) fn main(args: Args) -> Result<()> {
         let candidates = fitting.survey()?;
         let chosen = fitting.choose(&candidates)?.clone();
         if is_named || has_layout {
-            options.layout = chosen.layout.clone();
+            let used = cards[..chosen.layout.cards()].iter().map(|card| card.capabilities);
+            options = settings.in_layout(&options, chosen.layout.clone(), &Vec::from_iter(used));
         }
         let model = CardModel::find(&cards[0].name);
         survey = Some(Survey { cards: names(&cards), model, candidates, chosen });
@@ -141,7 +142,7 @@ fn shaders(program: &Program, tiling: Tiling) -> Result<String> {
     let mut emitter = Emitter::new(tiling);
     let mut text = String::new();
     let launches = program.plans.iter().rev().flat_map(|plan| &plan.launches);
-    for launch in launches.filter(|launch| !matches!(launch.kernel, Kernel::Exchange(_))) {
+    for launch in launches.filter(|launch| !launch.kernel.crosses_cards()) {
         let known = emitter.shaders().len();
         emitter.emit(&launch.kernel);
         if let Some(shader) = emitter.shaders().get(known) {

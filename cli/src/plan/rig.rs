@@ -30,7 +30,7 @@ impl std::str::FromStr for PlannedCards {
 }
 
 impl PlannedCards {
-    /// As the CUDA backend would describe them, with NCCL.
+    /// As the CUDA backend would describe them.
     pub(super) fn cards(&self) -> Vec<Description> {
         let card = laguna_cuda::kernels::Card {
             compute_capability: (8, 6),
@@ -38,9 +38,7 @@ impl PlannedCards {
             shared_bytes: 99 << 10,
             has_watchdog: false,
         };
-        let mut description = card.describe(self.card.name.into(), self.card.memory_bytes);
-        description.capabilities.all_reduce = true;
-        vec![description; self.count]
+        vec![card.describe(self.card.name.into(), self.card.memory_bytes); self.count]
     }
 }
 

@@ -12,6 +12,7 @@ type Rule = fn(producer: &Task, reader: &Task, value: BufferId, context: Context
 
 pub(super) fn fuse(schedule: &mut Schedule, context: Context) {
     apply(schedule, context, inline_map, Readers::One);
+    into_sums(schedule);
     apply(schedule, context, into_epilogue, Readers::One);
     apply(schedule, context, chain_spans, Readers::One);
     apply(schedule, context, into_prologue, Readers::Any);
@@ -25,14 +26,60 @@ enum Readers {
     Any,
 }
 
-fn apply(schedule: &mut Schedule, context: Context, rule: Rule, allowed: Readers) {
-    let mut uses: HashMap<(BufferId, Access), Vec<usize>> = HashMap::new();
+/// The tasks that read each buffer, and those that write it.
+fn uses(schedule: &Schedule) -> HashMap<(BufferId, Access), Vec<usize>> {
+    let mut uses = HashMap::<_, Vec<usize>>::new();
     for (index, task) in schedule.tasks.iter().enumerate() {
         for binding in task.launch.kernel.bindings() {
             uses.entry(binding).or_default().push(index);
         }
     }
-    let kept: Vec<BufferId> = schedule.outputs.iter().map(|(.., view)| view.buffer).collect();
+    uses
+}
+
+/// What the host may read.
+fn kept(schedule: &Schedule) -> Vec<BufferId> {
+    schedule.outputs.iter().map(|(.., view)| view.buffer).collect()
+}
+
+/// On each card, the elementwise kernel after a sum across cards. The sum cannot move, so all else
+/// that the kernel reads must be there before it.
+fn into_sums(schedule: &mut Schedule) {
+    let (uses, kept) = (uses(schedule), kept(schedule));
+    let mut dropped = vec![false; schedule.tasks.len()];
+    for index in 0..schedule.tasks.len() {
+        let (earlier, later) = schedule.tasks.split_at_mut(index + 1);
+        let Launch { kernel: Kernel::Sum(sum), ops, .. } = &mut earlier[index].launch else {
+            continue;
+        };
+        for term in &mut sum.terms {
+            let out = term.epilogue.out;
+            let Some(&[reader]) = uses.get(&(out.buffer, Access::Read)).map(Vec::as_slice) else {
+                continue;
+            };
+            let task = &later[reader - index - 1];
+            let is_ready = |(buffer, access)| {
+                let mut writers = uses.get(&(buffer, Access::Write)).into_iter().flatten();
+                access == Access::Write || writers.all(|&writer| writer <= index)
+            };
+            let whole = |view, repeat| (view == out && repeat == 1).then_some(Expr::Result(0));
+            if !kept.contains(&out.buffer)
+                && task.launch.kernel.bindings().into_iter().all(is_ready)
+                && let Some(outer) = elementwise(task)
+                && let Some(epilogue) = substitute(outer, out.buffer, whole)
+            {
+                (term.epilogue, dropped[reader]) = (epilogue, true);
+                ops.truncate(1);
+                ops.extend(&task.launch.ops);
+            }
+        }
+    }
+    let mut dropped = dropped.into_iter();
+    schedule.tasks.retain(|_| dropped.next() == Some(false));
+}
+
+fn apply(schedule: &mut Schedule, context: Context, rule: Rule, allowed: Readers) {
+    let (uses, kept) = (uses(schedule), kept(schedule));
 
     // A fused kernel takes its reader's place, where it may in turn be a producer. Its inputs'
     // producers come before it, so their entries in `uses` are not needed again.

@@ -7,6 +7,7 @@ mod join;
 mod lower;
 mod memory;
 mod merge;
+mod prefetch;
 mod schedule;
 mod shard;
 mod split;
@@ -20,7 +21,7 @@ pub(crate) use shard::stage_of_each_node;
 use split::Placement;
 
 use crate::format::Format;
-use crate::plan::{Access, BufferId, Kernel, Launch, Plan, StepShape};
+use crate::plan::{Access, BufferId, Family, Launch, Plan, StepShape};
 use crate::tensors::Role;
 use crate::{Capabilities, CompileError, Model, Options};
 
@@ -72,8 +73,9 @@ impl<'a> Passes<'a> {
         }
         let Schedule { tasks, sizes, outputs, attention_rows } = schedule;
         let mut launches = split::split(tasks, context, &mut self.placement)?;
-        if options.fuse {
-            join::join(&mut launches, cards);
+        if options.fuse && shape.family == Family::Decode {
+            join::join(&mut launches, context);
+            prefetch::prefetch(&mut launches, cards);
         }
         let mut plan = Plan { shape, attention_rows, launches, outputs };
         let scratch = memory::share_buffers(&mut plan, &sizes, cards.len());
@@ -84,7 +86,7 @@ impl<'a> Passes<'a> {
 
 /// The rules that every backend relies on. Breaking one is a bug in a pass.
 fn check(plan: &Plan, cards: &[Capabilities]) {
-    let is_local = |launch: &&Launch| !matches!(launch.kernel, Kernel::Exchange(_));
+    let is_local = |launch: &&Launch| !launch.kernel.crosses_cards();
     for Launch { card, scope, kernel, .. } in plan.launches.iter().filter(is_local) {
         let bindings = kernel.bindings();
         assert!(

@@ -20,6 +20,20 @@ pub enum BufferId {
     Cache(u32),
     /// Values of one step. Until the memory pass, each value has its own.
     Scratch(u32),
+    /// No plan names it; see [`Self::twin`].
+    Twin(u32),
+}
+
+impl BufferId {
+    /// What stands in for it in the second of two prefill steps that overlap, unless they share it.
+    pub fn twin(self) -> Option<Self> {
+        match self {
+            Self::Step => Some(Self::Twin(0)),
+            Self::PageTable(pool) => Some(Self::Twin(1 + pool as u32)),
+            Self::Scratch(index) => Some(Self::Twin(3 + index)),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -71,13 +71,17 @@ impl Kernel {
         match self {
             Self::Attention(attention) => {
                 let workgroup_rows = attention.tile_rows;
-                Attention { tiles: sequences, workgroup_rows, ..attention.clone() }.cost(context)
+                let attention = Attention { tiles: sequences, workgroup_rows, ..attention.clone() };
+                Self::Attention(attention).cost(context)
             }
             _ => self.cost(context),
         }
     }
 
     pub fn cost(&self, context: u32) -> Cost {
+        if let Some(stages) = self.stages() {
+            return stages.iter().map(|stage| stage.cost(context)).sum();
+        }
         match self {
             Self::Embed(embed) => {
                 let table_row = |bytes: u32| u64::from(bytes) * u64::from(embed.rows.capacity);
@@ -87,10 +91,7 @@ impl Kernel {
                     first.map_or(0, |part| part.format.row_layout(embed.weights.columns).bytes);
                 Cost { weight_bytes: table_row(bytes), ..Cost::values(embed.rows, &[embed.out]) }
             }
-            Self::Matmul(matmul) => match matmul.stages() {
-                Some(stages) => stages.iter().map(|stage| stage.cost(context)).sum(),
-                None => matmul.cost(),
-            },
+            Self::Matmul(matmul) => matmul.cost(),
             Self::Map(map) => {
                 let out = map.epilogue.out;
                 let read = match map.source {
@@ -113,6 +114,9 @@ impl Kernel {
             Self::Exchange(exchange) => {
                 let words: u64 = exchange.sources.iter().map(|piece| u64::from(piece.words)).sum();
                 Cost { value_bytes: 4 * words, ..Cost::default() }
+            }
+            Self::Sum(sum) => {
+                sum.terms.iter().map(|term| Cost::values(sum.rows, &[term.part; 2])).sum()
             }
         }
     }

@@ -18,6 +18,7 @@ impl Display for BufferId {
             Self::Cache(index) => write!(f, "kv{index}"),
             Self::Grids => f.write_str("grids"),
             Self::Scratch(index) => write!(f, "s{index}"),
+            Self::Twin(index) => write!(f, "twin{index}"),
         }
     }
 }
@@ -75,6 +76,7 @@ impl Kernel {
             Self::Sample(_) => "sample",
             Self::Score(_) => "score",
             Self::Exchange(_) => "exchange",
+            Self::Sum(_) => "sum",
         }
     }
 
@@ -83,7 +85,8 @@ impl Kernel {
         match self {
             Self::Embed(embed) => embed.weights.to_string(),
             Self::Matmul(matmul) => {
-                let combined = matmul.combine.as_ref().map(|last| format!(" => {}", last.expr));
+                let combined =
+                    matmul.combine.as_ref().map(|last| format!(" => {}", last.epilogue.expr));
                 format!(
                     "{} => {}{}",
                     matmul.weights,
@@ -118,8 +121,15 @@ impl Kernel {
             Self::Exchange(exchange) => {
                 let from: Vec<usize> = exchange.sources.iter().map(|piece| piece.card).collect();
                 let to: Vec<usize> = exchange.destinations.iter().map(|&(card, _)| card).collect();
-                let verb = if exchange.sum { "sum" } else { "copy" };
-                format!("{verb} {} words from cards {from:?} to {to:?}", exchange.sources[0].words)
+                format!("copy {} words from cards {from:?} to {to:?}", exchange.sources[0].words)
+            }
+            Self::Sum(sum) => {
+                let cards: Vec<usize> = sum.terms.iter().map(|term| term.card).collect();
+                let wire = if sum.rounded { "int16" } else { "f32" };
+                format!(
+                    "{} wide, {wire}, cards {cards:?} => {}",
+                    sum.width, sum.terms[0].epilogue.expr
+                )
             }
         }
     }

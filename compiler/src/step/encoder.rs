@@ -13,6 +13,8 @@ use crate::rope::Rope;
 /// step sends only those that are not there.
 #[derive(Clone, Debug)]
 pub struct Encoder {
+    /// For [`Header::prefetch`].
+    pub prefetch: bool,
     ropes: Vec<Rope>,
     /// Where the rotary rows start, how many fit, and the words of each.
     rotary_at: u32,
@@ -31,6 +33,7 @@ impl Encoder {
         let per_output = words::<Output>() + vocab.div_ceil(32) + DECODE_ROWS * words::<Edit>();
         let shared_edits = Edit::budget(vocab) * words::<Edit>();
         Self {
+            prefetch: true,
             ropes: ropes.to_vec(),
             rotary_at: words::<Header>() + rows * per_row + outputs * per_output + shared_edits,
             rotary_rows: rows,
@@ -57,7 +60,9 @@ impl Encoder {
         let tiles_at = rows_at + rows * words::<Row>();
         let outputs_at = tiles_at + tiles * words::<Tile>();
         let rope_at = outputs_at + outputs * words::<Output>();
-        let header = Header { rows, outputs, tiles, rows_at, tiles_at, outputs_at, rope_at };
+        let prefetch = self.prefetch.into();
+        let header =
+            Header { rows, outputs, tiles, rows_at, tiles_at, outputs_at, rope_at, prefetch };
 
         self.records.clear();
         self.records.extend_from_slice(cast_slice(&[header]));

@@ -36,6 +36,8 @@ pub struct Header {
     pub outputs_at: u32,
     /// For each row, the offset of its rotary values: a row of each table, one after another.
     pub rope_at: u32,
+    /// Unless it is 0, launches ask for their [stretches](crate::plan::Stretch) of weights.
+    pub prefetch: u32,
 }
 
 /// One token of the step.

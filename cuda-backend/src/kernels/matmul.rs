@@ -55,8 +55,8 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
     }
     parameters.epilogue("", &matmul.epilogue);
     let route = matmul.route.as_ref().map(|route| selection::router(&mut parameters, route));
-    if let Some(epilogue) = &matmul.combine {
-        parameters.epilogue("combined_", epilogue);
+    if let Some(combine) = &matmul.combine {
+        parameters.epilogue("combined_", &combine.epilogue);
     }
 
     let ring_bytes = formats.iter().map(|&format| shape.ring(format).bytes).max().unwrap_or(0);

@@ -6,12 +6,13 @@
 mod attention;
 mod matmul;
 mod parameters;
+mod prefetch;
 mod rowwise;
 mod selection;
 
 use laguna_compiler::plan::{BufferId, Cost, Kernel};
 use laguna_compiler::step::DECODE_ROWS;
-use laguna_compiler::{Blocking, Capabilities};
+use laguna_compiler::{Blocking, Capabilities, FastPaths};
 use laguna_device::{Description, Memory};
 use laguna_shaders::templates::Templates;
 use parameters::{Geometry, Specialised};
@@ -42,7 +43,7 @@ const LARGEST_BUFFER: u64 = (1 << 32) - 16;
 const WITHIN_WATCHDOG: Cost = Cost::at_most(1 << 41, 64 << 30);
 
 impl Card {
-    /// Its limits, and the blocking that the kernels want. Only an open device can add `all_reduce`.
+    /// Its limits, and the blocking that the kernels want.
     pub fn capabilities(&self) -> Capabilities {
         let blocking = Blocking {
             decode_rows: DECODE_ROWS,
@@ -65,6 +66,21 @@ impl Card {
             // A grid's second and third axes, where the kernels put rows.
             max_grid: 65_535,
             longest_submission: if self.has_watchdog { WITHIN_WATCHDOG } else { Cost::UNLIMITED },
+            fast: FastPaths {
+                joins_attention: false,
+
+                joins_router: false,
+
+                joins_combine: false,
+
+                rounds_attention: false,
+
+                rounds_prefill: false,
+
+                samples_slices: false,
+
+                prefetches: false,
+            },
             ..Capabilities::unlimited(blocking)
         }
     }
@@ -139,21 +155,26 @@ impl Emitter {
         Self { templates, card: *card }
     }
 
-    /// `kernel` is any but an exchange, which is the device's own work.
-    pub fn emit(&mut self, kernel: &Kernel) -> Dispatch {
-        let Specialised { template: name, values, geometry, arguments } = match kernel {
-            Kernel::Embed(kernel) => matmul::embed(kernel),
-            Kernel::Matmul(kernel) => matmul::matmul(kernel, &self.card),
-            Kernel::Map(kernel) => rowwise::map(kernel),
-            Kernel::Spans(kernel) => rowwise::spans(kernel),
-            Kernel::Attention(kernel) => attention::attention(kernel),
-            Kernel::Route(kernel) => selection::route(kernel),
-            Kernel::Group(kernel) => selection::group(kernel),
-            Kernel::SliceMax(kernel) => selection::slice_max(kernel),
-            Kernel::Sample(kernel) => selection::sample(kernel),
-            Kernel::Score(kernel) => selection::score(kernel),
-            Kernel::Exchange(_) => unreachable!("an exchange has no source"),
+    /// `kernel` is any that stays on one card. Its dispatches run in order.
+    pub fn emit(&mut self, kernel: &Kernel) -> Vec<Dispatch> {
+        let specialised = match kernel {
+            Kernel::Embed(kernel) => vec![matmul::embed(kernel)],
+            Kernel::Matmul(kernel) => vec![matmul::matmul(kernel, &self.card)],
+            Kernel::Map(kernel) => vec![rowwise::map(kernel)],
+            Kernel::Spans(kernel) => vec![rowwise::spans(kernel)],
+            Kernel::Attention(kernel) => vec![attention::attention(kernel)],
+            Kernel::Route(kernel) => vec![selection::route(kernel)],
+            Kernel::Group(kernel) => vec![selection::group(kernel)],
+            Kernel::SliceMax(kernel) => vec![selection::slice_max(kernel)],
+            Kernel::Sample(kernel) => vec![selection::sample(kernel)],
+            Kernel::Score(kernel) => vec![selection::score(kernel)],
+            Kernel::Exchange(_) | Kernel::Sum(_) => unreachable!("that depends on the transport"),
         };
+        specialised.into_iter().map(|specialised| self.dispatch(specialised)).collect()
+    }
+
+    fn dispatch(&mut self, specialised: Specialised) -> Dispatch {
+        let Specialised { template: name, values, geometry, arguments } = specialised;
         let source = self
             .templates
             .render(name, &values, |text| Source { name, text: format!("{PTX}\n{text}") });

@@ -17,6 +17,8 @@ pub struct Case {
     pub format: Box<dyn Fn(&Matrix) -> Format>,
     pub cache_element: CacheElement,
     pub fuse: bool,
+    /// The device may round operands to 16 bits.
+    pub rounds: bool,
     /// Cuts weights and the cache at this size, if the device's limit is higher.
     pub split_bytes: u64,
     /// Cuts launches at this much work, if the device's limit is higher.
@@ -46,6 +48,7 @@ impl Case {
             format: Box::new(|_| BF16),
             cache_element: CacheElement::F16,
             fuse: true,
+            rounds: false,
             split_bytes: u64::MAX,
             submission_flops: u64::MAX,
             family,

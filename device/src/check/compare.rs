@@ -3,13 +3,17 @@
 use bytemuck::cast_slice;
 use half::f16;
 use laguna_compiler::format::CacheElement;
-use laguna_compiler::plan::{CacheHalf, CacheView, Groups};
+use laguna_compiler::plan::{CacheHalf, CacheView, Groups, Kernel};
 use laguna_compiler::step::PAGE;
 
 use crate::cpu::cache::Entry;
 
 /// Sums in another order differ by about 1e-6 of the terms' size, and a GPU's exp and log by 1e-5.
 const F32_TOLERANCE: f32 = 2e-4;
+/// Rounding leaves each term an error of about 2^-12 in f16 and 2^-9 in bf16, and so their sum. These
+/// are a dozen times that, for the worst of a million elements.
+const ROUNDED_F16_TOLERANCE: f32 = 3e-3;
+const ROUNDED_BF16_TOLERANCE: f32 = 2.4e-2;
 /// One unit in the last place: WGSL lets a conversion round either way.
 const F16_TOLERANCE: f32 = 1.0 / 1000.0;
 /// An element is measured against so many neighbours, since a sum near 0 has their rounding error.
@@ -17,6 +21,14 @@ const NEIGHBOURS: usize = 32;
 /// The rounding of `a * b` goes with `a` times the usual size of `b`, however small this `b` is.
 /// Such products are mostly near 0 and now and then huge, so it takes more of them to tell that size.
 const NEIGHBOURS_OF_A_PRODUCT: usize = 512;
+
+pub(super) fn tolerance(kernel: &Kernel) -> f32 {
+    match kernel {
+        _ if !kernel.is_rounded() => F32_TOLERANCE,
+        Kernel::Attention(_) => ROUNDED_F16_TOLERANCE,
+        _ => ROUNDED_BF16_TOLERANCE,
+    }
+}
 
 pub(super) fn integers(expected: &[u32], found: &[u32]) -> Result<f32, String> {
     match expected.iter().zip(found).position(|(expected, found)| expected != found) {
@@ -26,7 +38,7 @@ pub(super) fn integers(expected: &[u32], found: &[u32]) -> Result<f32, String> {
 }
 
 /// f32 values, among which may be experts' ids.
-pub(super) fn floats(expected: &[u32], found: &[u32]) -> Result<f32, String> {
+pub(super) fn floats(expected: &[u32], found: &[u32], tolerance: f32) -> Result<f32, String> {
     const SMALLEST_FLOAT: u32 = f32::MIN_POSITIVE.to_bits();
     let is_other_id = |(&a, &b): (&u32, &u32)| {
         a != b && a < SMALLEST_FLOAT && b < SMALLEST_FLOAT && a.max(b) <= 1 << 16
@@ -34,12 +46,12 @@ pub(super) fn floats(expected: &[u32], found: &[u32]) -> Result<f32, String> {
     if let Some(at) = expected.iter().zip(found).position(is_other_id) {
         return Err(format!("the id at word {at} is {}, not {}", found[at], expected[at]));
     }
-    within(cast_slice(expected), cast_slice(found), F32_TOLERANCE, NEIGHBOURS)
+    within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS)
 }
 
 /// The results of a paired matmul.
-pub(super) fn products(expected: &[u32], found: &[u32]) -> Result<f32, String> {
-    within(cast_slice(expected), cast_slice(found), F32_TOLERANCE, NEIGHBOURS_OF_A_PRODUCT)
+pub(super) fn products(expected: &[u32], found: &[u32], tolerance: f32) -> Result<f32, String> {
+    within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS_OF_A_PRODUCT)
 }
 
 pub(super) fn cached(expected: &[u32], found: &[u32], cache: &CacheView) -> Result<f32, String> {
@@ -47,7 +59,7 @@ pub(super) fn cached(expected: &[u32], found: &[u32], cache: &CacheView) -> Resu
         cast_slice::<u32, u16>(words).iter().map(|&bits| f16::from_bits(bits).to_f32()).collect()
     };
     match cache.element {
-        CacheElement::F32 => floats(expected, found),
+        CacheElement::F32 => floats(expected, found, F32_TOLERANCE),
         CacheElement::F16 => within(&widen(expected), &widen(found), F16_TOLERANCE, NEIGHBOURS),
         CacheElement::Int8 => int8_pages(cast_slice(expected), cast_slice(found), cache),
     }
@@ -147,7 +159,7 @@ mod tests {
         let with = |at: usize, word: u32| {
             let mut found = expected;
             found[at] = word;
-            floats(&expected, &found)
+            floats(&expected, &found, F32_TOLERANCE)
         };
         assert!(with(1, 0.50001_f32.to_bits()).is_ok_and(|share| share > 0.0));
         assert!(with(1, 0.501_f32.to_bits()).is_err(), "a wrong value");

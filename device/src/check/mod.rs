@@ -144,9 +144,14 @@ fn judge(
     state: &mut State,
 ) -> Finding {
     let (mut outcome, mut peak) = (Ok(0.0_f32), 0.0_f32);
-    for (&buffer, mut found) in written.iter().zip(found) {
+    let stages = launch.kernel.stages().unwrap_or_else(|| vec![launch.kernel.clone()]);
+    let tolerance = compare::tolerance(&launch.kernel);
+    let results = written.iter().zip(found);
+    for (&buffer, mut found) in results.filter(|(id, _)| !launch.kernel.workspaces().contains(id)) {
         let expected = state.cpu.words(buffer);
-        let compared = match &launch.kernel {
+        let writer =
+            stages.iter().find(|stage| stage.bindings().contains(&(buffer, Access::Write)));
+        let compared = match writer.expect("a launch writes what its stages do") {
             Kernel::Group(group) => {
                 compare::sort_within_experts(&mut found, group.out);
                 compare::integers(expected, &found)
@@ -157,11 +162,11 @@ fn judge(
             }
             _ => {
                 peak = peak.max(compare::peak(expected));
-                let paired = matches!(&launch.kernel, Kernel::Matmul(matmul) if matmul.paired);
+                let paired = matches!(writer, Some(Kernel::Matmul(matmul)) if matmul.paired);
                 if paired {
-                    compare::products(expected, &found)
+                    compare::products(expected, &found, tolerance)
                 } else {
-                    compare::floats(expected, &found)
+                    compare::floats(expected, &found, tolerance)
                 }
             }
         };

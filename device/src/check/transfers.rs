@@ -29,7 +29,6 @@ pub(super) async fn between_all_cards(device: &mut dyn Device) -> Result<(), Dev
         rows: Rows { outputs: false, capacity: 1, slots: 1 },
         sources: (0..cards).map(|card| Piece { card, buffer: SENT, words: WORDS }).collect(),
         destinations: (0..cards).map(|card| (card, RECEIVED)).collect(),
-        sum: false,
     });
     let plan = Plan::of(vec![Launch { card: 0, scope: "check".into(), ops: Vec::new(), kernel }]);
     let plan = device.prepare(&plan).await?;

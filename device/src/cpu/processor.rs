@@ -17,7 +17,7 @@ pub(crate) struct Processor {
     pub(super) buffers: Buffers,
 }
 
-/// A kernel that neither routes nor combines besides, with what can be made for it beforehand.
+/// A kernel that joins no others, with what can be made for it beforehand.
 pub(super) struct Stage {
     kernel: Kernel,
     written: Vec<BufferId>,
@@ -49,8 +49,7 @@ impl Processor {
 
 impl Stage {
     pub(super) fn all_of(kernel: &Kernel) -> Vec<Self> {
-        let stages = if let Kernel::Matmul(matmul) = kernel { matmul.stages() } else { None };
-        stages.unwrap_or_else(|| vec![kernel.clone()]).into_iter().map(Self::new).collect()
+        kernel.stages().unwrap_or_else(|| vec![kernel.clone()]).into_iter().map(Self::new).collect()
     }
 
     fn new(kernel: Kernel) -> Self {
@@ -79,7 +78,7 @@ impl Stage {
                 Kernel::SliceMax(kernel) => sample::slice_max(kernel, inputs, out),
                 Kernel::Sample(kernel) => sample::sample(kernel, inputs, out),
                 Kernel::Score(kernel) => sample::score(kernel, inputs, out),
-                Kernel::Exchange(_) => unreachable!("one card exchanges nothing"),
+                Kernel::Exchange(_) | Kernel::Sum(_) => unreachable!("one card exchanges nothing"),
             }
         });
     }

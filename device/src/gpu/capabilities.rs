@@ -1,7 +1,7 @@
 //! What a plan may ask of a wgpu adapter.
 
-use laguna_compiler::Capabilities;
 use laguna_compiler::plan::Cost;
+use laguna_compiler::{Capabilities, FastPaths};
 use laguna_shaders::Tiling;
 
 /// In order of preference.
@@ -55,7 +55,9 @@ pub(super) fn capabilities(kind: Kind, limits: &wgpu::Limits, tiling: Tiling) ->
             Kind::Other | Kind::Software => SOFTWARE_LOOP_ITERATIONS,
         },
         longest_submission: kind.longest_submission(),
-        all_reduce: false,
+        sums: false,
+        overlaps_prefill: false,
+        fast: FastPaths::NONE,
         integer_products: false,
         blocking: tiling.blocking,
     }

@@ -33,7 +33,13 @@ impl Rig {
         if devices.len() == 1 {
             return devices.remove(0);
         }
-        let descriptions = devices.iter().map(|device| device.cards()[0].clone()).collect();
+        let describe = |device: &dyn Device| {
+            let mut card = device.cards()[0].clone();
+            // The host carries exchanges only, and one job at a time.
+            (card.capabilities.sums, card.capabilities.overlaps_prefill) = (false, false);
+            card
+        };
+        let descriptions = devices.iter().map(|device| describe(device.as_ref())).collect();
         let (plans, queue, unclaimed) = (Vec::new(), Ok(VecDeque::new()), BTreeMap::new());
         Box::new(Self { devices, descriptions, plans, queue, ended: 0, unclaimed })
     }

@@ -88,7 +88,6 @@ impl Flight {
         let Some((_, exchange)) = &prepared.phases[self.phase].exchange else {
             return self.reads.clone();
         };
-        assert!(!exchange.sum, "a rig's cards offer no all-reduce");
         let sources = exchange.sources.iter();
         sources.map(|piece| (piece.card, piece.buffer, piece.words as usize)).collect()
     }

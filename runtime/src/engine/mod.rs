@@ -169,12 +169,16 @@ impl Engine {
             decode_rows: decode_rows as usize,
             edits: Edit::budget(config.vocab) as usize,
             prefill_shapes,
+            chunk_steps: 1 + usize::from(options.overlapped),
         };
-        let scheduler = Scheduler::new(cache, settings.max_num_batched_tokens, room);
+        let scheduler = Scheduler::new(cache, options.prefill_rows as usize, room);
         let block = blueprint.drafter.as_ref().map(|drafter| Block {
             size: drafter.block_size as usize,
             mask_token: drafter.mask_token,
         });
+        let max_num_batched_tokens =
+            (options.prefill_rows as usize) << u32::from(options.overlapped);
+        let settings = &Settings { max_num_batched_tokens, ..settings.clone() };
         let tracer = Tracer::new(blueprint, names(&cards), settings, limits);
         let policy = Policy::default();
         Ok(Self {

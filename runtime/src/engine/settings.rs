@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use laguna_compiler::format::CacheElement;
-use laguna_compiler::{Layout, Options, Rounded};
+use laguna_compiler::{Capabilities, Layout, Options, Rounded};
 
 use super::cache::SlidingSize;
 use crate::{Blueprint, LoadError};
@@ -12,6 +12,11 @@ use crate::{Blueprint, LoadError};
 /// pays for every distinct expert that its rows touch, so more do not pay in a full batch.
 const USUAL_DRAFTS: u32 = 7;
 const MAX_SEQUENCES: usize = 1024;
+/// Prompt tokens in a chunk, by default: on most devices, and where two halves of it overlap.
+const CHUNK: usize = 512;
+const OVERLAPPED_CHUNK: usize = 2048;
+/// The halves of a shorter chunk would be too short to be worth a pass over the weights each.
+const SHORTEST_OVERLAPPED_CHUNK: usize = 64;
 
 /// Where rounding is allowed for speed. Sums, residuals and scores are f32 in both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,7 +66,8 @@ pub struct Settings {
     pub quantize: Option<Quantize>,
     /// Prompt and output of one request, in tokens. By default the model's own, as far as it fits.
     pub max_model_len: Option<usize>,
-    /// Prompt tokens of one request in one step.
+    /// Prompt tokens of one request in one chunk. The default, 0, takes 2,048 on CUDA cards that
+    /// share layers, and else 512.
     pub max_num_batched_tokens: usize,
     /// Requests that run at once; more wait.
     pub max_num_seqs: usize,
@@ -103,7 +109,7 @@ impl Default for Settings {
             kv_cache_dtype: CacheType::default(),
             quantize: None,
             max_model_len: None,
-            max_num_batched_tokens: 512,
+            max_num_batched_tokens: 0,
             max_num_seqs: 16,
             num_speculative_tokens: None,
             cache_tokens: None,
@@ -186,17 +192,27 @@ impl Settings {
                 .max(self.min_decode_rows as u32)
                 .next_power_of_two(),
             // A larger step than the device can take is cut down when the plans are compiled.
-            prefill_rows: within(
-                "--max-num-batched-tokens",
-                self.max_num_batched_tokens,
-                1,
-                1 << 24,
-                "",
-            )?,
+            prefill_rows: within("--max-num-batched-tokens", self.chunk_or(CHUNK), 1, 1 << 24, "")?,
+            overlapped: false,
             usual_drafts,
             inspect: self.inspect,
         };
         Ok(with_cache(&options, blueprint, options.max_model_len, 0))
+    }
+
+    /// `options` for the `cards` of a layout. Where they can, a chunk is two steps that overlap.
+    #[doc(hidden)]
+    pub fn in_layout(&self, options: &Options, layout: Layout, cards: &[Capabilities]) -> Options {
+        let chunk = self.chunk_or(OVERLAPPED_CHUNK);
+        let overlapped = layout.tensor > 1
+            && chunk >= SHORTEST_OVERLAPPED_CHUNK
+            && cards.iter().all(|card| card.overlaps_prefill);
+        let prefill_rows = if overlapped { chunk as u32 / 2 } else { options.prefill_rows };
+        Options { layout, prefill_rows, overlapped, ..options.clone() }
+    }
+
+    fn chunk_or(&self, default: usize) -> usize {
+        if self.max_num_batched_tokens == 0 { default } else { self.max_num_batched_tokens }
     }
 }
 

@@ -39,7 +39,6 @@ fn exchange(from: u32, sources: &[(usize, u32)], to: u32, destinations: &[usize]
             .map(|&(card, words)| Piece { card, buffer: scratch(from), words })
             .collect(),
         destinations: destinations.iter().map(|&card| (card, scratch(to))).collect(),
-        sum: false,
     }
 }
 
@@ -166,27 +165,6 @@ fn an_id_may_repeat() {
 
 #[test]
 #[ignore = "needs the CUDA emulator"]
-fn nccl_sums_in_prefill() {
-    on_emulator(&[NCCL], || {
-        let mut cuda = open(&[0, 1, 2], 3);
-        assert!(cuda.cards().iter().all(|card| card.capabilities.all_reduce));
-        for card in 0..3 {
-            cuda.write(card, scratch(0), 0, &(card as f32 + 0.5).to_le_bytes()).unwrap();
-        }
-        let sum = |sources, to, destinations| Exchange {
-            sum: true,
-            ..exchange(0, sources, to, destinations)
-        };
-        let sums = [sum(&[(1, 1), (2, 1)], 1, &[1, 2]), sum(&[(2, 1), (0, 1), (1, 1)], 2, &[0, 2])];
-        let plan = prepare(&mut cuda, Family::Prefill, &sums);
-        let reads = [0, 1, 2].map(|index| [0, 1, 2].map(|card| (card, scratch(index), 1))).concat();
-        let found = block_on(cuda.complete(Job { reads: &reads, ..job(plan) })).unwrap();
-        assert_eq!(found.concat(), [0.5, 1.5, 2.5, 0.0, 4.0, 4.0, 4.5, 0.0, 4.5].map(f32::to_bits));
-    });
-}
-
-#[test]
-#[ignore = "needs the CUDA emulator"]
 fn start_up_times_both_transports_and_does_without_nccl() {
     on_emulator(&[], || {
         let _cuda = Cuda::open(&[0, 1]).unwrap();
@@ -195,7 +173,6 @@ fn start_up_times_both_transports_and_does_without_nccl() {
     });
     for stage in ["init", "call"] {
         on_emulator(&[("LAGUNA_EMULATOR_FAIL_NCCL", stage)], || {
-            assert!(!Cuda::open(&[0, 1]).unwrap().cards()[0].capabilities.all_reduce);
             check_exchanges(&[0, 1, 2, 3]);
         });
     }

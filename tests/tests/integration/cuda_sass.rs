@@ -82,9 +82,10 @@ fn disassemble(cubin: &[u8]) -> String {
 /// Compiles each of the `kernels`, which must be of so many `kinds`.
 fn check_machine_code(card: &Card, kernels: impl Iterator<Item = Kernel>, kinds: usize) {
     let mut emitter = Emitter::new(card);
-    for kernel in kernels.filter(|kernel| !matches!(kernel, Kernel::Exchange(_))) {
-        let dispatch = emitter.emit(&kernel);
-        assert!(dispatch.shared_bytes <= RTX_3090.shared_bytes, "{}", kernel.detail());
+    for kernel in kernels.filter(|kernel| !kernel.crosses_cards()) {
+        for dispatch in emitter.emit(&kernel) {
+            assert!(dispatch.shared_bytes <= RTX_3090.shared_bytes, "{}", kernel.detail());
+        }
     }
     let names: BTreeSet<&str> = emitter.sources().iter().map(|source| source.name).collect();
     assert_eq!(names.len(), kinds, "not every kernel is here: {names:?}");
@@ -160,7 +161,7 @@ fn large_matmuls_and_attention_give_every_multiprocessor_a_block() {
             _ => false,
         };
         if large {
-            let blocks: u32 = emitter.emit(&launch.kernel).grid.iter().product();
+            let blocks: u32 = emitter.emit(&launch.kernel).last().unwrap().grid.iter().product();
             let detail = launch.kernel.detail();
             assert!(blocks >= RTX_3090.multiprocessors, "{detail}: {blocks} blocks");
         }

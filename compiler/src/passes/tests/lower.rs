@@ -26,16 +26,15 @@ fn rows_are_grouped_by_expert_only_where_there_are_several() {
 }
 
 #[test]
-fn a_sum_is_left_to_the_cards_only_in_prefill_and_if_all_can_make_it() {
-    let adds_up = |able: [bool; 2], rows| {
+fn a_sum_is_left_to_the_cards_only_if_all_can_make_it() {
+    let launches = |able: [bool; 2]| {
         let mut bench = Bench::new(&[mlp]).across(2, &[1]);
-        bench.cards = able.map(|all_reduce| Capabilities { all_reduce, ..CARD }).into();
-        let is_sum =
-            |launch: &Launch| matches!(&launch.kernel, Kernel::Exchange(exchange) if exchange.sum);
-        lowered(&bench, rows).0.iter().any(is_sum)
+        bench.cards = able.map(|sums| Capabilities { sums, ..CARD }).into();
+        let (_, launches, _) = bench.split(1).unwrap();
+        kernels(&launches[launches.len() - 3..])
     };
-    assert!(adds_up([true, true], 64));
-    assert!(!adds_up([true, true], 16) && !adds_up([true, false], 64));
+    assert_eq!(launches([true, true]), "matmul matmul sum");
+    assert_eq!(launches([true, false]), "matmul exchange map");
     insta::assert_snapshot!(lowered(&Bench::new(&[mlp]).across(2, &[1]), 1).1);
 }
 

@@ -84,6 +84,7 @@ impl Bench {
             max_sequences: 1,
             decode_rows: 16,
             prefill_rows: 64,
+            overlapped: false,
             usual_drafts: 0,
             inspect: true,
         };

@@ -67,6 +67,12 @@ __device__ __forceinline__ void store_floats(void* at, const float* values) {
     store16(at, uint4{__float_as_uint(values[0]), __float_as_uint(values[1]), __float_as_uint(values[2]), __float_as_uint(values[3])});
 }
 
+// Some threads together ask for bytes to be brought into L2, which fetches 64 at a time.
+__device__ __forceinline__ void prefetch_stretch(const unsigned char* first, unsigned bytes, unsigned thread, unsigned threads) {
+#pragma unroll 4
+    for (unsigned at = 64 * thread; at < bytes; at += 64 * threads) prefetch(first + at);
+}
+
 // Two floats as pairs of bf16 whose sums keep 16 bits of each.
 __device__ __forceinline__ void split_bf16(float first, float second, unsigned& high, unsigned& low) {
     high = pack_bf16(first, second);

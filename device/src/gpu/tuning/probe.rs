@@ -112,6 +112,7 @@ impl Probe {
             max_sequences: 1,
             decode_rows: rows,
             prefill_rows: rows,
+            overlapped: false,
             usual_drafts: 0,
             inspect: false,
         };

@@ -17,6 +17,7 @@ fn cache(pages: [u32; 2]) -> Cache {
         max_sequences: 2,
         decode_rows: 16,
         prefill_rows: 64,
+        overlapped: false,
         usual_drafts: 0,
         inspect: false,
     };

@@ -85,6 +85,11 @@ impl<'a> Fitting<'a> {
         self.compile_in(chosen.layout.clone())
     }
 
+    fn wanted_in(&self, layout: Layout) -> Options {
+        let cards = self.capabilities(&layout);
+        self.settings.in_layout(&self.wanted, layout, &cards)
+    }
+
     fn usable(&self, card: usize) -> u64 {
         // No rig has this much, and sums of it cannot overflow.
         self.cards[card].memory.usable(self.settings.gpu_memory_utilization).unwrap_or(1 << 50)
@@ -113,7 +118,7 @@ impl<'a> Fitting<'a> {
     /// room for other requests, then context, and last that share.
     fn compile_in(&self, layout: Layout) -> Result<(Options, Program), LoadError> {
         let (cards, name) = (self.capabilities(&layout), names(&self.cards[..layout.cards()]));
-        let wanted = Options { layout, ..self.wanted.clone() };
+        let wanted = self.wanted_in(layout);
         let (mut context, mut pages, mut most_sliding) =
             (wanted.max_model_len, wanted.pages[0], u32::MAX);
         loop {

@@ -1,6 +1,6 @@
 //! The layouts that some cards allow, and the choice among them.
 
-use laguna_compiler::plan::{Family, Kernel};
+use laguna_compiler::plan::Family;
 use laguna_compiler::predict::{CARDS, CardModel, Prediction, Workload};
 use laguna_compiler::step::{DECODE_ROWS, PAGE};
 use laguna_compiler::tensors::Role;
@@ -178,8 +178,9 @@ impl Fitting<'_> {
     fn candidate(&self, (tensor, pipeline): (usize, usize)) -> Result<Candidate, CompileError> {
         let layout = self.layout(tensor, pipeline);
         // The pool's size does not matter here, and a small one is sure to be bindable.
-        let mut options = with_cache(&self.wanted, self.blueprint, self.wanted.max_model_len, 0);
-        options = Options { layout, pages: [options.pages[0].min(1), options.pages[1]], ..options };
+        let wanted = self.wanted_in(layout);
+        let mut options = with_cache(&wanted, self.blueprint, wanted.max_model_len, 0);
+        options = Options { pages: [options.pages[0].min(1), options.pages[1]], ..options };
         let (verify, decode) =
             (options.usual_drafts + 1, |role, rows| options.step_shape(role, Family::Decode, rows));
         let (mut busiest, mut chunk) =
@@ -237,7 +238,7 @@ impl Fitting<'_> {
             exchanges: one_row
                 .launches
                 .iter()
-                .filter(|launch| matches!(launch.kernel, Kernel::Exchange(_)))
+                .filter(|launch| launch.kernel.crosses_cards())
                 .count(),
             predictions: CONTEXTS.map(|context| {
                 self.card_model().predict(workload, context.min(options.max_model_len))

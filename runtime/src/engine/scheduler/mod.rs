@@ -45,6 +45,8 @@ pub(super) struct Room {
     pub edits: usize,
     /// Smallest first.
     pub prefill_shapes: Vec<StepShape>,
+    /// Prefill steps that make a chunk. They overlap on the device, so no decode step parts them.
+    pub chunk_steps: usize,
 }
 
 pub(super) struct Scheduler {
@@ -61,6 +63,8 @@ pub(super) struct Scheduler {
     prefill_steps: u64,
     /// Decode steps that may come before the next prefill step.
     owed_decode_steps: usize,
+    /// Prefill steps since the last decode step.
+    prefill_run: usize,
     preemptions: u64,
 }
 
@@ -77,6 +81,7 @@ impl Scheduler {
             may_admit: false,
             prefill_steps: 0,
             owed_decode_steps: 0,
+            prefill_run: 0,
             preemptions: 0,
         }
     }
@@ -107,8 +112,8 @@ impl Scheduler {
         loop {
             // The families take turns, so that a long prompt does not stall the other requests.
             let (prefill, decode) = (self.prefill_shares(), self.decode_shares());
-            let prefill_is_due =
-                !prefill.is_empty() && (decode.is_empty() || self.owed_decode_steps == 0);
+            let prefill_is_due = !prefill.is_empty()
+                && (decode.is_empty() || self.owed_decode_steps == 0 || self.is_within_chunk());
             let (family, shares) =
                 if prefill_is_due { (Family::Prefill, prefill) } else { (Family::Decode, decode) };
             let fits = shares.iter().all(|share| {
@@ -123,6 +128,10 @@ impl Scheduler {
         }
     }
 
+    fn is_within_chunk(&self) -> bool {
+        !self.prefill_run.is_multiple_of(self.room.chunk_steps)
+    }
+
     fn note_turn(&mut self, family: Family, shares: &[Share]) {
         self.last_family = family;
         // Others may be waiting for the pages of a prompt.
@@ -130,13 +139,16 @@ impl Scheduler {
         self.may_admit |= shares.iter().any(reads_prompt);
         if family == Family::Decode {
             self.owed_decode_steps = self.owed_decode_steps.saturating_sub(1);
+            self.prefill_run = 0;
             return;
         }
         self.prefill_steps += 1;
         // That is behind a request which starts before the next prefill step.
         shares.iter().for_each(|share| self.running[share.index].turn = self.prefill_steps + 1);
         let rows: usize = shares.iter().map(|share| share.tokens).sum();
-        self.owed_decode_steps = rows.div_ceil(PREFILL_ROWS_PER_DECODE_STEP);
+        let owed_before = if self.is_within_chunk() { self.owed_decode_steps } else { 0 };
+        self.owed_decode_steps = owed_before + rows.div_ceil(PREFILL_ROWS_PER_DECODE_STEP);
+        self.prefill_run += 1;
     }
 
     /// The running sequences' next segments, were each alone, that belong to a family.
