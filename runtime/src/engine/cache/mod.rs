@@ -146,8 +146,11 @@ impl Cache {
         branches.iter().for_each(|&length| pages.expect_branch(length));
         pages.landmarks.add(tokens.len(), Worth::Latest);
         // Anywhere but at the end of a conversation's last turn, two prompts were seen to part.
-        let last = found[SLIDING].last().filter(|_| matched == reused);
-        let goes_on = last.is_some_and(|&page| self.pools[SLIDING].worth(page) >= Worth::Spare);
+        let goes_on = match found[SLIDING].last().map(|&page| self.pools[SLIDING].worth(page)) {
+            // The match may go on through a reply whose window has been evicted.
+            Some(Worth::Latest) => true,
+            worth => matched == reused && worth >= Some(Worth::Spare),
+        };
         pages.landmarks.add(matched * PAGE, if goes_on { Worth::Spare } else { Worth::Branch });
         self.supersede(&hashes[..reused], &pages.landmarks);
 
