@@ -11,6 +11,7 @@ mod device;
 mod doctor;
 mod dump;
 mod inspect;
+mod links;
 mod model;
 mod output;
 mod plan;
@@ -57,6 +58,9 @@ enum Command {
     Bench(bench::Args),
     /// List the devices, and check every kernel on each against the CPU
     Doctor(doctor::Args),
+    /// Check and time each way for CUDA cards to exchange values, and print JSON
+    #[command(hide = true)]
+    Links(links::Args),
 }
 
 fn main() -> ExitCode {
@@ -87,6 +91,7 @@ fn run(command: Command) -> ExitCode {
         Command::Inspect(args) => inspect::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Links(args) => links::main(args),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen enough.

@@ -1,8 +1,9 @@
 //! One card of the device: its stream, buffers and kernels.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
-use laguna_compiler::plan::BufferId;
+use laguna_compiler::plan::{BufferId, Pool};
 use laguna_device::DeviceError;
 use rayon::prelude::*;
 
@@ -13,11 +14,11 @@ use crate::kernels::{self, Argument, Dispatch, Emitter, Source};
 
 /// Where an id repeats, each has its own stream and buffers in the one context.
 pub(crate) struct OpenCard {
-    pub stream: Stream,
+    pub stream: Arc<Stream>,
     /// For other cards to wait on, straight after it is recorded.
     marker: Event,
-    buffers: HashMap<BufferId, Buffer>,
-    capability: (u32, u32),
+    buffers: HashMap<BufferId, Arc<Buffer>>,
+    card: kernels::Card,
     pub emitter: Emitter,
     /// For each of the emitter's sources, as far as they are loaded.
     pub functions: Vec<Function>,
@@ -25,15 +26,43 @@ pub(crate) struct OpenCard {
 
 impl OpenCard {
     pub(crate) fn new(id: usize, card: &kernels::Card) -> Result<Self> {
-        let stream = Stream::new(Context::open(id)?)?;
+        Self::within(Context::open(id)?, card)
+    }
+
+    fn within(context: Arc<Context>, card: &kernels::Card) -> Result<Self> {
+        let stream = Arc::new(Stream::new(context)?);
         Ok(Self {
             marker: Event::new(&stream)?,
             stream,
             buffers: HashMap::new(),
-            capability: card.compute_capability,
+            card: *card,
             emitter: Emitter::new(card),
             functions: Vec::new(),
         })
+    }
+
+    /// A second stream on this card. It shares the weights and the cache, and has the
+    /// [twins](BufferId::twin) of the other buffers under their names.
+    pub(crate) fn twin(&self) -> Result<Self> {
+        let mut twin = Self::within(Arc::clone(&self.stream.context), &self.card)?;
+        for &id in self.buffers.keys() {
+            if let Some(buffer) = self.buffers.get(&id.twin().unwrap_or(id)) {
+                twin.buffers.insert(id, Arc::clone(buffer));
+            }
+        }
+        Ok(twin)
+    }
+
+    /// Copies what jobs write, which is the step and the page tables, from its twin.
+    pub(crate) fn take_inputs_from(&self, twin: &Self) -> Result<()> {
+        for id in
+            [BufferId::Step, BufferId::PageTable(Pool::Full), BufferId::PageTable(Pool::Sliding)]
+        {
+            if let (Some(from), Some(to)) = (twin.buffers.get(&id), self.buffers.get(&id)) {
+                self.stream.copy_within(from.at(0, 0), to.at(0, 0), to.bytes as usize)?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn free_buffers(&mut self) {
@@ -42,7 +71,7 @@ impl OpenCard {
 
     pub(crate) fn allocate(&mut self, sizes: &BTreeMap<BufferId, u64>) -> Result<()> {
         let free = self.stream.context.free_bytes()?;
-        let allocate = |(&id, &bytes)| Ok((id, Buffer::zeroed(&self.stream, bytes)?));
+        let allocate = |(&id, &bytes)| Ok((id, Arc::new(Buffer::zeroed(&self.stream, bytes)?)));
         self.buffers = sizes.iter().map(allocate).collect::<Result<_>>().map_err(|error| {
             let gibibytes = |bytes: u64| bytes as f64 / f64::from(1 << 30);
             DeviceError::new(format!(
@@ -70,6 +99,7 @@ impl OpenCard {
         let value = |argument: &Argument| match *argument {
             Argument::Buffer(buffer) => self.address(buffer, 0, 0),
             Argument::Word(word) => word.into(),
+            Argument::Address(address) => address,
         };
         Ok(Call { grid, threads, shared_bytes, arguments: arguments.iter().map(value).collect() })
     }
@@ -85,7 +115,9 @@ pub(crate) fn load_kernels(cards: &mut [OpenCard], cubins: &Cubins) -> Result<u6
     let wanted: HashMap<_, _> = cards
         .iter()
         .flat_map(|card| {
-            card.unloaded().iter().map(|source| ((card.capability, &source.text), source))
+            card.unloaded()
+                .iter()
+                .map(|source| ((card.card.compute_capability, &source.text), source))
         })
         .collect();
     let compiled: HashMap<_, _> = wanted
@@ -94,7 +126,11 @@ pub(crate) fn load_kernels(cards: &mut [OpenCard], cubins: &Cubins) -> Result<u6
         .collect::<Result<_>>()?;
     let load = |card: &OpenCard| -> Result<Vec<Function>> {
         let load_one = |source: &Source| {
-            Function::load(&card.stream, &compiled[&(card.capability, &source.text)], source.name)
+            Function::load(
+                &card.stream,
+                &compiled[&(card.card.compute_capability, &source.text)],
+                source.name,
+            )
         };
         card.unloaded().iter().map(load_one).collect()
     };

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use laguna_compiler::Layout;
 use laguna_compiler::plan::{BufferId, Plan};
 use laguna_device::{
     Counters, Deadline, Description, Device, DeviceError, Job, Memory, Pending, PlanId, Reads,
@@ -10,18 +11,23 @@ use laguna_device::{
 };
 
 use crate::card::OpenCard;
+use crate::links::{Groups, Transport, Trial, choice};
 use crate::machine::Machine;
-use crate::{Result, discovery, transport};
+use crate::{Result, discovery};
 
 /// One or more CUDA cards.
 pub struct Cuda {
+    /// What it must connect the cards by, in place of the fastest. It starts as
+    /// `LAGUNA_CUDA_TRANSPORT` says.
+    pub transport: Option<Transport>,
     descriptions: Vec<Description>,
     /// Or the failure after which the cards were given up.
     machine: Result<Machine>,
 }
 
 impl Cuda {
-    /// Opens the cards with these ids, and chooses how they exchange values. An id may repeat.
+    /// Opens the cards with these ids. An id may repeat. Until they are [connected](Device::connect),
+    /// they exchange values by copies through host memory.
     ///
     /// # Errors
     ///
@@ -37,15 +43,25 @@ impl Cuda {
             cards.push(OpenCard::new(id, &found.card)?);
             descriptions.push(found.description.clone());
         }
-        let mut cuda = Self { descriptions, machine: Ok(Machine::new(cards)?) };
-        cuda.attempt(|machine| transport::choose(machine, ids))?;
+        let mut cuda =
+            Self { transport: choice::asked()?, descriptions, machine: Ok(Machine::new(cards)?) };
         let machine = cuda.machine.as_ref().map_err(Clone::clone)?;
-        for (description, card) in cuda.descriptions.iter_mut().zip(&machine.cards) {
+        for (description, card) in cuda.descriptions.iter_mut().zip(machine.cards()) {
             if let Memory::Dedicated { free, .. } = &mut description.memory {
                 *free = card.stream.context.free_bytes()?;
             }
         }
         Ok(cuda)
+    }
+
+    /// Checks and times every transport among the first `tensor * pipeline` cards. It replaces the
+    /// device's buffers.
+    ///
+    /// # Errors
+    ///
+    /// If a card fails.
+    pub fn try_transports(&mut self, tensor: usize, pipeline: usize) -> Result<Vec<Trial>> {
+        self.attempt(|machine| choice::try_all(machine, Groups { tensor, pipeline }))
     }
 
     fn machine(&mut self) -> Result<&mut Machine> {
@@ -72,13 +88,19 @@ impl Device for Cuda {
         &self.descriptions
     }
 
+    fn connect(&mut self, layout: &Layout) -> Result<()> {
+        let groups = Groups { tensor: layout.tensor as usize, pipeline: layout.pipeline() };
+        let asked = self.transport;
+        self.attempt(|machine| choice::choose(machine, groups, asked))
+    }
+
     fn allocate<'a>(&'a mut self, buffers: &'a [BTreeMap<BufferId, u64>]) -> Pending<'a, ()> {
         Box::pin(async move { self.idle_machine()?.allocate(buffers) })
     }
 
     fn write(&mut self, card: usize, buffer: BufferId, offset: u64, bytes: &[u8]) -> Result<()> {
         self.attempt(|machine| {
-            let card = &machine.cards[card];
+            let card = &machine.cards()[card];
             card.stream.write(card.address(buffer, offset, bytes.len()), bytes)
         })
     }
@@ -92,7 +114,7 @@ impl Device for Cuda {
         bytes: u64,
     ) -> Result<()> {
         self.attempt(|machine| {
-            let (card, bytes) = (&machine.cards[card], bytes as usize);
+            let (card, bytes) = (&machine.cards()[card], bytes as usize);
             let [from, to] = [from, to].map(|offset| card.address(buffer, offset, bytes));
             card.stream.copy_within(from, to, bytes)
         })

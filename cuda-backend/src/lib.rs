@@ -4,25 +4,26 @@
 //! runs where they are missing. [`cards`] lists what there is, and [`Cuda::open`] gives a
 //! [`Device`](laguna_device::Device).
 
+mod actions;
 mod card;
 mod cubins;
 mod device;
 mod discovery;
 mod driver;
+mod feeder;
 #[doc(hidden)]
 pub mod kernels;
+mod launchers;
+mod links;
 mod machine;
-mod nccl;
 #[doc(hidden)]
 pub mod nvrtc;
 mod prepared;
 mod queue;
-mod relay;
-mod transfer;
-mod transport;
 mod waiting;
 
 pub use device::Cuda;
 pub use discovery::cards;
+pub use links::{Timing, Transport, Trial};
 
 type Result<T> = std::result::Result<T, laguna_device::DeviceError>;

@@ -3,51 +3,52 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use laguna_compiler::plan::{BufferId, Plan};
-use laguna_device::{Deadline, DeviceError, Job, PlanId, Reads, Ticket};
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use laguna_compiler::plan::{BufferId, Family, Plan};
+use laguna_device::{Deadline, Job, PlanId, Reads, Ticket};
 
 use crate::Result;
 use crate::card::OpenCard;
 use crate::cubins::Cubins;
-use crate::nccl::Nccl;
+use crate::feeder::{Feeder, Lane};
+use crate::launchers::Launchers;
+use crate::links::{Links, Transport};
 use crate::prepared::{Prepared, Stopwatch};
-use crate::queue::{Queue, Sent};
-use crate::waiting::{Cards, Milestone, Throttle};
+use crate::queue::Queue;
+use crate::waiting::{self, Cards, Milestone};
 
 /// The fields are in the order in which they must be dropped, and the cards must be idle by then.
 pub(crate) struct Machine {
-    plans: Vec<Prepared>,
-    /// Without it, exchanges go through host memory. It may change only while there is no plan.
-    pub nccl: Option<Nccl>,
+    /// For each plan, its form on each lane that may run it.
+    plans: Vec<Vec<Prepared>>,
+    pub links: Links,
     pub queue: Queue,
     /// The last ticket that is known to have ended.
     ended: u64,
     idle: Milestone,
-    throttle: Throttle,
-    pub cards: Vec<OpenCard>,
-    launchers: ThreadPool,
+    launchers: Launchers,
+    lanes: Vec<Lane>,
+    /// The driver's, for each card.
+    ids: Vec<usize>,
     cubins: Cubins,
 }
 
 impl Machine {
     pub(crate) fn new(cards: Vec<OpenCard>) -> Result<Self> {
-        let launchers = ThreadPoolBuilder::new()
-            .num_threads(cards.len())
-            .thread_name(|card| format!("cuda-launcher-{card}"))
-            .build()
-            .map_err(|error| DeviceError::new(format!("cannot start a thread: {error}")))?;
         Ok(Self {
             plans: Vec::new(),
-            nccl: None,
+            links: Links::default(),
             queue: Queue::default(),
             ended: 0,
             idle: Milestone::new(&cards)?,
-            throttle: Throttle::new(&cards)?,
-            cards,
-            launchers,
+            launchers: Launchers::new(&cards)?,
+            ids: cards.iter().map(|card| card.stream.context.id).collect(),
+            lanes: vec![Lane::new(cards)?],
             cubins: Cubins::new(),
         })
+    }
+
+    pub(crate) fn cards(&self) -> &[OpenCard] {
+        &self.lanes[0].cards
     }
 
     /// Waits until every card is idle.
@@ -55,21 +56,21 @@ impl Machine {
         self.drain_by(&Deadline::usual())
     }
 
-    fn drain_by(&mut self, deadline: &Deadline) -> Result<()> {
+    pub(crate) fn drain_by(&mut self, deadline: &Deadline) -> Result<()> {
         if let Some(&last) = self.queue.flights.keys().last() {
             self.finish(last, deadline)?;
         }
-        self.idle.set(&self.cards)?;
+        self.idle.set(self.cards())?;
         self.queue.counters.waits += 1;
-        Cards { open: &self.cards, nccl: self.nccl.as_ref() }
-            .wait(deadline, || self.idle.straggler())
+        waiting::wait((&self.ids, &self.links), deadline, || self.idle.straggler())
     }
 
     /// The cards must be idle.
     pub(crate) fn allocate(&mut self, sizes: &[BTreeMap<BufferId, u64>]) -> Result<()> {
         self.plans.clear();
-        self.cards.iter_mut().for_each(OpenCard::free_buffers);
-        for (card, sizes) in self.cards.iter_mut().zip(sizes) {
+        self.lanes.truncate(1);
+        self.lanes[0].cards.iter_mut().for_each(OpenCard::free_buffers);
+        for (card, sizes) in self.lanes[0].cards.iter_mut().zip(sizes) {
             card.allocate(sizes)?;
             self.queue.counters.objects += sizes.len() as u64;
         }
@@ -80,22 +81,38 @@ impl Machine {
         };
         let step = words(|id| *id == BufferId::Step);
         let tables = words(|id| matches!(id, BufferId::PageTable(_)));
-        self.queue.reserve(&self.cards, self.cards.len().max(2), [step + tables, step])
+        // A communicator of NCCL's serves one stream at a time.
+        if all.keys().any(|id| matches!(id, BufferId::Twin(_)))
+            && self.links.prefill == Transport::Host
+        {
+            let twins = self.cards().iter().map(OpenCard::twin).collect::<Result<_>>()?;
+            self.lanes.push(Lane::new(twins)?);
+        }
+        self.queue.reserve(&self.lanes[0].cards, self.ids.len().max(2), [step + tables, step])
     }
 
     /// The cards must be idle.
     pub(crate) fn prepare(&mut self, plan: &Plan) -> Result<PlanId> {
         let objects = &mut self.queue.counters.objects;
-        let prepared =
-            Prepared::new(plan, &mut self.cards, self.nccl.as_mut(), &self.cubins, objects)?;
+        let lanes = if plan.shape.family == Family::Prefill { self.lanes.len() } else { 1 };
+        let prepare = |lane: &mut Lane| {
+            Prepared::new(plan, &mut lane.cards, &self.links, &self.cubins, objects)
+        };
+        let prepared: Vec<_> =
+            self.lanes[..lanes].iter_mut().map(prepare).collect::<Result<_>>()?;
         *objects += 1;
+        // No card may write to a mailbox that another has yet to clear.
+        if prepared[0].has_mailboxes() {
+            self.drain()?;
+        }
         self.plans.push(prepared);
         Ok(PlanId(self.plans.len() - 1))
     }
 
     pub(crate) fn submit(&mut self, job: Job) -> Result<Ticket> {
-        let ticket = self.queue.add(&self.cards, job)?;
-        self.feeder().feed()?;
+        let ticket = self.queue.add(&self.lanes[0].cards, job, self.plans[job.plan.0].len())?;
+        let (mut feeder, queue, _) = self.parts();
+        feeder.feed(queue.flights.values_mut())?;
         Ok(ticket)
     }
 
@@ -104,46 +121,35 @@ impl Machine {
         Ok(self.queue.claim(ticket))
     }
 
-    pub(crate) fn complete(&mut self, job: Job) -> Result<Reads> {
-        let ticket = self.submit(job)?;
-        self.wait(ticket, &Deadline::usual())
-    }
-
     /// Waits for the end of a job, and so of all before it.
     fn finish(&mut self, ticket: u64, deadline: &Deadline) -> Result<()> {
         if ticket <= self.ended {
             return Ok(());
         }
         self.queue.counters.waits += 1;
-        let mut feeder = self.feeder();
-        feeder.cards.wait(deadline, || {
-            let full = feeder.feed()?;
-            let flight = &feeder.queue.flights[&ticket];
-            let straggler = flight.straggler()?;
-            Ok(if flight.sent == Sent::All { straggler } else { full })
+        let (mut feeder, queue, ids) = self.parts();
+        waiting::wait((ids, feeder.links), deadline, || {
+            let held = feeder.feed(queue.flights.values_mut())?;
+            Ok(queue.flights[&ticket].straggler()?.map(|card| held.unwrap_or(card)))
         })?;
         self.ended = ticket;
-        Ok(())
+        self.links.check_alarm()
     }
 
-    fn feeder(&mut self) -> Feeder<'_> {
-        Feeder {
-            cards: Cards { open: &self.cards, nccl: self.nccl.as_ref() },
-            plans: &mut self.plans,
-            queue: &mut self.queue,
-            throttle: &mut self.throttle,
-            launchers: &self.launchers,
-        }
+    fn parts(&mut self) -> (Feeder<'_>, &mut Queue, &[usize]) {
+        let Self { lanes, links, plans, queue, launchers, ids, .. } = self;
+        (Feeder { lanes, links, plans, launchers }, queue, ids)
     }
 
     pub(crate) fn time(&mut self, job: Job, deadline: &Deadline) -> Result<Vec<Duration>> {
         self.drain_by(deadline)?;
-        let ticket = self.queue.add(&self.cards, job)?;
-        let flight = self.queue.flights.get_mut(&ticket.0).expect("it has just been added");
-        flight.send_writes(&self.cards)?;
-        let cards = Cards { open: &self.cards, nccl: self.nccl.as_ref() };
-        let stopwatches = self.plans[job.plan.0].submit_timed(cards, job.context)?;
-        flight.send_reads(&self.cards)?;
+        let ticket = self.queue.add(&self.lanes[0].cards, job, 1)?;
+        let (mut feeder, queue, ids) = self.parts();
+        let flight = queue.flights.get_mut(&ticket.0).expect("it has just been added");
+        (0..ids.len()).try_for_each(|card| feeder.begin(flight, card, false))?;
+        let cards = Cards { open: &feeder.lanes[0].cards, links: feeder.links };
+        let stopwatches = feeder.plans[job.plan.0][0].submit_timed(cards, flight.step)?;
+        (0..ids.len()).try_for_each(|card| feeder.end(flight, card))?;
         self.wait(ticket, deadline)?;
         let slowest = |stopwatch: &Stopwatch| {
             let mut times = stopwatch.iter().map(|(start, end)| end.since(start));
@@ -152,47 +158,16 @@ impl Machine {
         stopwatches.iter().map(slowest).collect()
     }
 
-    /// No plan that was prepared with it may run again, so the jobs in flight are given up too.
-    pub(crate) fn abort_nccl(&mut self) {
+    /// Ends a transport's waits. No plan may run again, so the jobs in flight are given up too.
+    pub(crate) fn abort(&mut self, transport: Transport) {
         self.queue.give_up_flights();
-        if let Some(nccl) = self.nccl.take() {
-            nccl.abort();
-        }
+        self.links.abort(transport);
     }
 
     /// Gives up after a failure. Nothing is freed, since freeing waits for work that may never end.
     pub(crate) fn abandon(mut self) {
-        self.abort_nccl();
+        self.abort(Transport::Nccl);
+        self.abort(Transport::Mailbox);
         std::mem::forget(self);
-    }
-}
-
-/// The parts of a machine that pass jobs on to the cards.
-struct Feeder<'a> {
-    cards: Cards<'a>,
-    plans: &'a mut [Prepared],
-    queue: &'a mut Queue,
-    throttle: &'a mut Throttle,
-    launchers: &'a ThreadPool,
-}
-
-impl Feeder<'_> {
-    /// Sends as much of the jobs as the cards take without blocking. If some is left for later,
-    /// gives the card that is full.
-    fn feed(&mut self) -> Result<Option<usize>> {
-        for flight in self.queue.flights.values_mut() {
-            if flight.sent == Sent::Nothing {
-                flight.send_writes(self.cards.open)?;
-            }
-            let Sent::Launches(sent) = &mut flight.sent else { continue };
-            let plan = &mut self.plans[flight.plan.0];
-            let full =
-                plan.submit(sent, self.cards, flight.context, self.throttle, self.launchers)?;
-            if full.is_some() {
-                return Ok(full);
-            }
-            flight.send_reads(self.cards.open)?;
-        }
-        Ok(None)
     }
 }

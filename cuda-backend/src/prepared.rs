@@ -1,40 +1,36 @@
 //! A plan that is bound to the cards' kernels and buffers, and the ways to submit it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
-use laguna_compiler::plan::{Family, Kernel, Plan};
-use rayon::ThreadPool;
+use laguna_compiler::plan::{Family, Plan, Rows};
+use laguna_compiler::step::Header;
 
 use crate::Result;
+use crate::actions::{self, Action, Work};
 use crate::card::{self, OpenCard};
 use crate::cubins::Cubins;
-use crate::driver::{Call, Event, Graph};
-use crate::nccl::Nccl;
-use crate::relay::Relay;
-use crate::transfer::Transfer;
+use crate::driver::{Event, Graph};
+use crate::launchers::Launchers;
+use crate::links::{Courier, Links, PlanMailboxes, Relay};
 use crate::waiting::{Cards, Throttle};
 
-/// One of the plan's launches.
-enum Action {
-    Compute { card: usize, calls: Vec<(usize, Call)>, kernel: Box<Kernel> },
-    Relay(Transfer),
-    Nccl(Transfer),
+/// What the host knows of a step.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    /// Positions of the longest sequence.
+    pub context: u32,
+    /// Without it, all rows are taken to be active.
+    pub header: Option<Header>,
 }
 
-impl Action {
-    fn cards(&self) -> BTreeSet<usize> {
-        match self {
-            Self::Compute { card, .. } => [*card].into(),
-            Self::Relay(transfer) | Self::Nccl(transfer) => transfer.route.cards(),
-        }
-    }
+impl Step {
+    /// What a graph must be ready for.
+    const ANY: Self = Self { context: u32::MAX, header: None };
 
-    /// The cards that it gives commands, and how many it gives each.
-    fn commands(&self) -> (BTreeSet<usize>, usize) {
-        let cards = self.cards();
-        // An exchange is at most two copies, two records, and a wait for each peer.
-        let each = if matches!(self, Self::Compute { .. }) { 1 } else { cards.len() + 3 };
-        (cards, each)
+    fn active(self, rows: Rows) -> usize {
+        let count = |header: Header| if rows.outputs { header.outputs } else { header.rows };
+        (self.header.map_or(rows.capacity, count) * rows.slots) as usize
     }
 }
 
@@ -43,190 +39,234 @@ enum Replay {
     Direct,
     /// One graph on the first card's stream, as events order work only within a graph.
     Joint(Graph),
-    /// With NCCL: for each of the device's cards, its graph.
-    PerCard(Vec<Graph>),
+    /// With mailboxes or NCCL: for each of the device's cards, its graph.
+    PerCard(Vec<Arc<Graph>>),
 }
 
 pub(crate) struct Prepared {
     replay: Replay,
     actions: Vec<Action>,
+    /// For each launch, the context beyond which it has work.
+    first_keys: Vec<u32>,
     relay: Relay,
+    mailboxes: PlanMailboxes,
+    /// If its graphs make a job's writes and reads, one for each card.
+    pub couriers: Vec<Courier>,
+    /// See [`actions::cache_turns`]; and for each action that is waited for, the event after it.
+    cache_turns: HashMap<usize, usize>,
+    cache_marks: HashMap<usize, Event>,
     /// The cards that have a part in it.
     used: BTreeSet<usize>,
+    /// For each of the device's cards, how many actions there are up to its last.
+    ends: Vec<usize>,
+}
+
+/// The job before, where it runs the same plan on the cards' other streams.
+#[derive(Clone, Copy)]
+pub(crate) struct Leader<'a> {
+    pub prepared: &'a Prepared,
+    /// How many of its actions the cards have been given.
+    pub sent: usize,
 }
 
 /// For each card that has a part in a launch, the events before and after it.
 pub(crate) type Stopwatch = Vec<(Event, Event)>;
 
 impl Prepared {
-    /// The cards must be idle. Adds the kernels that it loads to `objects`.
+    /// The cards must be idle, and again before it runs. Adds the kernels that it loads to `objects`.
     pub(crate) fn new(
         plan: &Plan,
         cards: &mut [OpenCard],
-        mut nccl: Option<&mut Nccl>,
+        links: &Links,
         cubins: &Cubins,
         objects: &mut u64,
     ) -> Result<Self> {
-        let mut dispatches = Vec::new();
-        for launch in &plan.launches {
-            if !launch.kernel.crosses_cards() {
-                dispatches.push(cards[launch.card].emitter.emit(&launch.kernel));
-            }
+        let mut mailboxes = PlanMailboxes::default();
+        let mut actions = actions::emit(plan, cards, links, &mut mailboxes)?;
+        let mut couriers = Vec::new();
+        let (mut first, mut last) = (Vec::new(), Vec::new());
+        for (index, card) in cards.iter_mut().enumerate().filter(|_| !mailboxes.is_empty()) {
+            let (courier, [before, after]) = Courier::new(card)?;
+            couriers.push(courier);
+            first.push((index, before));
+            last.push((index, after));
         }
+        actions.extend(
+            [first, last].map(|kernels| Action { launch: 0, work: Work::Kernels(kernels) }),
+        );
         *objects += card::load_kernels(cards, cubins)?;
+        let mut actions: Vec<Action> =
+            actions.into_iter().map(|action| action.bind(cards)).collect::<Result<_>>()?;
+        let errands = actions.split_off(actions.len() - 2);
 
         let decode = plan.shape.family == Family::Decode;
-        let (mut actions, mut dispatches) = (Vec::new(), dispatches.iter());
-        for launch in &plan.launches {
-            actions.push(if let Kernel::Exchange(exchange) = &launch.kernel {
-                carry(Transfer::new(exchange, cards), nccl.as_deref_mut(), decode)?
-            } else {
-                let dispatch = dispatches.next().expect("each kernel has a dispatch");
-                let (card, kernel) = (launch.card, Box::new(launch.kernel.clone()));
-                let calls = dispatch.iter().map(|it| Ok((it.source, cards[card].bind(it)?)));
-                Action::Compute { card, calls: calls.collect::<Result<_>>()?, kernel }
-            });
-        }
-        let relayed = actions.iter().filter_map(|action| match action {
-            Action::Relay(transfer) => Some(transfer),
+        let relayed = actions.iter().filter_map(|action| match &action.work {
+            Work::Relay(transfer) => Some(transfer),
             _ => None,
         });
+        let cache_turns =
+            if decode { HashMap::new() } else { actions::cache_turns(plan, &actions) };
+        let mark = |&action: &usize| {
+            Ok((action, Event::new(&cards[plan.launches[actions[action].launch].card].stream)?))
+        };
+        let end =
+            |card| actions.iter().rposition(|it| it.cards().contains(&card)).map_or(0, |at| at + 1);
         let mut prepared = Self {
             replay: Replay::Direct,
+            first_keys: plan.launches.iter().map(|launch| launch.kernel.first_key()).collect(),
             relay: Relay::new(relayed, !decode, cards)?,
+            mailboxes,
+            couriers,
+            cache_marks: cache_turns.values().map(mark).collect::<Result<_>>()?,
+            cache_turns,
             used: actions.iter().flat_map(Action::cards).collect(),
+            ends: (0..cards.len()).map(end).collect(),
             actions,
         };
         if decode && !prepared.actions.is_empty() {
-            match prepared.capture(Cards { open: cards, nccl: nccl.as_deref() }) {
+            match prepared.capture(Cards { open: cards, links }, &errands) {
                 Ok(replay) => prepared.replay = replay,
-                Err(error) => tracing::warn!("decoding without a CUDA graph, slowly: {error}"),
+                Err(error) => {
+                    tracing::warn!("decoding without a CUDA graph, slowly: {error}");
+                    prepared.couriers.clear();
+                }
             }
             prepared.relay.rewind();
         }
         Ok(prepared)
     }
 
-    fn capture(&mut self, cards: Cards) -> Result<Replay> {
-        if self.actions.iter().any(|action| matches!(action, Action::Nccl(_))) {
+    /// Such a plan may begin only once all earlier jobs have ended, on every card.
+    pub(crate) fn has_mailboxes(&self) -> bool {
+        !self.mailboxes.is_empty()
+    }
+
+    /// `errands` are the couriers' kernels that come first, and those that come last.
+    fn capture(&mut self, cards: Cards, errands: &[Action]) -> Result<Replay> {
+        let uses_nccl = self.actions.iter().any(|action| matches!(action.work, Work::Nccl(_)));
+        let relay = &mut self.relay;
+        let mut all = errands[..1].iter().chain(&self.actions).chain(&errands[1..]);
+        let mut record = || all.try_for_each(|action| submit(action, relay, cards, Step::ANY));
+        if uses_nccl || !self.mailboxes.is_empty() {
             let mut streams = cards.open.iter().map(|card| &card.stream);
-            let begun = streams.try_for_each(|stream| stream.begin_capture());
-            let recorded = begun.and_then(|()| self.record(cards));
+            let recorded =
+                streams.try_for_each(|stream| stream.begin_capture()).and_then(|()| record());
             // Whatever has failed, no stream may be left capturing.
             let ended: Vec<_> = cards.open.iter().map(|card| card.stream.end_capture()).collect();
             recorded?;
-            let graphs = ended.into_iter().map(|captured| captured?.instantiate());
+            let graphs = ended.into_iter().map(|captured| captured?.instantiate().map(Arc::new));
             return graphs.collect::<Result<_>>().map(Replay::PerCard);
         }
-        let origin = &cards.open[self.origin()].stream;
+        let origin = &cards.open[origin(&self.used)].stream;
         origin.begin_capture()?;
         let recorded = card::fork(cards.open, &self.used)
-            .and_then(|()| self.record(cards))
+            .and_then(|()| record())
             .and_then(|()| card::join(cards.open, &self.used));
         let ended = origin.end_capture();
         recorded.and(ended)?.instantiate().map(Replay::Joint)
     }
 
-    fn origin(&self) -> usize {
-        self.used.first().copied().unwrap_or(0)
+    /// The actions that a job sends. A replay of its graphs counts as one.
+    pub(crate) fn len(&self) -> usize {
+        if matches!(self.replay, Replay::Direct) { self.actions.len() } else { 1 }
     }
 
-    /// Goes on after the launches that were `sent`, and counts them there. It stops early at a card
-    /// that has no room for more, and gives that card. `launchers` has a thread for each card.
+    /// The cards that have a part in an action; past the last, all of the device's.
+    pub(crate) fn cards_of(&self, action: usize) -> BTreeSet<usize> {
+        match (&self.replay, self.actions.get(action)) {
+            (Replay::Direct, Some(action)) => action.cards(),
+            _ => (0..self.ends.len()).collect(),
+        }
+    }
+
+    /// Whether the card has no part in the actions after those that were `sent`.
+    pub(crate) fn is_done_with(&self, card: usize, sent: usize) -> bool {
+        sent == self.len() || (matches!(self.replay, Replay::Direct) && sent >= self.ends[card])
+    }
+
+    /// Sends an action. If a card has no room for it, or must wait for what the leader has not been
+    /// given, it gives that card instead.
     pub(crate) fn submit(
         &mut self,
-        sent: &mut usize,
-        cards: Cards,
-        context: u32,
-        throttle: &mut Throttle,
-        launchers: &ThreadPool,
+        index: usize,
+        (cards, throttle): (Cards, &mut Throttle),
+        step: Step,
+        leader: Option<Leader>,
+        launchers: &Launchers,
     ) -> Result<Option<usize>> {
         match &self.replay {
             Replay::Direct => {
-                for action in &self.actions[*sent..] {
-                    let (among, commands) = action.commands();
-                    for &card in &among {
-                        if !throttle.has_room(card, commands)? {
-                            return Ok(Some(card));
-                        }
+                let action = &self.actions[index];
+                let (among, commands) = action.commands();
+                let (own, turn) = (origin(&among), self.cache_turns.get(&index).zip(leader));
+                let mark = self.cache_marks.get(&index);
+                let commands = commands + usize::from(turn.is_some()) + usize::from(mark.is_some());
+                for &card in &among {
+                    if !throttle.has_room(card, commands)? {
+                        return Ok(Some(card));
                     }
-                    submit(action, &mut self.relay, cards, context)?;
-                    among
-                        .iter()
-                        .try_for_each(|&card| throttle.count(cards.open, card, commands))?;
-                    *sent += 1;
                 }
+                if let Some((last_use, leader)) = turn {
+                    if leader.sent <= *last_use {
+                        return Ok(Some(own));
+                    }
+                    cards.open[own].stream.wait_for(&leader.prepared.cache_marks[last_use])?;
+                }
+                if step.context > self.first_keys[action.launch] {
+                    submit(action, &mut self.relay, cards, step)?;
+                }
+                mark.map_or(Ok(()), |mark| cards.open[own].stream.record(mark))?;
+                among.iter().try_for_each(|&card| throttle.count(cards.open, card, commands))?;
             }
             Replay::Joint(graph) => {
                 card::join(cards.open, &self.used)?;
-                cards.open[self.origin()].stream.replay(graph)?;
+                cards.open[origin(&self.used)].stream.replay(graph)?;
                 card::fork(cards.open, &self.used)?;
             }
-            // NCCL can deadlock when one thread launches several ranks' graphs. The cards also
-            // start together this way.
-            Replay::PerCard(graphs) => {
-                let streams: Vec<_> = cards.open.iter().map(|card| &card.stream).collect();
-                let launch = |card: usize| streams[card].replay(&graphs[card]);
-                launchers
-                    .broadcast(|thread| launch(thread.index()))
-                    .into_iter()
-                    .collect::<Result<()>>()?;
-            }
+            Replay::PerCard(graphs) => launchers.replay(graphs)?,
         }
         Ok(None)
     }
 
-    fn record(&mut self, cards: Cards) -> Result<()> {
-        self.actions.iter().try_for_each(|action| submit(action, &mut self.relay, cards, u32::MAX))
-    }
-
     /// Submits the launches one by one, each between events. The cards must be idle.
-    pub(crate) fn submit_timed(&mut self, cards: Cards, context: u32) -> Result<Vec<Stopwatch>> {
+    pub(crate) fn submit_timed(&mut self, cards: Cards, step: Step) -> Result<Vec<Stopwatch>> {
         // Made beforehand, so that the host keeps ahead of the cards.
         let events = |card: usize| {
             let stream = &cards.open[card].stream;
             Ok((Event::timed(stream)?, Event::timed(stream)?))
         };
-        let stopwatch = |action: &Action| action.cards().into_iter().map(events).collect();
-        let stopwatches: Vec<Stopwatch> =
-            self.actions.iter().map(stopwatch).collect::<Result<_>>()?;
-        for (action, stopwatch) in self.actions.iter().zip(&stopwatches) {
+        let launches = || self.actions.chunk_by(|a, b| a.launch == b.launch);
+        let stopwatch = |launch: &[Action]| launch[0].cards().into_iter().map(events).collect();
+        let stopwatches: Vec<Stopwatch> = launches().map(stopwatch).collect::<Result<_>>()?;
+        for (launch, stopwatch) in launches().zip(&stopwatches) {
             // An exchange is not charged for the wait until its cards are ready.
-            let among = action.cards();
+            let among = launch[0].cards();
             card::join(cards.open, &among)?;
             card::fork(cards.open, &among)?;
             let timed = || among.iter().map(|&card| &cards.open[card].stream).zip(stopwatch);
             timed().try_for_each(|(stream, (start, _))| stream.record(start))?;
-            submit(action, &mut self.relay, cards, context)?;
+            let mut due = launch.iter().filter(|it| step.context > self.first_keys[it.launch]);
+            due.try_for_each(|action| submit(action, &mut self.relay, cards, step))?;
             timed().try_for_each(|(stream, (_, end))| stream.record(end))?;
         }
         Ok(stopwatches)
     }
 }
 
-/// Chooses a transfer's transport.
-fn carry(transfer: Transfer, nccl: Option<&mut Nccl>, decode: bool) -> Result<Action> {
-    match (nccl, transfer.ranks()) {
-        (Some(nccl), Some(ranks)) => nccl.connect(ranks).map(|()| Action::Nccl(transfer)),
-        // NCCL holds a sender until its receiver is ready, which would keep a pipeline's stages from
-        // working on different chunks of a prompt.
-        (Some(_), None) if decode => Ok(Action::Nccl(transfer)),
-        _ => Ok(Action::Relay(transfer)),
-    }
+fn origin(cards: &BTreeSet<usize>) -> usize {
+    cards.first().copied().unwrap_or(0)
 }
 
-fn submit(action: &Action, relay: &mut Relay, cards: Cards, context: u32) -> Result<()> {
-    match action {
-        Action::Compute { kernel, .. } if !kernel.runs_at(context) => Ok(()),
-        Action::Compute { card, calls, .. } => {
+fn submit(action: &Action, relay: &mut Relay, cards: Cards, step: Step) -> Result<()> {
+    match &action.work {
+        Work::Kernels(kernels) => kernels.iter().try_for_each(|(card, (function, call))| {
             let card = &cards.open[*card];
-            calls
-                .iter()
-                .try_for_each(|(index, call)| card.stream.launch(&card.functions[*index], call))
-        }
-        Action::Relay(transfer) => relay.submit(transfer, cards.open),
-        Action::Nccl(transfer) => {
-            cards.nccl.expect("the transport outlives its plans").submit(transfer, cards.open)
+            card.stream.launch(&card.functions[*function], call)
+        }),
+        Work::Relay(transfer) => relay.submit(transfer, step.active(transfer.rows), cards.open),
+        Work::Nccl(transfer) => {
+            let nccl = cards.links.nccl.as_ref().expect("the transport outlives its plans");
+            nccl.submit(transfer, step.active(transfer.rows), cards.open)
         }
     }
 }

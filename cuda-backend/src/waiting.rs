@@ -9,46 +9,48 @@ use laguna_device::{Deadline, DeviceError};
 use crate::Result;
 use crate::card::OpenCard;
 use crate::driver::Event;
-use crate::nccl::Nccl;
+use crate::links::{IF_IT_HANGS, Links, Nccl, Transport};
 
 /// A decode step ends within this, and a sleep would add a noticeable share to it.
 const SPIN: Duration = Duration::from_millis(50);
 const NAP: Duration = Duration::from_micros(200);
 
-/// The cards, and NCCL if it is their transport.
+/// The cards of a lane, and how they are joined.
 #[derive(Clone, Copy)]
 pub(crate) struct Cards<'a> {
     pub open: &'a [OpenCard],
-    pub nccl: Option<&'a Nccl>,
+    pub links: &'a Links,
 }
 
-impl Cards<'_> {
-    /// Polls until `busy` names no card. A link that drops NCCL's traffic reports no error, so only
-    /// the deadline ends that wait.
-    pub(crate) fn wait(
-        self,
-        deadline: &Deadline,
-        mut busy: impl FnMut() -> Result<Option<usize>>,
-    ) -> Result<()> {
-        let (started, mut straggler) = (Instant::now(), 0);
-        let mut is_done = || {
-            let Some(card) = busy()? else { return Ok(true) };
-            straggler = card;
-            if started.elapsed() < SPIN {
-                std::thread::yield_now();
-            } else {
-                self.nccl.map_or(Ok(()), Nccl::healthy)?;
-                std::thread::sleep(NAP);
-            }
-            Ok(false)
+/// Polls until `busy` names no card, of those with these `ids`. A link that drops NCCL's traffic
+/// reports no error, so only the deadline ends that wait.
+pub(crate) fn wait(
+    (ids, links): (&[usize], &Links),
+    deadline: &Deadline,
+    mut busy: impl FnMut() -> Result<Option<usize>>,
+) -> Result<()> {
+    let (started, mut straggler) = (Instant::now(), 0);
+    let mut is_done = || {
+        let Some(card) = busy()? else { return Ok(true) };
+        straggler = card;
+        if started.elapsed() < SPIN {
+            std::thread::yield_now();
+        } else {
+            links.nccl.as_ref().map_or(Ok(()), Nccl::healthy)?;
+            std::thread::sleep(NAP);
+        }
+        Ok(false)
+    };
+    let ended = deadline.wait(|_| is_done().map(|is_done| is_done.then_some(())).transpose());
+    ended.unwrap_or_else(|| {
+        let overdue = DeviceError::overdue(&format!("CUDA card {}", ids[straggler]));
+        let advice = match (links.decode, links.prefill) {
+            (Transport::Host, Transport::Host) => return Err(overdue),
+            (Transport::Nccl, _) | (_, Transport::Nccl) => format!("NCCL; or {IF_IT_HANGS}"),
+            _ => "mailboxes".into(),
         };
-        let ended = deadline.wait(|_| is_done().map(|is_done| is_done.then_some(())).transpose());
-        ended.unwrap_or_else(|| {
-            let card = format!("CUDA card {}", self.open[straggler].stream.context.id);
-            let advice = self.nccl.map_or("", |_| "; LAGUNA_CUDA_TRANSPORT=host avoids NCCL");
-            Err(DeviceError::new(format!("{}{advice}", DeviceError::overdue(&card))))
-        })
-    }
+        Err(DeviceError::new(format!("{overdue}; LAGUNA_CUDA_TRANSPORT=host avoids {advice}")))
+    })
 }
 
 /// An event on each card.
@@ -62,6 +64,10 @@ impl Milestone {
     /// Puts it after all that the cards have been given so far.
     pub(crate) fn set(&self, cards: &[OpenCard]) -> Result<()> {
         cards.iter().zip(&self.0).try_for_each(|(card, event)| card.stream.record(event))
+    }
+
+    pub(crate) fn on(&self, card: usize) -> &Event {
+        &self.0[card]
     }
 
     /// The first card that has not reached it. All are polled, as that is how a failure shows.

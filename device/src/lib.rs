@@ -18,6 +18,7 @@ use std::time::Duration;
 
 pub use deadline::Deadline;
 pub use description::{Description, Memory, names};
+use laguna_compiler::Layout;
 use laguna_compiler::plan::{BufferId, Plan};
 pub use random::random_row;
 pub use rig::Rig;
@@ -92,6 +93,11 @@ pub struct Counters {
 /// After an error, a device may refuse all further work.
 pub trait Device {
     fn cards(&self) -> &[Description];
+
+    /// Chooses how the cards of a layout exchange values. It may replace the device's buffers.
+    fn connect(&mut self, _layout: &Layout) -> Result<(), DeviceError> {
+        Ok(())
+    }
 
     /// Replaces all buffers with zeroed ones of these sizes in bytes, and forgets all plans. There
     /// is a map for each card.

@@ -18,7 +18,7 @@ fn command(subcommand: &str, case: &str) -> Command {
 #[test]
 #[ignore = "needs the CUDA emulator"]
 fn a_card_that_fails_mid_step_fails_the_requests_and_the_process() {
-    for transport in ["nccl", "host"] {
+    for transport in ["mailbox", "nccl", "host"] {
         let mut serve = command("serve", "s-w8a16");
         let folder = tempfile::tempdir().unwrap();
         let trigger = folder.path().join("fail");

@@ -3,6 +3,7 @@
 //! Formats, tile shapes and fused expressions become part of the source. Sizes, offsets and strides
 //! are arguments, so that layers, cards and plans of different sizes share a kernel.
 
+mod across;
 mod attention;
 mod matmul;
 mod parameters;
@@ -10,6 +11,7 @@ mod prefetch;
 mod rowwise;
 mod selection;
 
+pub use across::{Across, COURIER_COPIES, COURIER_ENTRY_WORDS, MailboxSizes, Mailboxes, Stage};
 use laguna_compiler::plan::{BufferId, Cost, Kernel};
 use laguna_compiler::step::DECODE_ROWS;
 use laguna_compiler::{Blocking, Capabilities, FastPaths};
@@ -63,6 +65,8 @@ impl Card {
             // With their offsets and strides, these stay well within 4 KiB of parameters.
             max_bindings: 16,
             workgroup_bytes: self.shared_bytes,
+            sums: true,
+            overlaps_prefill: true,
             // A grid's second and third axes, where the kernels put rows.
             max_grid: 65_535,
             longest_submission: if self.has_watchdog { WITHIN_WATCHDOG } else { Cost::UNLIMITED },
@@ -79,7 +83,7 @@ impl Card {
 
                 samples_slices: false,
 
-                prefetches: false,
+                prefetches: true,
             },
             ..Capabilities::unlimited(blocking)
         }
@@ -109,6 +113,8 @@ pub enum Argument {
     /// A device pointer.
     Buffer(BufferId),
     Word(u32),
+    /// A pointer to memory that no plan names.
+    Address(u64),
 }
 
 /// One launch, as the driver needs it.
@@ -134,9 +140,12 @@ impl Emitter {
     pub fn new(card: &Card) -> Self {
         let templates = Templates::new(&templates![
             "attention",
+            "courier",
             "embed",
+            "exchange",
             "formats",
             "group",
+            "mailbox",
             "map",
             "matmul_common",
             "matmul_decode",
@@ -150,6 +159,10 @@ impl Emitter {
             "score",
             "slice_max",
             "spans",
+            "sum_common",
+            "sum_gathered",
+            "sum_mailbox",
+            "sum_shares",
             "weight_stream"
         ]);
         Self { templates, card: *card }
@@ -171,6 +184,10 @@ impl Emitter {
             Kernel::Exchange(_) | Kernel::Sum(_) => unreachable!("that depends on the transport"),
         };
         specialised.into_iter().map(|specialised| self.dispatch(specialised)).collect()
+    }
+
+    pub fn emit_across(&mut self, kernel: Across) -> Dispatch {
+        self.dispatch(kernel.specialise())
     }
 
     fn dispatch(&mut self, specialised: Specialised) -> Dispatch {

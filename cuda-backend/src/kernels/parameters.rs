@@ -35,10 +35,13 @@ pub(super) struct Parameters {
 }
 
 impl Parameters {
+    pub(super) fn without_step() -> Self {
+        Self { declarations: vec![], locals: vec![], arguments: vec![], operands: 0 }
+    }
+
     /// Declares `step`, `slots` and `active_rows`, which counts pairs if there are slots.
     pub(super) fn new(rows: Rows) -> Self {
-        let mut parameters =
-            Self { declarations: vec![], locals: vec![], arguments: vec![], operands: 0 };
+        let mut parameters = Self::without_step();
         let count_at =
             if rows.outputs { offset_of!(Header, outputs) } else { offset_of!(Header, rows) };
         parameters.buffer("step", "const unsigned", BufferId::Step);
@@ -56,6 +59,11 @@ impl Parameters {
         let qualifier = if element.starts_with("const") { " __restrict__" } else { "" };
         self.declarations.push(format!("{element}*{qualifier} {name}"));
         self.arguments.push(Argument::Buffer(buffer));
+    }
+
+    pub(super) fn address(&mut self, name: &str, element: &str, address: u64) {
+        self.declarations.push(format!("{element}* {name}"));
+        self.arguments.push(Argument::Address(address));
     }
 
     pub(super) fn word(&mut self, name: &str, value: u32) {

@@ -8,6 +8,7 @@ mod load;
 mod look_up;
 mod measure;
 mod policy;
+mod prefetch;
 mod request;
 mod runner;
 mod scheduler;
@@ -139,6 +140,7 @@ impl Engine {
             .filter(|(id, _)| matches!(id, BufferId::Step | BufferId::PageTable(_)));
         let inputs = inputs.map(|(&id, &bytes)| (id, bytes)).collect();
         program.buffers.resize(cards.len(), inputs);
+        device.connect(&options.layout)?;
         device.allocate(&program.buffers).await?;
         fill(device.as_mut(), &program)?;
         let planned_bytes = program.buffers.iter().map(|buffers| buffers.values().sum()).collect();
@@ -196,7 +198,8 @@ impl Engine {
 
     /// Compiles every kernel now, so that no step has to. Without it, each is compiled at first use.
     pub async fn warm_up(&mut self) -> Result<(), DeviceError> {
-        self.runner.warm_up(&mut self.scheduler.cache).await
+        self.runner.warm_up(&mut self.scheduler.cache).await?;
+        self.choose_prefetching().await
     }
 
     /// What requests it can take.

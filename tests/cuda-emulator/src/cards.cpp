@@ -26,7 +26,7 @@ void Card::count_kernel() {
     static size_t counted = 0;
     static const char* stalling = getenv("LAGUNA_EMULATOR_STALL");
     kernels++;
-    if (stalling && atoi(stalling) == id()) stalled = true;
+    if (stalling && atoi(stalling) == id() && (!trigger || access(trigger, F_OK) == 0)) stalled = true;
     if (!wanted) return;
     int card;
     size_t launches;

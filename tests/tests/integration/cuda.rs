@@ -16,6 +16,7 @@ use pollster::block_on;
 
 const CUDA: Setup = Setup::CUDA;
 const NCCL: (&str, &str) = ("LAGUNA_CUDA_TRANSPORT", "nccl");
+const MAILBOX: (&str, &str) = ("LAGUNA_CUDA_TRANSPORT", "mailbox");
 const HOST: (&str, &str) = ("LAGUNA_CUDA_TRANSPORT", "host");
 
 #[test]
@@ -109,11 +110,11 @@ fn unfused_and_cut_into_small_buffers() {
     on_emulator(&[], || check_exact(CUDA.split(), Fusion::Off, &["w4a16-asym"]));
 }
 
-/// With the other transport as well, if the run is exhaustive.
+/// With the other transports as well, if the run is exhaustive.
 fn check_layout(tensor: usize, pipeline: usize, usual: (&str, &str)) {
     let setup = CUDA.across(tensor, pipeline);
     for transport in
-        [HOST, NCCL].into_iter().filter(|&transport| exhaustive() || transport == usual)
+        [HOST, MAILBOX, NCCL].into_iter().filter(|&transport| exhaustive() || transport == usual)
     {
         on_emulator(&[transport], || {
             check_exact(setup, Fusion::On, &["s-w8a16", "s-bf16"]);
@@ -127,7 +128,7 @@ fn check_layout(tensor: usize, pipeline: usize, usual: (&str, &str)) {
 #[test]
 #[ignore = "needs the CUDA emulator"]
 fn layout_8x1() {
-    check_layout(8, 1, NCCL);
+    check_layout(8, 1, MAILBOX);
 }
 
 #[test]
@@ -151,7 +152,7 @@ fn layout_1x3() {
 #[test]
 #[ignore = "needs the CUDA emulator"]
 fn every_decode_step_is_one_graph_and_one_wait() {
-    for (transport, graphs) in [(HOST, [1, 0]), (NCCL, [1, 1])] {
+    for (transport, graphs) in [(HOST, [1, 0]), (MAILBOX, [1, 1]), (NCCL, [1, 1])] {
         on_emulator(&[transport], || {
             let mut engine = CUDA.across(2, 1).engine(&golden("s-w8a16"), None, |_| {});
             block_on(engine.warm_up()).unwrap();
@@ -159,7 +160,11 @@ fn every_decode_step_is_one_graph_and_one_wait() {
             block_on(engine.step()).unwrap();
             let (launches, counters) =
                 (emulator_counts("graph_launches"), engine.device_counters());
+            let copied =
+                || [emulator_counts("uploaded_bytes"), emulator_counts("downloaded_bytes")];
+            let before = copied();
             block_on(engine.step()).unwrap();
+            assert_eq!(copied() == before, transport == MAILBOX, "only its graphs carry the step");
             let after = emulator_counts("graph_launches");
             assert_eq!([after[0] - launches[0], after[1] - launches[1]], graphs);
             assert_eq!(
@@ -176,7 +181,7 @@ fn the_planned_bytes_are_all_that_is_allocated() {
     on_emulator(&[HOST], || {
         let (target, drafter) = (golden("s-bf16"), golden("s-dflash"));
         let mut engine =
-            CUDA.across(2, 2).engine(&target, Some(&drafter), |s| s.max_num_batched_tokens = 50);
+            CUDA.across(2, 2).engine(&target, Some(&drafter), |s| s.max_num_batched_tokens = 100);
         block_on(engine.warm_up()).unwrap();
         let allocations = emulator_counts("allocations");
         let prompt = vec![5; engine.limits().max_model_len - 2];

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use laguna_compiler::plan::{
-    BufferId, Exchange, Family, Kernel, Launch, Piece, Plan, Rows, StepShape,
-};
+use laguna_compiler::Layout;
+use laguna_compiler::plan::*;
 use laguna_compiler::tensors::Role;
 use laguna_cuda::Cuda;
 use laguna_device::{Deadline, Device, Job, Memory, PlanId};
@@ -15,18 +14,21 @@ use pollster::block_on;
 
 const NCCL: (&str, &str) = ("LAGUNA_CUDA_TRANSPORT", "nccl");
 const HOST: (&str, &str) = ("LAGUNA_CUDA_TRANSPORT", "host");
+const MAILBOX: (&str, &str) = ("LAGUNA_CUDA_TRANSPORT", "mailbox");
 const BUFFER_WORDS: usize = 64;
 
 fn scratch(index: u32) -> BufferId {
     BufferId::Scratch(index)
 }
 
-/// With `buffers` scratch buffers on each card.
+/// As one stage, with `buffers` scratch buffers on each card and a step of one row.
 fn open(ids: &[usize], buffers: u32) -> Cuda {
     let mut cuda = Cuda::open(ids).unwrap();
-    let sizes: BTreeMap<_, _> =
-        (0..buffers).map(|index| (scratch(index), 4 * BUFFER_WORDS as u64)).collect();
+    cuda.connect(&Layout { tensor: ids.len() as u32, ..Layout::one_card() }).unwrap();
+    let all = (0..buffers).map(scratch).chain([BufferId::Step]);
+    let sizes: BTreeMap<_, _> = all.map(|id| (id, 4 * BUFFER_WORDS as u64)).collect();
     block_on(cuda.allocate(&vec![sizes; ids.len()])).unwrap();
+    (0..ids.len()).for_each(|card| cuda.write(card, BufferId::Step, 0, &[1, 0, 0, 0]).unwrap());
     cuda
 }
 
@@ -149,6 +151,15 @@ fn exchanges_through_nccl() {
 
 #[test]
 #[ignore = "needs the CUDA emulator"]
+fn exchanges_through_mailboxes() {
+    on_emulator(&[MAILBOX], || {
+        check_exchanges(&[5, 1, 2, 7]);
+        assert!(emulator_counts("link_bytes_written")[7] > 0);
+    });
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
 fn an_id_may_repeat() {
     on_emulator(&[], || {
         check_exchanges(&[3, 3, 0, 3]);
@@ -165,26 +176,12 @@ fn an_id_may_repeat() {
 
 #[test]
 #[ignore = "needs the CUDA emulator"]
-fn start_up_times_both_transports_and_does_without_nccl() {
-    on_emulator(&[], || {
-        let _cuda = Cuda::open(&[0, 1]).unwrap();
-        assert!(emulator_counts("nccl_calls")[1] > 0);
-        assert_eq!(emulator_counts("bytes"), [0; 8]);
-    });
-    for stage in ["init", "call"] {
-        on_emulator(&[("LAGUNA_EMULATOR_FAIL_NCCL", stage)], || {
-            check_exchanges(&[0, 1, 2, 3]);
-        });
-    }
-}
-
-#[test]
-#[ignore = "needs the CUDA emulator"]
 fn a_job_for_each_stage_takes_no_new_memory_and_one_wait() {
     on_emulator(&[NCCL], || {
         let mut cuda = open(&[0, 1, 2], 2);
         let stages = [exchange(0, &[(0, 1)], 0, &[1]), exchange(0, &[(1, 1)], 1, &[2])];
         let plan = prepare(&mut cuda, Family::Prefill, &stages);
+        let nccl_calls = emulator_counts("nccl_calls");
         let last =
             Job { writes: &[(scratch(0), 0, &[7])], reads: &[(2, scratch(1), 1)], ..job(plan) };
         let mut fill_pipeline = || {
@@ -201,7 +198,7 @@ fn a_job_for_each_stage_takes_no_new_memory_and_one_wait() {
         let [_, warm, again] = [(); 3].map(|()| fill_pipeline());
         assert_eq!(warm, again);
         // NCCL would hold each stage until the next was ready.
-        assert_eq!(emulator_counts("nccl_calls"), [0; 8]);
+        assert_eq!(emulator_counts("nccl_calls"), nccl_calls);
     });
 }
 
@@ -224,7 +221,9 @@ fn what_cannot_be_had_is_refused_with_its_cause() {
     let refusal = |ids: &[usize]| Cuda::open(ids).err().unwrap().to_string();
     on_emulator(&[NCCL], || {
         assert!(refusal(&[0, 8]).contains("no CUDA card 8: the ids go from 0 to 7"));
-        assert!(refusal(&[0, 0]).contains("NCCL cannot use one card twice"));
+        let twice =
+            Cuda::open(&[0, 0]).unwrap().connect(&Layout { tensor: 2, ..Layout::one_card() });
+        assert!(twice.unwrap_err().to_string().contains("NCCL cannot use one card twice"));
         let mut cuda = Cuda::open(&[0]).unwrap();
         let sizes = |bytes| [BTreeMap::from([(scratch(0), 64), (scratch(1), bytes)])];
         let error = block_on(cuda.allocate(&sizes(25 << 30))).unwrap_err().to_string();
@@ -232,7 +231,7 @@ fn what_cannot_be_had_is_refused_with_its_cause() {
         block_on(cuda.allocate(&sizes(23 << 30))).unwrap();
     });
     on_emulator(&[("LAGUNA_CUDA_TRANSPORT", "smoke")], || {
-        assert!(refusal(&[0, 1]).contains("use auto, nccl or host"));
+        assert!(refusal(&[0, 1]).contains("use auto, mailbox, peer, nccl or host"));
     });
 }
 
@@ -245,11 +244,15 @@ fn a_missing_driver_is_an_error_that_says_what_to_install() {
     }
 }
 
-fn fail_while_generating() {
-    let mut engine = Setup::CUDA.across(2, 2).engine(&golden("s-w8a16"), None, |_| {});
-    engine.submit(Request::new(vec![5; 20], 100)).unwrap();
-    let failure = (0..100).find_map(|_| block_on(engine.step()).err()).expect("a card fails");
-    assert!(failure.to_string().contains("CUDA card 1 failed"), "{failure}");
+/// Runs `test` on each kind of transport, with a fault that begins when it calls what it is given.
+fn with_fault(name: &str, fault: (&str, &str), test: impl Fn(&dyn Fn())) {
+    let trigger = format!("{}/{name}", env!("CARGO_TARGET_TMPDIR"));
+    for transport in [HOST, MAILBOX, NCCL] {
+        on_emulator(&[transport, fault, ("LAGUNA_EMULATOR_FAIL_TRIGGER", &trigger)], || {
+            let _ = std::fs::remove_file(&trigger);
+            test(&|| std::fs::write(&trigger, "").unwrap());
+        });
+    }
 }
 
 /// The emulator aborts the process on a call that would never return.
@@ -258,9 +261,14 @@ fn fail_while_generating() {
 fn a_card_that_fails_gives_an_error_and_nothing_hangs() {
     // In the prompt, and in a graph.
     for failure in ["1:10", "1:200"] {
-        for transport in [HOST, NCCL] {
-            on_emulator(&[transport, ("LAGUNA_EMULATOR_FAIL", failure)], fail_while_generating);
-        }
+        with_fault("failing", ("LAGUNA_EMULATOR_FAIL", failure), |begin| {
+            let mut engine = Setup::CUDA.across(2, 2).engine(&golden("s-w8a16"), None, |_| {});
+            begin();
+            engine.submit(Request::new(vec![5; 20], 100)).unwrap();
+            let failure =
+                (0..100).find_map(|_| block_on(engine.step()).err()).expect("a card fails");
+            assert!(failure.to_string().contains("CUDA card 1 failed"), "{failure}");
+        });
     }
 }
 
@@ -283,21 +291,49 @@ fn a_plan_longer_than_a_cards_queue_is_sent_as_the_card_makes_room() {
     });
 }
 
+/// The second stage never works, and has more to do in a job than its queue takes.
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn a_stage_is_given_the_next_job_while_a_later_one_has_no_room() {
+    let trigger = format!("{}/later-stage", env!("CARGO_TARGET_TMPDIR"));
+    let faults = [("LAGUNA_EMULATOR_STALL", "1"), ("LAGUNA_EMULATOR_FAIL_TRIGGER", &trigger), HOST];
+    on_emulator(&faults, || {
+        let _ = std::fs::remove_file(&trigger);
+        let mut cuda = open(&[0, 1], 2);
+        let copy = |card| {
+            let view = |index| View::whole(scratch(index), 4);
+            let epilogue = Epilogue { expr: Expr::load(view(0)), out: view(1) };
+            let rows = Rows { outputs: false, capacity: 1, slots: 1 };
+            (card, Kernel::Map(Map { rows, source: None, epilogue }))
+        };
+        let send = (0, Kernel::Exchange(exchange(1, &[(0, 4)], 0, &[1])));
+        let launch =
+            |(card, kernel)| Launch { card, scope: "test".into(), ops: Vec::new(), kernel };
+        let mut plan =
+            Plan::of([copy(0), send].into_iter().chain(vec![copy(1); 1000]).map(launch).collect());
+        plan.shape.family = Family::Prefill;
+        let plan = block_on(cuda.prepare(&plan)).unwrap();
+        std::fs::write(&trigger, "").unwrap();
+        let before = emulator_counts("kernels")[0];
+        let [_, second] = [(); 2].map(|()| cuda.submit(job(plan)).unwrap());
+        assert!(block_on(cuda.wait(second, &Deadline::after(Duration::from_millis(300)))).is_err());
+        assert_eq!(emulator_counts("kernels")[0] - before, 2);
+    });
+}
+
 #[test]
 #[ignore = "needs the CUDA emulator"]
 fn a_card_that_never_answers_fails_the_step_at_its_deadline() {
     const PATIENCE: Duration = Duration::from_millis(300);
-    for transport in [HOST, NCCL] {
-        on_emulator(&[transport, ("LAGUNA_EMULATOR_STALL", "1")], || {
-            let folder = golden("w4a16-asym");
-            let mut engine = Setup::CUDA
-                .across(2, 1)
-                .engine(&folder, None, |s| s.step_deadline = Some(PATIENCE));
-            engine.submit(Request::new(vec![5; 4], 8)).unwrap();
-            let started = Instant::now();
-            let failure = block_on(engine.step()).unwrap_err().to_string();
-            assert!(started.elapsed() >= PATIENCE);
-            assert!(failure.contains("has not finished its work by the deadline"), "{failure}");
-        });
-    }
+    with_fault("stalling", ("LAGUNA_EMULATOR_STALL", "1"), |begin| {
+        let folder = golden("w4a16-asym");
+        let mut engine =
+            Setup::CUDA.across(2, 1).engine(&folder, None, |s| s.step_deadline = Some(PATIENCE));
+        begin();
+        engine.submit(Request::new(vec![5; 4], 8)).unwrap();
+        let started = Instant::now();
+        let failure = block_on(engine.step()).unwrap_err().to_string();
+        assert!(started.elapsed() >= PATIENCE);
+        assert!(failure.contains("has not finished its work by the deadline"), "{failure}");
+    });
 }

@@ -15,7 +15,7 @@ pub struct Exchange {
     pub destinations: Vec<(usize, BufferId)>,
 }
 
-/// The first words of a card's buffer: as many for each row, and a multiple of 4.
+/// The first words of a card's buffer: as many for each of the exchange's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Piece {
     pub card: usize,

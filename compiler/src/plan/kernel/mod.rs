@@ -43,6 +43,11 @@ impl Kernel {
         }
     }
 
+    /// It has work only in a step whose longest sequence has more positions than this.
+    pub fn first_key(&self) -> u32 {
+        if let Self::Attention(attention) = self { attention.keys.start } else { 0 }
+    }
+
     /// Whether it may round its operands to 16 bits.
     pub fn is_rounded(&self) -> bool {
         match self {

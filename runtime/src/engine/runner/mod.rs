@@ -20,7 +20,7 @@ pub(super) struct Runner {
     pub device: Box<dyn Device>,
     /// By size.
     plans: Vec<Runnable>,
-    encoder: Encoder,
+    pub encoder: Encoder,
     /// Jobs with no reads that the device may still be at work on, oldest first, each with its
     /// plan's patience.
     in_flight: VecDeque<(Ticket, Duration)>,

@@ -3,10 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::transfer::{Move, Route, Transfer};
 use crate::Result;
 use crate::card::OpenCard;
-use crate::driver::{Event, Pinned};
-use crate::transfer::{Route, Transfer};
+use crate::driver::{Address, Event, Pinned};
 
 /// The staging memory of one plan. Each route has its own, so that a pipeline's first stage does
 /// not wait for its last.
@@ -49,7 +49,7 @@ impl Relay {
         let mut needs: HashMap<&Route, (usize, usize)> = HashMap::new();
         for transfer in transfers.filter(|transfer| transfer.route.cards().len() > 1) {
             let (uses, words) = needs.entry(&transfer.route).or_default();
-            (*uses, *words) = (*uses + 1, transfer.words.max(*words));
+            (*uses, *words) = (*uses + 1, transfer.most_words().max(*words));
         }
         let events = |among: &BTreeSet<usize>| -> Result<_> {
             among.iter().map(|&card| Ok((card, Event::new(&cards[card].stream)?))).collect()
@@ -75,13 +75,17 @@ impl Relay {
         self.rings.values_mut().for_each(|ring| ring.turn = 0);
     }
 
-    pub(crate) fn submit(&mut self, transfer: &Transfer, cards: &[OpenCard]) -> Result<()> {
-        let Transfer { sources, destinations, words, route, .. } = transfer;
+    /// Moves the first so many of the transfer's rows.
+    pub(crate) fn submit(
+        &mut self,
+        transfer: &Transfer,
+        rows: usize,
+        cards: &[OpenCard],
+    ) -> Result<()> {
+        let (moves, route) = (transfer.moves(rows), &transfer.route);
         let Some(ring) = self.rings.get_mut(route) else {
             // All of it is on one card.
-            let mut pairs =
-                destinations.iter().flat_map(|to| sources.iter().map(move |from| (to, from)));
-            return pairs.try_for_each(|(to, &from)| to.copy_from(from, cards));
+            return moves.iter().try_for_each(|each| each.copy_on_its_own_card(cards));
         };
         let slot = &ring.slots[ring.turn % ring.slots.len()];
         let may_be_unread = ring.turn >= ring.slots.len() && !route.is_mutual();
@@ -96,17 +100,16 @@ impl Relay {
             if may_be_unread {
                 wait_for_others(card, &slot.received)?;
             }
-            for source in sources.iter().filter(|source| source.card == card) {
-                stream.download(source.address, &slot.memory, source.offset, source.words)?;
+            for run in runs(&moves, |each| (each.from.0 == card).then_some(each.from.1)) {
+                stream.download(run.address, &slot.memory, run.offset, run.words)?;
             }
             stream.record(sent)?;
         }
         for (&card, received) in &slot.received {
             let stream = &cards[card].stream;
             wait_for_others(card, &slot.sent)?;
-            // A card's own part comes back with the rest: one copy is quicker than three.
-            for destination in destinations.iter().filter(|destination| destination.card == card) {
-                stream.upload(destination.address, &slot.memory, 0, *words)?;
+            for run in runs(&moves, |each| each.address_on(card)) {
+                stream.upload(run.address, &slot.memory, run.offset, run.words)?;
             }
             if !route.is_mutual() {
                 stream.record(received)?;
@@ -114,4 +117,30 @@ impl Relay {
         }
         Ok(())
     }
+}
+
+/// One copy between a card and a slot, where the moves lie one after another.
+struct Run {
+    address: Address,
+    offset: usize,
+    words: usize,
+}
+
+/// The fewest copies for the moves that `address` gives a place on some card.
+fn runs(moves: &[Move], address: impl Fn(&Move) -> Option<Address>) -> Vec<Run> {
+    let (mut runs, mut offset) = (Vec::<Run>::new(), 0);
+    for each in moves {
+        match (address(each), runs.last_mut()) {
+            (Some(address), Some(last))
+                if (last.address + 4 * last.words as u64, last.offset + last.words)
+                    == (address, offset) =>
+            {
+                last.words += each.words;
+            }
+            (Some(address), _) => runs.push(Run { address, offset, words: each.words }),
+            (None, _) => {}
+        }
+        offset += each.words;
+    }
+    runs
 }
