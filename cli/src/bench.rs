@@ -43,6 +43,7 @@ pub(crate) fn main(args: Args) -> Result<()> {
     let (mut name, mut bandwidth) = (String::new(), 0.0);
     let open = || {
         let mut device = args.engine.device.open(&settings)?;
+        device.insist();
         (name, bandwidth) = (device.name(), block_on(device.copy_bandwidth())?);
         Ok(device)
     };

@@ -28,6 +28,9 @@ pub(crate) struct DeviceArgs {
     /// The cards to use, as `doctor` numbers them; one may repeat [default: all CUDA cards, or the best adapter]
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     device_ids: Vec<usize>,
+    /// Use a GPU without first checking the model's kernels on it against the CPU's
+    #[arg(long)]
+    skip_start_up_check: bool,
     /// Keep a GPU to WebGPU's default limits, with no optional feature
     #[arg(long)]
     pub portable: bool,
@@ -65,9 +68,8 @@ impl DeviceArgs {
         (settings.memory, settings.device_ids) = (self.device_memory, self.device_ids.clone());
         settings.cpu_instructions = self.cpu_instructions;
         let sizes = [engine.tensor_parallel_size, engine.pipeline_parallel_size];
-        if settings.device_ids.is_empty() && sizes != [None; 2] {
-            settings.device_ids = (0..sizes.into_iter().flatten().product()).collect();
-        }
+        settings.card_count = sizes.into_iter().flatten().reduce(usize::saturating_mul);
+        settings.skip_check = self.skip_start_up_check;
         settings
     }
 

@@ -75,16 +75,19 @@ fn describe(
     )?)
 }
 
-/// Every card gets the start-up check, and the first of each kind the full one.
+/// Every usable card gets the start-up check, and the first of each kind the full one.
 fn examine_cuda(out: &mut impl Write, cards: &[Description], quick: bool) -> Result<()> {
+    let usable = laguna_cuda::usable_ids();
     for (id, card) in cards.iter().enumerate() {
         describe(out, &format!("\nCUDA {id}: "), card)?;
-        if !quick && cards[..id].iter().all(|earlier| earlier.name != card.name) {
+        if !usable.as_ref().is_ok_and(|ids| ids.contains(&id)) {
+            writeln!(out, "  left out: the CUDA kernels need sm_80 or later")?;
+        } else if !quick && cards[..id].iter().all(|earlier| earlier.name != card.name) {
             check_real_dimensions(out, &mut Cuda::open(&[id])?)?;
         }
     }
     writeln!(out, "\nall CUDA cards, and the transfers between them")?;
-    check_start_up(out, &mut Cuda::open(&(0..cards.len()).collect::<Vec<_>>())?)
+    check_start_up(out, &mut Cuda::open(&usable?)?)
 }
 
 fn examine_adapter(out: &mut impl Write, id: usize, adapter: &Adapter, args: &Args) -> Result<()> {

@@ -23,17 +23,30 @@ pub fn cards() -> Result<Vec<Description>> {
     Ok(find()?.into_iter().map(|found| found.description).collect())
 }
 
+/// The ids of the cards that can run the kernels. The log names the others.
+///
+/// # Errors
+///
+/// As [`cards`], or if every card is too old.
+pub fn usable_ids() -> Result<Vec<usize>> {
+    let found = find()?;
+    let (usable, old): (Vec<usize>, _) = (0..found.len()).partition(|&id| pick(&found, id).is_ok());
+    if usable.is_empty() {
+        pick(&found, 0)?;
+    }
+    for id in old {
+        tracing::info!(
+            "leaving out CUDA card {id}, {}: it is before sm_80",
+            found[id].description.name
+        );
+    }
+    Ok(usable)
+}
+
 pub(crate) fn find() -> Result<Vec<Found>> {
     let (driver, count) = driver::start()?;
     let (driver_major, driver_minor) = (driver as u32 / 1000, driver % 1000 / 10);
-    let (nvrtc_major, _) = nvrtc::version().map_err(DeviceError::new)?;
-    if nvrtc_major > driver_major {
-        return Err(DeviceError::new(format!(
-            "a driver for CUDA {driver_major} cannot load what NVRTC {nvrtc_major} compiles: update \
-             the driver, or remove that NVRTC and {}",
-            nvrtc::HOW_TO_INSTALL
-        )));
-    }
+    nvrtc::version().map_err(DeviceError::new)?;
     if count == 0 {
         return Err(DeviceError::new(
             "the CUDA driver shows no card; see CUDA_VISIBLE_DEVICES".into(),

@@ -15,6 +15,7 @@ mod feeder;
 pub mod kernels;
 mod launchers;
 mod links;
+mod libraries;
 mod machine;
 #[doc(hidden)]
 pub mod nvrtc;
@@ -23,7 +24,7 @@ mod queue;
 mod waiting;
 
 pub use device::Cuda;
-pub use discovery::cards;
 pub use links::{Timing, Transport, Trial};
+pub use discovery::{cards, usable_ids};
 
 type Result<T> = std::result::Result<T, laguna_device::DeviceError>;

@@ -52,7 +52,11 @@ fn a_damaged_shared_or_unwritable_cache_does_no_harm() {
     let check = |cache: &Path| {
         let out = tempfile::NamedTempFile::new().unwrap();
         let mut dump = command("dump", "resaved");
-        dump.args(["--device-ids", "0", "--tokens"]).arg(&tokens).arg("--out").arg(out.path());
+        // The check would compile every kernel into each of the caches.
+        dump.args(["--skip-start-up-check", "--device-ids", "0", "--tokens"])
+            .arg(&tokens)
+            .arg("--out")
+            .arg(out.path());
         assert!(dump.env("LAGUNA_CUDA_CACHE", cache).status().unwrap().success());
         let logits = Tensors::read(out.path()).floats("logits");
         assert!(max_difference(&logits, &expected.floats("logits")[..logits.len()]) <= 1e-3);
@@ -72,6 +76,27 @@ fn a_damaged_shared_or_unwritable_cache_does_no_harm() {
     assert_eq!(written(), before, "a sound kernel was compiled again");
     // Permissions would not stop root, but a file in the folder's place does.
     check(&tokens.join("cache"));
+}
+
+/// The log of a short run across two cards, on which the kernels with `broken` in their source write
+/// nothing; and the text, if it ran.
+fn run_with_broken(broken: &str, backend: &str) -> (String, Option<Vec<u8>>) {
+    let mut run = emulated_command(env!("CARGO_BIN_EXE_laguna-rt"));
+    run.arg("run").arg(golden("resaved")).args(["--backend", backend, "--precision", "exact"]);
+    run.args(["--prompt", "hi", "--max-tokens", "4", "--temperature", "0", "--max-num-seqs", "1"]);
+    run.args(["--tensor-parallel-size", "2", "--max-model-len", "64"]);
+    run.env_remove("RUST_LOG")
+        .env("WGPU_ADAPTER_NAME", "none")
+        .env("LAGUNA_EMULATOR_BREAK", broken);
+    let output = run.output().unwrap();
+    (String::from_utf8(output.stderr).unwrap(), output.status.success().then_some(output.stdout))
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn a_broken_kernel_is_found_before_the_model_runs() {
+    let (log, text) = run_with_broken(" embed(", "cuda");
+    assert!(text.is_none() && log.contains("failed the start-up check: on card 0, embed"), "{log}");
 }
 
 #[test]

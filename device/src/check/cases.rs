@@ -2,23 +2,27 @@
 
 use std::ops::Range;
 
+use laguna_compiler::Rounded;
+use laguna_compiler::config::{ModelConfig, dimensions};
 use laguna_compiler::format::{CacheElement, Float, Format, Grid};
 use laguna_compiler::plan::{Family, Kernel};
 use laguna_compiler::tensors::Matrix;
 use serde_json::{Value, json};
 
-use laguna_compiler::config::dimensions;
-
 /// One step of a model with random weights.
 pub struct Case {
     pub name: String,
-    /// As in `config.json`.
-    pub config: Value,
+    pub config: ModelConfig,
     pub format: Box<dyn Fn(&Matrix) -> Format>,
     pub cache_element: CacheElement,
     pub fuse: bool,
     /// The device may round operands to 16 bits.
     pub rounds: bool,
+    pub rounded: Rounded,
+    /// Some rows of weights are so small that scales in f16 are subnormal, which a driver may flush.
+    pub subnormal_scales: bool,
+    /// The model is cut across so many cards, and the first one's launches are compared.
+    pub tensor: u32,
     /// Cuts weights and the cache at this size, if the device's limit is higher.
     pub split_bytes: u64,
     /// Cuts launches at this much work, if the device's limit is higher.
@@ -34,10 +38,20 @@ pub struct Case {
 }
 
 impl Case {
-    /// A fused step in BF16 with an f16 cache, all of it compared.
+    /// A fused step in BF16 with an f16 cache, all of it compared. `config` is a valid `config.json`.
     pub fn new(
         name: &str,
         config: Value,
+        family: Family,
+        segments: impl IntoIterator<Item = Range<u32>>,
+    ) -> Self {
+        let config = ModelConfig::parse(&config).unwrap_or_else(|error| panic!("{name}: {error}"));
+        Self::of(name, config, family, segments)
+    }
+
+    pub(super) fn of(
+        name: &str,
+        config: ModelConfig,
         family: Family,
         segments: impl IntoIterator<Item = Range<u32>>,
     ) -> Self {
@@ -49,6 +63,9 @@ impl Case {
             cache_element: CacheElement::F16,
             fuse: true,
             rounds: false,
+            rounded: Rounded::Neither,
+            subnormal_scales: false,
+            tensor: 1,
             split_bytes: u64::MAX,
             submission_flops: u64::MAX,
             family,

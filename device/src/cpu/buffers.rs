@@ -63,6 +63,10 @@ impl Buffers {
         })
     }
 
+    pub(super) fn inherit(&mut self, other: Self, wanted: impl Fn(BufferId) -> bool) {
+        self.0.extend(other.0.into_iter().filter(|&(id, _)| wanted(id)));
+    }
+
     /// Calls `act` with these buffers apart from the rest, so that it can write them.
     pub(super) fn writing(&mut self, ids: &[BufferId], act: impl FnOnce(&Self, &mut Self)) {
         let mut written = Self(ids.iter().filter_map(|id| self.0.remove_entry(id)).collect());

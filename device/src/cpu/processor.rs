@@ -36,6 +36,11 @@ impl Processor {
         self.buffers.get_mut(buffer)
     }
 
+    /// Takes some of `other`'s buffers, in place of its own.
+    pub(crate) fn inherit(&mut self, other: Self, wanted: impl Fn(BufferId) -> bool) {
+        self.buffers.inherit(other.buffers, wanted);
+    }
+
     pub(crate) fn launch(&mut self, kernel: &Kernel) {
         self.run(&Stage::all_of(kernel), u32::MAX);
     }

@@ -21,6 +21,7 @@ mod tests;
 mod tracer;
 
 use cache::{Cache, SlidingSize};
+pub(crate) use fit::fit_checked;
 pub use fit::{Candidate, Fitting};
 pub use inspect::Inspection;
 use laguna_compiler::Program;
@@ -79,7 +80,8 @@ impl Block {
 }
 
 impl Engine {
-    /// Checks the checkpoints, compiles them for the device and loads their weights.
+    /// Checks the checkpoints, compiles them for the device and loads their weights. On a GPU, it
+    /// first checks the kernels that they need against the CPU's.
     pub async fn new(
         device: OpenDevice,
         target: &Checkpoint,
@@ -113,14 +115,15 @@ impl Engine {
     }
 
     async fn build(
-        OpenDevice { mut device, cards }: OpenDevice,
+        device: OpenDevice,
         blueprint: &Blueprint,
         formats: &[Format],
         settings: &Settings,
         fill: impl FnOnce(&mut dyn Device, &Program) -> Result<(), DeviceError>,
     ) -> Result<Self, LoadError> {
         let Blueprint { config, .. } = blueprint;
-        let (options, mut program) = Fitting::new(blueprint, formats, &cards, settings)?.best()?;
+        let (OpenDevice { mut device, cards, .. }, options, mut program) =
+            fit_checked(device, blueprint, formats, settings).await?;
         let footprint = program.footprint();
         let cache_tokens = options.pages[0].saturating_mul(PAGE).max(options.max_model_len);
         let sliding = SlidingSize::new(&options, blueprint, settings.prefix_caching);

@@ -8,14 +8,18 @@ use laguna_device::gpu::{self, Adapter, Kind};
 use laguna_device::{Description, Device, DeviceError, Memory, Rig, check};
 pub use open_device::OpenDevice;
 
-/// A device, and why it was taken.
-type Choice = (Box<dyn Device>, &'static str);
+/// A GPU, or none for the CPU; and why.
+type Choice = (Option<Box<dyn Device>>, &'static str);
+
+const NONE_PASSED: &str = "no GPU passed the start-up check (`laguna-rt doctor` has details)";
 
 /// What [`Backend::Auto`] does with a GPU before it takes it.
 #[derive(Clone, Copy, PartialEq)]
 enum Trial {
     Check,
     Trust,
+    /// As `Trust`, but nothing will run on it.
+    Describe,
 }
 
 /// Which kind of device to run on.
@@ -46,10 +50,13 @@ pub struct DeviceSettings {
     pub max_binding_size: Option<u64>,
     /// Each card's memory in bytes, in place of what it reports.
     pub memory: Option<u64>,
-    /// The cards to spread a model over, as `doctor` numbers them; by default all CUDA cards, or
-    /// the best adapter. An id
-    /// may repeat, and on the CPU only their count matters.
+    /// The cards to spread a model over, as `doctor` numbers them; by default all CUDA cards that
+    /// are recent enough, or the best adapter. An id may repeat, and on the CPU only their count matters.
     pub device_ids: Vec<usize>,
+    /// Where there are no ids: how many of the first usable cards to take.
+    pub card_count: Option<usize>,
+    /// Takes a GPU and all its fast paths without checking any kernel against the CPU's.
+    pub skip_check: bool,
     /// What the CPU device uses, in place of the best that the processor has.
     pub cpu_instructions: Option<Instructions>,
 }
@@ -61,9 +68,21 @@ impl DeviceSettings {
     }
 
     /// Opens a device, and logs which one and why.
+    ///
+    /// An [`Engine`](crate::Engine) checks a GPU again, with its model's own kernels. If those fail,
+    /// [`Backend::Auto`] then goes on to the next device.
     pub async fn open(&self) -> Result<OpenDevice, DeviceError> {
-        let (device, reason) = self.choose(Trial::Check).await?;
-        let device = self.adopt(device);
+        self.open_after(Vec::new()).await
+    }
+
+    /// `failed` names the GPUs that have failed a model's check.
+    async fn open_after(&self, failed: Vec<String>) -> Result<OpenDevice, DeviceError> {
+        let trial = if self.skip_check { Trial::Trust } else { Trial::Check };
+        let (gpu, reason) = self.choose(trial, &failed).await?;
+        let needs_check = gpu.is_some() && !self.skip_check;
+        let choice = (self.backend == Backend::Auto).then(|| (self.clone(), failed));
+        let device = OpenDevice { needs_check, choice, ..self.adopt_or_take_cpus(gpu)? };
+        let reason = if self.skip_check { "unchecked, as asked" } else { reason };
         tracing::info!("running on {}: {reason}", device.name());
         Ok(device)
     }
@@ -71,14 +90,23 @@ impl DeviceSettings {
     /// The cards that [`Self::open`] would give, were their kernels to pass the check.
     #[doc(hidden)]
     pub async fn describe(&self) -> Result<Vec<Description>, DeviceError> {
-        let (device, _) = self.choose(Trial::Trust).await?;
-        Ok(self.adopt(device).cards)
+        let (gpu, _) = self.choose(Trial::Describe, &[]).await?;
+        Ok(self.adopt_or_take_cpus(gpu)?.cards)
     }
 
-    async fn choose(&self, trial: Trial) -> Result<Choice, DeviceError> {
+    /// The ids for wgpu and the CPU. There are none if nothing was asked.
+    fn asked_ids(&self) -> Vec<usize> {
+        if self.device_ids.is_empty() {
+            (0..self.card_count.unwrap_or(0)).collect()
+        } else {
+            self.device_ids.clone()
+        }
+    }
+
+    async fn choose(&self, trial: Trial, failed: &[String]) -> Result<Choice, DeviceError> {
         match self.backend {
-            Backend::Cpu => Ok((self.open_cpus()?, "as asked")),
-            Backend::Cuda => Ok((cuda::open(&self.device_ids)?, "CUDA, as asked")),
+            Backend::Cpu => Ok((None, "as asked")),
+            Backend::Cuda => Ok((Some(cuda::open(&cuda::ids(self)??)?), "CUDA, as asked")),
             Backend::Wgpu => {
                 let adapters = gpu::adapters().await;
                 if adapters.is_empty() {
@@ -88,16 +116,18 @@ impl DeviceSettings {
                             .into(),
                     ));
                 }
-                let ids = if self.device_ids.is_empty() { &[0] } else { &self.device_ids[..] };
-                Ok((self.open_adapters(&adapters, ids).await?, "wgpu, as asked"))
+                let ids = self.asked_ids();
+                let ids = if ids.is_empty() { &[0] } else { &ids[..] };
+                Ok((Some(self.open_adapters(&adapters, ids).await?), "wgpu, as asked"))
             }
-            Backend::Auto => {
-                if let Some(cuda) = self.sound_cuda(trial).await? {
-                    return Ok((cuda, "CUDA passed its start-up check"));
-                }
-                let (gpu, reason) = self.sound_gpu(trial).await;
-                Ok((gpu.map_or_else(|| self.open_cpus(), Ok)?, reason))
+            // CUDA comes first, so it has had its turn if any GPU has.
+            Backend::Auto
+                if failed.is_empty()
+                    && let Some(cuda) = self.sound_cuda(trial).await? =>
+            {
+                Ok((Some(cuda), "CUDA passed its start-up check"))
             }
+            Backend::Auto => Ok(self.sound_gpu(trial, failed).await),
         }
     }
 
@@ -106,26 +136,20 @@ impl DeviceSettings {
         if self.portable {
             return Ok(None);
         }
-        let ids = &self.device_ids;
-        match cuda::count() {
-            Err(error) if trial == Trial::Check => tracing::info!("not using CUDA: {error}"),
-            Err(_) => {}
-            Ok(count) if ids.iter().any(|&id| id >= count) => {
-                return Err(DeviceError::new(format!(
-                    "this needs the CUDA cards {ids:?}, but there are {count}; an id of --device-ids may repeat, as in 0,0"
-                )));
-            }
-            Ok(_) => return Ok(passed("CUDA", cuda::open(ids), trial).await),
+        match cuda::ids(self) {
+            Err(_) if trial == Trial::Describe => {}
+            Err(error) => tracing::info!("not using CUDA: {error}"),
+            Ok(ids) => return Ok(passed("CUDA", cuda::open(&ids?), trial).await),
         }
         Ok(None)
     }
 
-    /// A hardware GPU on wgpu, if one passes; and why or why not.
-    async fn sound_gpu(&self, trial: Trial) -> (Option<Box<dyn Device>>, &'static str) {
+    /// A hardware GPU on wgpu, if one passes.
+    async fn sound_gpu(&self, trial: Trial, failed: &[String]) -> Choice {
         let adapters = &gpu::adapters().await;
         let hardware =
             adapters.iter().take_while(|adapter| adapter.kind() != Kind::Software).count();
-        let choices: Vec<Vec<usize>> = match self.device_ids.clone() {
+        let choices: Vec<Vec<usize>> = match self.asked_ids() {
             ids if ids.is_empty() || hardware == 0 => (0..hardware).map(|id| vec![id]).collect(),
             ids => vec![ids],
         };
@@ -133,10 +157,18 @@ impl DeviceSettings {
             let name = adapters.get(ids[0]).map_or("wgpu".into(), Adapter::name);
             (name, async move || self.open_adapters(&adapters[..hardware], ids).await)
         });
-        first_that_passes(gpus.collect(), !adapters.is_empty(), trial).await
+        let untried = gpus.filter(|(name, _)| !failed.contains(name)).collect();
+        match first_that_passes(untried, !adapters.is_empty(), trial).await {
+            (None, _) if !failed.is_empty() => (None, NONE_PASSED),
+            choice => choice,
+        }
     }
 
-    /// Applies the settings to a device that was opened some other way.
+    fn adopt_or_take_cpus(&self, gpu: Option<Box<dyn Device>>) -> Result<OpenDevice, DeviceError> {
+        Ok(self.adopt(gpu.map_or_else(|| self.open_cpus(), Ok)?))
+    }
+
+    /// Applies the settings to a device that was opened some other way. Nothing checks it.
     #[doc(hidden)]
     pub fn adopt(&self, device: Box<dyn Device>) -> OpenDevice {
         let own = device.cards();
@@ -155,7 +187,8 @@ impl DeviceSettings {
             };
             description
         };
-        OpenDevice { cards: own.iter().enumerate().map(adjust).collect(), device }
+        let cards = own.iter().enumerate().map(adjust).collect();
+        OpenDevice { cards, device, needs_check: false, choice: None }
     }
 
     fn open_cpus(&self) -> Result<Box<dyn Device>, DeviceError> {
@@ -163,7 +196,7 @@ impl DeviceSettings {
             let cpu = self.cpu_instructions.map_or_else(|| Ok(Cpu::new()), Cpu::with)?;
             Ok(Box::new(cpu) as _)
         };
-        (0..self.device_ids.len().max(1)).map(open).collect::<Result<_, _>>().map(Rig::join)
+        (0..self.asked_ids().len().max(1)).map(open).collect::<Result<_, _>>().map(Rig::join)
     }
 
     async fn open_adapters(
@@ -190,9 +223,9 @@ async fn first_that_passes(
     gpus: Vec<(String, impl AsyncFnOnce() -> Result<Box<dyn Device>, DeviceError>)>,
     any_adapter: bool,
     trial: Trial,
-) -> (Option<Box<dyn Device>>, &'static str) {
+) -> Choice {
     let reason = match (gpus.is_empty(), any_adapter) {
-        (false, _) => "no GPU passed the start-up check (`laguna-rt doctor` has details)",
+        (false, _) => NONE_PASSED,
         (true, true) => {
             "the only GPU driver is a software one, which is slower (--backend wgpu takes it)"
         }
@@ -215,7 +248,7 @@ async fn passed(
     let checked = async {
         let mut device = opened?;
         if trial == Trial::Check {
-            check::start_up(device.as_mut()).await?;
+            check::plain_start_up(device.as_mut()).await?;
         }
         Ok::<_, DeviceError>(device)
     };

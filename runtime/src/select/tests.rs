@@ -1,9 +1,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use laguna_compiler::plan::{BufferId, Kernel, Plan};
+use laguna_compiler::FastPaths;
+use laguna_compiler::plan::{BufferId, Family, Kernel, Matmul, Plan};
 
 use super::*;
+use crate::engine::fit_checked;
+use crate::{Blueprint, LoadError, Settings};
 use laguna_device::{Counters, Deadline, Job, Pending, PlanId, Reads, Ticket};
 
 /// The CPU under another name, with a fault if the name is one.
@@ -49,9 +52,18 @@ impl Device for Pretend {
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {
         let mut plan = plan.clone();
-        for launch in plan.launches.iter_mut().filter(|_| self.fault == "forgets norms") {
-            if let Kernel::Matmul(matmul) = &mut launch.kernel {
-                matmul.norm = None;
+        for launch in &mut plan.launches {
+            match (&self.fault[..], &mut launch.kernel) {
+                ("forgets norms", Kernel::Matmul(matmul)) => matmul.norm = None,
+                ("forgets windows in prefill", Kernel::Attention(attention))
+                    if plan.shape.family == Family::Prefill =>
+                {
+                    attention.window = None
+                }
+                ("selects badly", Kernel::Matmul(Matmul { select: Some(select), .. })) => {
+                    select.route.scale *= 1.01;
+                }
+                _ => {}
             }
         }
         Box::pin(async move { self.cpu.prepare(&plan).await })
@@ -70,8 +82,12 @@ impl Device for Pretend {
     }
 }
 
+const JOINS: FastPaths =
+    FastPaths { joins_attention: true, joins_router: true, joins_combine: true, ..FastPaths::NONE };
+
 fn pretend(name: &str) -> Box<dyn Device> {
-    let description = Description { name: name.into(), ..Cpu::new().cards()[0].clone() };
+    let mut description = Description { name: name.into(), ..Cpu::new().cards()[0].clone() };
+    description.capabilities.fast = JOINS;
     Box::new(Pretend { cpu: Cpu::new(), description, fault: name.into() })
 }
 
@@ -91,6 +107,7 @@ fn auto_passes_over_gpus_that_fail_or_compute_wrongly() {
     assert!(
         matches!(choose(&["forgets norms"]), (None, reason) if reason.contains("start-up check"))
     );
+    assert_eq!(choose(&["selects badly"]).0.unwrap(), "selects badly", "a fast path can be spared");
     assert!(choose(&[]).1.contains("software"));
 }
 
@@ -107,6 +124,37 @@ fn the_start_up_check_covers_every_card_and_every_transfer() {
             .unwrap_err()
             .contains("to card 1 arrived damaged")
     );
+}
+
+/// Fits the built-in model across cards that are all described alike, whatever their faults.
+fn fit(faults: &[&str], backend: Backend) -> Result<OpenDevice, LoadError> {
+    let settings = DeviceSettings::new(backend);
+    let mut open = settings.adopt(Rig::join(faults.iter().copied().map(pretend).collect()));
+    open.cards.iter_mut().for_each(|card| card.name = "pretend".into());
+    (open.needs_check, open.choice) =
+        (true, (backend == Backend::Auto).then_some((settings, vec![])));
+    let (blueprint, formats) = Blueprint::from_names("builtin", None, None, None)?;
+    let tensor_parallel_size = Some(faults.len());
+    let settings =
+        Settings { tensor_parallel_size, max_model_len: Some(64), ..Settings::default() };
+    pollster::block_on(fit_checked(open, &blueprint, &formats, &settings)).map(|(open, ..)| open)
+}
+
+#[test]
+fn only_the_fast_path_that_fails_is_turned_off() {
+    let paths = |faults| fit(faults, Backend::Wgpu).unwrap().cards[1].capabilities.fast;
+    assert_eq!(paths(&["sound", "sound"]), JOINS);
+    assert_eq!(paths(&["selects badly", "sound"]), FastPaths { joins_router: false, ..JOINS });
+}
+
+#[test]
+fn a_plain_kernel_of_the_model_that_fails_is_an_error_unless_the_choice_was_automatic() {
+    let error = |faults| fit(faults, Backend::Wgpu).err().expect("the check fails").to_string();
+    let (faulty, of_prefill) =
+        (&["forgets windows in prefill"], error(&["forgets windows in prefill"]));
+    assert!(of_prefill.contains("attention") && of_prefill.contains("(prefill)"), "{of_prefill}");
+    assert!(error(&["sound", "forgets norms"]).contains("on card 1"));
+    assert_ne!(fit(faulty, Backend::Auto).unwrap().name(), "pretend");
 }
 
 #[test]

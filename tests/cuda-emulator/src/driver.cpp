@@ -1,6 +1,7 @@
 // Stands in for libcuda: devices, memory, streams, events and graphs.
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -69,7 +70,10 @@ void query(const Card& card, const Tasks& tasks) {
 
 EXPORT int cuInit(unsigned) { return SUCCESS; }
 
-EXPORT int cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
+EXPORT int cuDriverGetVersion(int* version) {
+    const char* asked = getenv("LAGUNA_EMULATOR_DRIVER");
+    return *version = asked ? atoi(asked) : 13000, SUCCESS;
+}
 
 EXPORT int cuGetErrorString(int, const char** text) {
     return *text = "an error of the emulator", SUCCESS;
@@ -110,7 +114,8 @@ EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) {
     return api([&] {
         enum { MULTIPROCESSOR_COUNT = 16, WATCHDOG = 17, INTEGRATED = 18, MAPS_HOST_MEMORY = 19, L2_BYTES = 38 };
         enum { UNIFIED_ADDRESSING = 41, MAJOR = 75, MINOR = 76, SHARED_OPT_IN = 97 };
-        card_of(device);
+        const char* old_cards = getenv("LAGUNA_EMULATOR_OLD_CARDS");
+        bool old = strchr(old_cards ? old_cards : "", '0' + card_of(device).id());
         switch (attribute) {
             case MULTIPROCESSOR_COUNT: *value = MULTIPROCESSORS; break;
             case WATCHDOG: *value = 0; break;
@@ -118,8 +123,8 @@ EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) {
             case MAPS_HOST_MEMORY: *value = 1; break;
             case L2_BYTES: *value = 6 << 20; break;
             case UNIFIED_ADDRESSING: *value = 1; break;
-            case MAJOR: *value = 8; break;
-            case MINOR: *value = 6; break;
+            case MAJOR: *value = old ? 7 : 8; break;
+            case MINOR: *value = old ? 5 : 6; break;
             case SHARED_OPT_IN: *value = MOST_SHARED_BYTES; break;
             default: refuse(INVALID_VALUE, "device attribute %d is not emulated", attribute);
         }

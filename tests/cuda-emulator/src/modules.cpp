@@ -26,7 +26,8 @@ struct Function {
     // Its launches do nothing.
     bool broken;
 
-    unsigned static_bytes() const { return entry->shared_end - entry->shared_begin; }
+    // The linker pads it to end at a multiple of 8, even if it is empty.
+    unsigned static_bytes() const { return (entry->shared_end - entry->shared_begin) / 8 * 8; }
 };
 
 const Entry* load(std::string_view object) {

@@ -1,5 +1,6 @@
 // Stands in for NVRTC: g++ compiles the kernel, after kernel.h, to a shared object.
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -7,6 +8,7 @@
 #include <cstring>
 #include <fstream>
 #include <iterator>
+#include <string_view>
 
 #include "cards.h"
 
@@ -37,8 +39,12 @@ std::string take_file(const std::string& path) {
 }  // namespace
 
 EXPORT int nvrtcVersion(int* major, int* minor) {
+    // A copy of this library can stand in for an older NVRTC.
+    Dl_info self;
+    dladdr(COMPILER, &self);
+    bool older = std::string_view(self.dli_fname).ends_with(".12");
     // No real release has this number, so that caches never mix the two kinds of module.
-    return *major = 13, *minor = 999, COMPILED;
+    return *major = older ? 12 : 13, *minor = 999, COMPILED;
 }
 
 EXPORT int nvrtcCreateProgram(Program** program, const char* source, const char* file, int,

@@ -92,7 +92,7 @@ fn agreeing_findings(device: &mut dyn Device, case: &Case) -> Vec<Finding> {
         Some(format!("{}: {}", finding.launch, finding.outcome.as_ref().err()?))
     };
     let failures: Vec<String> = findings.iter().filter_map(describe).collect();
-    assert!(failures.is_empty(), "{}, {}:\n{}", case.name, case.config, failures.join("\n"));
+    assert!(failures.is_empty(), "{}, {:?}:\n{}", case.name, case.config, failures.join("\n"));
     assert!(!findings.is_empty());
     findings
 }

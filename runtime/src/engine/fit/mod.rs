@@ -2,9 +2,11 @@
 //! size of the cache. What fits here runs.
 #![allow(missing_docs, reason = "internal to laguna-rt")]
 
+mod checked;
 mod room;
 mod survey;
 
+pub(crate) use checked::fit_checked;
 use laguna_compiler::format::Format;
 use laguna_compiler::human_bytes;
 use laguna_compiler::step::PAGE;

@@ -2,61 +2,131 @@
 // These tests make, on purpose, the raw calls that the device's handles are there to prevent.
 #![allow(unsafe_code)]
 
+mod arithmetic;
+mod links;
+
 use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 
 use cudarc::driver::sys::{self, CUresult};
-use laguna_tests::log_on_emulator;
+use laguna_tests::{emulator_counts, log_on_emulator, on_emulator};
 
 const WORDS: usize = 16;
 
-/// A card's stream and a buffer of [`WORDS`] words. Its context is current until another is opened.
+/// A card's stream and a buffer of [`WORDS`] words. Its context is current until another is used.
 struct Card {
+    context: sys::CUcontext,
     stream: sys::CUstream,
     buffer: u64,
 }
 
-impl Card {
-    fn open(id: i32) -> Self {
-        let (mut context, mut card) = (null_mut(), Self { stream: null_mut(), buffer: 0 });
+#[derive(Clone, Copy)]
+struct Kernel {
+    function: sys::CUfunction,
+    shared_bytes: u32,
+}
+
+/// Zeroed words of host memory that kernels can use. A context must be current.
+#[derive(Clone, Copy)]
+struct Mapped {
+    address: u64,
+    words: usize,
+}
+
+impl Mapped {
+    fn new(words: usize) -> Self {
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        let (mut host, mut address) = (null_mut(), 0);
         // SAFETY: the pointers are to live values.
         unsafe {
-            sys::cuDevicePrimaryCtxRetain(&mut context, id).result().unwrap();
-            sys::cuCtxSetCurrent(context).result().unwrap();
+            sys::cuMemHostAlloc(&mut host, 4 * words, flags).result().unwrap();
+            sys::cuMemHostGetDevicePointer_v2(&mut address, host, 0).result().unwrap();
+        }
+        let mapped = Self { address, words };
+        mapped.write(&vec![0; words]);
+        mapped
+    }
+
+    fn write(self, words: &[u32]) {
+        assert!(words.len() <= self.words);
+        // SAFETY: the memory is never freed, and kernels run only within calls to the driver.
+        unsafe { (self.address as *mut u32).copy_from(words.as_ptr(), words.len()) };
+    }
+
+    fn read(self) -> Vec<u32> {
+        // SAFETY: as in `write`.
+        unsafe { std::slice::from_raw_parts(self.address as *const u32, self.words) }.to_vec()
+    }
+}
+
+impl Card {
+    fn open(id: i32) -> Self {
+        let mut card = Self { context: null_mut(), stream: null_mut(), buffer: 0 };
+        // SAFETY: the pointers are to live values.
+        unsafe {
+            sys::cuDevicePrimaryCtxRetain(&mut card.context, id).result().unwrap();
+            card.enter();
             sys::cuStreamCreate(&mut card.stream, 1).result().unwrap();
             sys::cuMemAlloc_v2(&mut card.buffer, 4 * WORDS).result().unwrap();
         }
         card
     }
 
-    /// Launches two warps that run `body`, with `words` pointing to `buffer`.
-    fn launch(&self, body: &str, buffer: u64, shared_bytes: u32) -> CUresult {
-        let text = format!(r#"extern "C" __global__ void test(unsigned* words) {{ {body} }}"#);
+    fn enter(&self) {
+        // SAFETY: the context is live.
+        unsafe { sys::cuCtxSetCurrent(self.context) }.result().unwrap();
+    }
+
+    /// A kernel of two warps that run `body`, which has the arguments `words` and `number`, and the
+    /// module's `variables`.
+    fn load(&self, body: &str, shared_bytes: u32) -> Kernel {
+        let text = format!(
+            r#"MODULE_VARIABLE unsigned variables[4];
+            extern "C" __global__ void test(unsigned* words, unsigned number) {{ {body} }}"#
+        );
         let cubin = laguna_cuda::nvrtc::compile("test", &text, (8, 6)).unwrap().cubin;
         let (mut module, mut function) = (null_mut(), null_mut());
-        let mut arguments = [from_ref(&buffer).cast_mut().cast::<c_void>()];
         let most_shared =
             sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: the pointers are to live values, and the kernel takes the one argument.
+        self.enter();
+        // SAFETY: the pointers are to live values.
         unsafe {
             sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()).result().unwrap();
             sys::cuModuleGetFunction(&mut function, module, c"test".as_ptr()).result().unwrap();
             sys::cuFuncSetAttribute(function, most_shared, shared_bytes as i32);
-            let (stream, arguments) = (self.stream, arguments.as_mut_ptr());
+        }
+        Kernel { function, shared_bytes }
+    }
+
+    fn start(&self, kernel: Kernel, blocks: u32, words: u64, number: u64) -> CUresult {
+        let mut arguments = [&words, &number].map(|it| from_ref(it).cast_mut().cast::<c_void>());
+        let (Kernel { function, shared_bytes }, arguments) = (kernel, arguments.as_mut_ptr());
+        self.enter();
+        // SAFETY: the pointers are to live values, and the kernel takes the two arguments.
+        unsafe {
             sys::cuLaunchKernel(
                 function,
-                1,
+                blocks,
                 1,
                 1,
                 64,
                 1,
                 1,
                 shared_bytes,
-                stream,
+                self.stream,
                 arguments,
                 null_mut(),
             )
         }
+    }
+
+    fn launch(&self, body: &str, buffer: u64, shared_bytes: u32) -> CUresult {
+        self.start(self.load(body, shared_bytes), 1, buffer, 0)
+    }
+
+    fn finish(&self) {
+        // SAFETY: the stream is live.
+        unsafe { sys::cuStreamSynchronize(self.stream) }.result().unwrap();
     }
 
     /// The buffer's first word, once all work is done.
@@ -216,15 +286,70 @@ fn a_missing_wait_gives_wrong_results() {
         let share = "if (threadIdx.x == 32) store4(dynamic_shared(), 7); WAIT \
                      if (threadIdx.x == 0) words[0] = load4(dynamic_shared());";
         for (body, wait) in [(copy, "copy_wait<0>();"), (share, "__syncthreads();")] {
-            assert_eq!(card.run(&body.replace("WAIT", wait)), Ok(7));
-            assert_eq!(card.run(&body.replace("WAIT", "")), Ok(u32::MAX));
+            let results = |wait| {
+                let kernel = card.load(&body.replace("WAIT", wait), 256);
+                let run = |_| {
+                    card.start(kernel, 1, card.buffer, 0).result().unwrap();
+                    card.first_word().unwrap()
+                };
+                (0..20).map(run).collect::<Vec<_>>()
+            };
+            assert_eq!(results(wait), [7; 20]);
+            assert!(results("").contains(&u32::MAX));
         }
 
         let reader = Card { buffer: card.buffer, ..Card::open(0) };
-        card.launch("words[0] = 7;", card.buffer, 0).result().unwrap();
-        assert_eq!(reader.first_word(), Ok(u32::MAX));
+        card.launch("words[0] = 8;", card.buffer, 0).result().unwrap();
+        assert_ne!(reader.first_word(), Ok(8));
         // SAFETY: the stream and the event are live.
         unsafe { sys::cuStreamWaitEvent(reader.stream, card.recorded_event(), 0) };
-        assert_eq!(reader.first_word(), Ok(7));
+        assert_eq!(reader.first_word(), Ok(8));
+    });
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn blocks_warps_and_lanes_run_in_the_order_of_the_seed() {
+    let order = |seed| {
+        let log = log_on_emulator(&[("LAGUNA_EMULATOR_SEED", seed)], || {
+            let (card, turns) = (Card::open(0), Mapped::new(8 * 64));
+            let body = "words[blockIdx.x * 64 + threadIdx.x] = atomicAdd(variables, 1);";
+            card.start(card.load(body, 0), 8, turns.address, 0).result().unwrap();
+            card.finish();
+            let turns = turns.read();
+            assert!(!turns.iter().step_by(64).is_sorted(), "blocks");
+            assert!(!turns.chunks(64).all(|block| block[0] < block[32]), "warps");
+            assert!(!turns[..32].is_sorted(), "lanes");
+            eprintln!("{turns:?}");
+        });
+        log.map(|log| log.lines().last().unwrap().to_owned())
+    };
+    // The variables tell the inner runs apart, so the same seed is spelt in two ways.
+    if let [Some(first), Some(again), Some(other)] = ["1", "01", "2"].map(order) {
+        assert!(first == again && first != other);
+    }
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn the_report_shows_what_two_streams_overlap() {
+    on_emulator(&[], || {
+        let (copier, card, host) = (Card::open(0), Card::open(0), Mapped::new(WORDS));
+        let kernel = card.load("prefetch(words);", 0);
+        for _ in 0..2 {
+            card.start(kernel, 1, card.buffer, 0).result().unwrap();
+            // SAFETY: the buffers and the stream are live.
+            unsafe {
+                sys::cuMemcpyHtoDAsync_v2(copier.buffer, host.address as _, 8, copier.stream)
+            };
+        }
+        // SAFETY: the buffers, the stream and the event are live.
+        unsafe {
+            sys::cuStreamWaitEvent(card.stream, copier.recorded_event(), 0);
+            sys::cuMemcpyDtoHAsync_v2(host.address as _, copier.buffer, 4, card.stream);
+        }
+        card.finish();
+        let names = ["work", "longest_path", "uploaded_bytes", "downloaded_bytes", "prefetches"];
+        assert_eq!(names.map(|name| emulator_counts(name)[0]), [5, 3, 16, 4, 128]);
     });
 }
