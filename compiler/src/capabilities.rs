@@ -125,4 +125,14 @@ pub struct Blocking {
     pub attention_workgroups: u32,
     /// In prefill, attention splits its keys only to reach about this many workgroups.
     pub prefill_workgroups: u32,
+    /// For attention that shares its workgroups out by queries, not by rows.
+    pub query_runs: Option<QueryRuns>,
+}
+
+/// A workgroup of attention takes any run of a tile's queries, and reads only the keys that those
+/// see. So tiles need not be sized for a workgroup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueryRuns {
+    /// The `key_block` of a sliding layer in decode, whose few keys should reach many workgroups.
+    pub window_key_block: u32,
 }

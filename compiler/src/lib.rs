@@ -25,7 +25,7 @@ pub mod step;
 pub mod tensors;
 
 pub use balance::deal_layers;
-pub use capabilities::{Blocking, Capabilities, FastPaths};
+pub use capabilities::{Blocking, Capabilities, FastPaths, QueryRuns};
 pub use compile::{compile, compile_shapes};
 pub use error::CompileError;
 pub use layout::Layout;

@@ -99,6 +99,12 @@ inline void load_matrices_transposed(unsigned (&out)[4], const void* row) {
     emulated::load_matrices(out, 4, row, true);
 }
 
+inline unsigned transpose_matrix(unsigned pair) {
+    unsigned row = threadIdx.x % 32 / 4, source = threadIdx.x % 4 * 8 + row / 2, shift = row % 2 * 16;
+    unsigned first = emulated::shuffle(~0u, pair, source), second = emulated::shuffle(~0u, pair, source + 4);
+    return (first >> shift & 0xffff) | second >> shift << 16;
+}
+
 inline void copy_async16(void* shared, const void* global, bool present) {
     emulated::copy_async(shared, global, 16, present ? 16 : 0);
 }
@@ -154,6 +160,7 @@ inline unsigned permute_bytes(unsigned a, unsigned b, unsigned selector) {
 }
 
 inline float mul(float a, float b) { return a * b; }
+inline float power_of_two(float exponent) { return exponent < -126.0f ? 0.0f : exp2f(exponent); }
 inline float divide(float a, float b) { return a * (1.0f / b); }
 inline unsigned char* dynamic_shared() { return emulated::dynamic_shared; }
 

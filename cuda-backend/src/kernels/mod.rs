@@ -10,11 +10,12 @@ mod parameters;
 mod prefetch;
 mod rowwise;
 mod selection;
+mod span;
 
 pub use across::{Across, COURIER_COPIES, COURIER_ENTRY_WORDS, MailboxSizes, Mailboxes, Stage};
 use laguna_compiler::plan::{BufferId, Cost, Kernel};
 use laguna_compiler::step::DECODE_ROWS;
-use laguna_compiler::{Blocking, Capabilities, FastPaths};
+use laguna_compiler::{Blocking, Capabilities, FastPaths, QueryRuns};
 use laguna_device::{Description, Memory};
 use laguna_shaders::templates::Templates;
 use parameters::{Geometry, Specialised};
@@ -56,8 +57,10 @@ impl Card {
             queries: attention::BLOCK_QUERIES,
             // One wave of two blocks for each SM, however few KV heads a card holds.
             splits: 1,
-            attention_workgroups: 2 * self.multiprocessors,
-            prefill_workgroups: 1024,
+            attention_workgroups: (2 * self.multiprocessors).min(attention::MOST_SPLITS),
+            // Six waves, so that a last one that is partly empty costs little.
+            prefill_workgroups: 6 * self.multiprocessors,
+            query_runs: Some(QueryRuns { window_key_block: 32 }),
         };
         Capabilities {
             max_binding_bytes: LARGEST_BUFFER,
@@ -71,13 +74,13 @@ impl Card {
             max_grid: 65_535,
             longest_submission: if self.has_watchdog { WITHIN_WATCHDOG } else { Cost::UNLIMITED },
             fast: FastPaths {
-                joins_attention: false,
+                joins_attention: true,
 
                 joins_router: false,
 
                 joins_combine: false,
 
-                rounds_attention: false,
+                rounds_attention: true,
 
                 rounds_prefill: false,
 
@@ -139,8 +142,13 @@ pub struct Emitter {
 impl Emitter {
     pub fn new(card: &Card) -> Self {
         let templates = Templates::new(&templates![
-            "attention",
             "courier",
+            "attention_common",
+            "attention_decode",
+            "attention_prefill",
+            "attention_ring",
+            "attention_softmax",
+            "attention_work",
             "embed",
             "exchange",
             "formats",
@@ -152,12 +160,15 @@ impl Emitter {
             "matmul_prefill",
             "matmul_work",
             "merge",
+            "merging",
             "prelude",
+            "record",
             "route",
             "routing",
             "sample",
             "score",
             "slice_max",
+            "span",
             "spans",
             "sum_common",
             "sum_gathered",

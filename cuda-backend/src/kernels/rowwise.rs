@@ -1,10 +1,10 @@
 //! The parameters of the kernels that work on each row by itself.
 
-use laguna_compiler::format::CacheElement;
-use laguna_compiler::plan::{Access, CacheHalf, Map, MapSource, Sink, Spans};
+use laguna_compiler::plan::{Access, Map, MapSource, Sink, Spans};
 use serde_json::json;
 
 use super::parameters::{Geometry, Parameters, Specialised};
+use super::span::{self, Sizes};
 use super::{WARP, attention};
 
 const THREADS: u32 = 128;
@@ -36,43 +36,23 @@ pub(super) fn spans(spans: &Spans) -> Specialised {
     let mut parameters = Parameters::new(spans.rows);
     let (mut jobs, mut blocks) = (Vec::new(), 0);
     for (index, job) in spans.jobs.iter().enumerate() {
-        let name = |field: &str| format!("job{index}_{field}");
+        let name = format!("job{index}");
         let lanes = if job.span > WIDEST_FOR_A_WARP { THREADS } else { WARP };
         let count = job.input.width / job.span;
         blocks += (count * lanes).div_ceil(THREADS);
-        parameters.view(&name("input"), "const float", job.input);
-        parameters.word(&name("span"), job.span);
-        parameters.word(&name("spans"), count);
-        parameters.word(&name("end_block"), blocks);
-        if let Some(norm) = job.norm {
-            parameters.norm(&name(""), norm);
-        }
-        if let Some(rotation) = job.rotation {
-            parameters.word(&name("angles_at"), rotation.offset);
-            parameters.word(&name("pairs"), rotation.rotated / 2);
-        }
-        let cache = match &job.sink {
-            Sink::View(out) => {
-                parameters.view(&name("out"), "float", *out);
-                None
+        parameters.word(&format!("{name}_spans"), count);
+        parameters.word(&format!("{name}_end_block"), blocks);
+        match &job.sink {
+            Sink::View(out) => parameters.view(&format!("{name}_out"), "float", *out),
+            Sink::Cache(cache, _) => {
+                parameters.cache(&format!("{name}_cache"), cache, Access::Write);
             }
-            Sink::Cache(cache, half) => {
-                parameters.cache(&name("cache"), cache, Access::Write);
-                parameters.word(&name("pool"), cache.pool as u32);
-                let keys = *half == CacheHalf::Keys;
-                parameters.word(&name("head_bytes"), cache.element.head_page_bytes(cache.head_dim));
-                Some(json!({ "keys": keys, "element": cache.element.name() }))
-            }
-        };
-        jobs.push(json!({
-            "lanes": lanes,
-            "select_outputs": job.select_outputs,
-            "norm": job.norm.is_some(),
-            "rotates": job.rotation.is_some(),
-            "cache": cache,
-        }));
+        }
+        span::declare(&mut parameters, &name, job, &format!("{name}_cache"), Sizes::Arguments);
+        jobs.push(json!({ "lanes": lanes, "caches": matches!(job.sink, Sink::Cache(..)) }));
     }
     let grid = [blocks, spans.rows.total(), 1];
     let geometry = Geometry { grid, threads: THREADS, shared_bytes: 4 * THREADS / WARP };
-    parameters.finish("spans", geometry, json!({ "threads": THREADS, "jobs": jobs, "int8_scales": CacheElement::INT8_SCALES.map(f32::to_bits) }))
+    let values = json!({ "threads": THREADS, "jobs": jobs, "int8_scales": span::INT8_SCALES });
+    parameters.finish("spans", geometry, values)
 }

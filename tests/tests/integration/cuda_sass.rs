@@ -12,23 +12,23 @@ use laguna_cuda::nvrtc;
 use laguna_runtime::{Blueprint, Settings};
 use laguna_tests::{config, exhaustive};
 
-const RTX_3090: Card = Card {
+pub(crate) const RTX_3090: Card = Card {
     compute_capability: (8, 6),
     multiprocessors: 82,
     shared_bytes: 99 << 10,
     has_watchdog: false,
 };
-const H100: Card = Card {
+pub(crate) const H100: Card = Card {
     compute_capability: (9, 0),
     multiprocessors: 132,
     shared_bytes: 227 << 10,
     has_watchdog: false,
 };
 /// The templates that are kernels.
-const KINDS: usize = 12;
+const KINDS: usize = 13;
 
 /// A model's plans for a few kinds of step, with a `format` in place of some that its config declares.
-fn plans(
+pub(crate) fn plans(
     card: &Card,
     (name, drafter): (&str, Option<&str>),
     format: impl Fn(&str) -> Option<Format>,
@@ -66,11 +66,11 @@ fn real_plans(card: &Card) -> Vec<Plan> {
     [s.concat(), plans(card, ("xs-2.1", None), int4, f32_cache)].concat()
 }
 
-fn kernels(plans: Vec<Plan>) -> impl Iterator<Item = Kernel> {
+pub(crate) fn kernels(plans: Vec<Plan>) -> impl Iterator<Item = Kernel> {
     plans.into_iter().flat_map(|plan| plan.launches).map(|launch| launch.kernel)
 }
 
-fn disassemble(cubin: &[u8]) -> String {
+pub(crate) fn disassemble(cubin: &[u8]) -> String {
     let file = tempfile::NamedTempFile::new().expect("a temporary file");
     std::fs::write(file.path(), cubin).expect("room for a cubin");
     let output =
@@ -97,7 +97,7 @@ fn check_machine_code(card: &Card, kernels: impl Iterator<Item = Kernel>, kinds:
         println!("{name}: {}", log.lines().find(|line| line.contains("registers")).unwrap_or(log));
         let in_registers = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
         assert!(log.contains(in_registers), "{name} uses local memory:\n{log}");
-        if !matches!(*name, "matmul_decode" | "matmul_prefill" | "attention") {
+        if !matches!(*name, "matmul_decode" | "matmul_prefill") && !name.starts_with("attention") {
             continue;
         }
         let sass = disassemble(&compiled.cubin);
@@ -125,7 +125,7 @@ fn the_int8_cache_compiles_without_spills() {
     let int8 = |options| Options { cache_element: CacheElement::Int8, ..options };
     let all = kernels(plans(&RTX_3090, ("xs-2.1", None), |_| None, int8));
     let chosen = all.filter(|kernel| matches!(kernel, Kernel::Attention(_) | Kernel::Spans(_)));
-    check_machine_code(&RTX_3090, chosen, 2);
+    check_machine_code(&RTX_3090, chosen, 3);
 }
 
 /// Unless the run is exhaustive, only the experts' gate and up, in the formats that need the most registers.

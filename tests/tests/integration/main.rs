@@ -5,6 +5,7 @@ mod builtin;
 mod bytes_read;
 mod checkpoints;
 mod cuda;
+mod cuda_attention;
 mod cuda_device;
 mod cuda_discovery;
 mod cuda_emulator;

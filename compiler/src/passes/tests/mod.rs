@@ -24,6 +24,7 @@ const CARD: Capabilities = Capabilities::unlimited(Blocking {
     splits: 2,
     attention_workgroups: 0,
     prefill_workgroups: 1,
+    query_runs: None,
 });
 
 type Layer = fn(&mut Builder, NodeId) -> NodeId;

@@ -38,6 +38,13 @@ __device__ __forceinline__ void load_matrices_transposed(unsigned (&out)[4], con
         : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(shared_address(row)) : "memory");
 }
 
+// Transposes an 8 x 8 matrix of 16-bit elements, of which a lane has row g, columns 2t and 2t + 1.
+__device__ __forceinline__ unsigned transpose_matrix(unsigned pair) {
+    unsigned transposed;
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+    return transposed;
+}
+
 // Starts a copy of 16 aligned bytes, past L1. Unless `present`, it reads nothing and writes zeros.
 __device__ __forceinline__ void copy_async16(void* shared, const void* global, bool present) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
@@ -159,6 +166,13 @@ __device__ __forceinline__ unsigned permute_bytes(unsigned a, unsigned b, unsign
 
 // A product that is never contracted with a sum, so that it rounds alike in every kernel.
 __device__ __forceinline__ float mul(float a, float b) { return __fmul_rn(a, b); }
+
+// Within two units in the last place. Exactly 1 for 0, and 0 where the result would be subnormal.
+__device__ __forceinline__ float power_of_two(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
 
 // Within two units in the last place, for a divisor under 2^126.
 __device__ __forceinline__ float divide(float a, float b) { return __fdividef(a, b); }

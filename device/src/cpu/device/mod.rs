@@ -31,6 +31,7 @@ const BLOCKING: Blocking = Blocking {
     splits: 2,
     attention_workgroups: 0,
     prefill_workgroups: 1,
+    query_runs: None,
 };
 
 pub struct Cpu {
