@@ -110,7 +110,10 @@ inline void copy_async16(void* shared, const void* global, bool present) {
 }
 
 inline void copy_async4(void* shared, const void* global) { emulated::copy_async(shared, global, 4, 4); }
+inline void copy_streamed16(void* shared, const void* global) { copy_async16(shared, global, true); }
+inline unsigned load_streamed4(const void* global) { return *(const unsigned*)global; }
 inline void prefetch(const void* global) { emulated::prefetch(global); }
+inline unsigned load_in_turn4(const void* global) { return *(const unsigned*)global; }
 inline void copy_commit() { emulated::commit_copies(); }
 template <int PENDING> inline void copy_wait() { emulated::wait_for_copies(PENDING); }
 
@@ -159,6 +162,8 @@ inline unsigned permute_bytes(unsigned a, unsigned b, unsigned selector) {
     return emulated::permute_bytes(a, b, selector);
 }
 
+inline unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flips) { return (bits & mask) ^ flips; }
+inline const unsigned char* as_computed(const unsigned char* pointer) { return pointer; }
 inline float mul(float a, float b) { return a * b; }
 inline float power_of_two(float exponent) { return exponent < -126.0f ? 0.0f : exp2f(exponent); }
 inline float divide(float a, float b) { return a * (1.0f / b); }

@@ -2,26 +2,25 @@
 
 use std::ops::Range;
 
-use laguna_compiler::format::{COLUMN_ALIGNMENT, Float, Format, Quantised, RowLayout, Scales};
+use laguna_compiler::format::{COLUMN_ALIGNMENT, Float, Format, Quantised, RowLayout};
 use laguna_compiler::plan::{BufferId, Embed, Family, Matmul, TileSource, View, Weights};
 use laguna_shaders::templates;
 use serde_json::{Value, json};
 
 use super::parameters::{Geometry, Parameters, Specialised};
-use super::{Card, WARP, selection};
+use super::{Card, WARP, matmul_decode};
 
-const WARPS: u32 = 4;
+pub(super) const WARPS: u32 = 4;
 /// Tiles whose blocks are launched together, and so share their weights in L2.
 const TILES_TOGETHER: u32 = 8;
 /// Parameters may take 4 KiB in all. The table of a launch with more parts goes into its source.
 const MOST_PASSED_PARTS: usize = 16;
 const EMBED_THREADS: u32 = 256;
 
-/// Where a kernel finds its tiles.
+/// Where a kernel of prefill finds its tiles.
 #[derive(Clone, Copy)]
 enum Tiles {
     Dense,
-    Routing,
     Groups,
 }
 
@@ -36,28 +35,34 @@ pub(super) fn embed(embed: &Embed) -> Specialised {
 }
 
 pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
-    let mut parameters = Parameters::new(matmul.rows);
-    let tiles = tiles(&mut parameters, matmul);
-    let shape = Shape::new(matmul, tiles, card);
-    let (formats, parts, blocks) = weights(&mut parameters, &matmul.weights, shape.block_rows());
+    match matmul.family {
+        Family::Decode => matmul_decode::matmul(matmul, card),
+        Family::Prefill => prefill(matmul, card),
+    }
+}
 
+/// Declares what the template `matmul_part` needs beside the weights.
+pub(super) fn operands(parameters: &mut Parameters, matmul: &Matmul, block_rows: u32) {
     let input_is_pairs = matmul.experts.is_some_and(|experts| experts.input_is_pairs);
     parameters.view("input", "const float", matmul.input);
     parameters.words([
         ("select_outputs", matmul.select_outputs.into()),
         ("pairs_per_input", if input_is_pairs { 1 } else { matmul.rows.slots }),
-        ("block_rows", shape.block_rows()),
-        ("column_warps", shape.column_warps),
+        ("block_rows", block_rows),
     ]);
     match matmul.norm {
         Some(norm) => parameters.norm("", norm),
         None => parameters.local("const float *const gains = nullptr, eps = 0.0f;".into()),
     }
     parameters.epilogue("", &matmul.epilogue);
-    let route = matmul.route.as_ref().map(|route| selection::router(&mut parameters, route));
-    if let Some(combine) = &matmul.combine {
-        parameters.epilogue("combined_", &combine.epilogue);
-    }
+}
+
+fn prefill(matmul: &Matmul, card: &Card) -> Specialised {
+    let mut parameters = Parameters::new(matmul.rows);
+    let tiles = tiles(&mut parameters, matmul);
+    let shape = Shape::new(matmul, tiles, card);
+    let (formats, parts, blocks) = weights(&mut parameters, &matmul.weights, shape.block_rows());
+    operands(&mut parameters, matmul, shape.block_rows());
 
     let ring_bytes = formats.iter().map(|&format| shape.ring(format).bytes).max().unwrap_or(0);
     let with_ring = |&format: &Format| {
@@ -68,7 +73,6 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
     };
     let values = json!({
         "formats": formats.iter().map(with_ring).collect::<Vec<_>>(),
-        "resident_blocks": resident_blocks(&formats),
         "parts": parts,
         "warps": WARPS,
         "warp_tiles": shape.warp_tiles,
@@ -76,32 +80,24 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
         "ring_bytes": ring_bytes,
         "norm": matmul.norm.is_some(),
         "paired": matmul.paired,
-        "experts_per_lane": route,
-        "combines": matmul.combine.as_ref().map(|_| matmul.rows.slots),
-        "widest_combine": Matmul::WIDEST_COMBINE,
         "ragged": !matmul.weights.columns.is_multiple_of(COLUMN_ALIGNMENT),
-        "tile_sources": { "routing": Tiles::Routing as u32, "groups": Tiles::Groups as u32 },
+        "tile_sources": { "groups": Tiles::Groups as u32 },
     });
-    let (template, shared_bytes) = match matmul.family {
-        Family::Decode => ("matmul_decode", WARPS * ring_bytes),
-        Family::Prefill => {
-            // Two units of activations, each as a high and a low plane of bf16, with two totals for
-            // each token if there are minimums; at the end, the sums.
-            let tokens = 8 * shape.token_tiles;
-            let has_minimums = |format: &Format| matches!(format, Format::Quantised(quantised) if quantised.has_minimums());
-            let total_bytes = if formats.iter().any(has_minimums) { 2 * 4 } else { 0 };
-            let activation_bytes = 2 * tokens * (2 * COLUMN_ALIGNMENT * 2 + total_bytes);
-            let result_bytes = 4 * tokens * (shape.block_rows() + 4);
-            ("matmul_prefill", result_bytes.max(WARPS * ring_bytes + activation_bytes))
-        }
-    };
+    // Two units of activations, each as a high and a low plane of bf16, with two totals for each
+    // token if there are minimums; at the end, the sums.
+    let tokens = 8 * shape.token_tiles;
+    let has_minimums = |format: &Format| matches!(format, Format::Quantised(quantised) if quantised.has_minimums());
+    let total_bytes = if formats.iter().any(has_minimums) { 2 * 4 } else { 0 };
+    let activation_bytes = 2 * tokens * (2 * COLUMN_ALIGNMENT * 2 + total_bytes);
+    let result_bytes = 4 * tokens * (shape.block_rows() + 4);
+    let shared_bytes = result_bytes.max(WARPS * ring_bytes + activation_bytes);
     let together = tiles.div_ceil(tiles.div_ceil(TILES_TOGETHER));
     let geometry = Geometry {
         grid: [together, blocks, tiles.div_ceil(together)],
         threads: WARPS * WARP,
         shared_bytes,
     };
-    parameters.finish(template, geometry, values)
+    parameters.finish("matmul_prefill", geometry, values)
 }
 
 /// Declares how the kernel finds its tiles, and gives their number.
@@ -109,8 +105,7 @@ fn tiles(parameters: &mut Parameters, matmul: &Matmul) -> u32 {
     let rows = matmul.rows.total();
     let no_words = View::whole(BufferId::Step, 0);
     let (source, words, tiles) = match matmul.experts.map(|experts| experts.source) {
-        Some(TileSource::Routing(_)) if matmul.route.is_some() => (Tiles::Routing, no_words, rows),
-        Some(TileSource::Routing(routing)) => (Tiles::Routing, routing, rows),
+        Some(TileSource::Routing(_)) => unreachable!("prefill always groups its rows"),
         Some(TileSource::Groups(groups)) => {
             (Tiles::Groups, View::whole(groups.buffer, 0), groups.tiles)
         }
@@ -125,21 +120,11 @@ fn tiles(parameters: &mut Parameters, matmul: &Matmul) -> u32 {
     tiles
 }
 
-/// The blocks of the decode kernel that an SM's registers must hold. Two levels of scale would spill
-/// at three, and their rings leave room for only two on sm_86 anyway.
-fn resident_blocks(formats: &[Format]) -> u32 {
-    let two_levels = |format: &Format| matches!(format, Format::Quantised(quantised) if !matches!(quantised.scales, Scales::Float(_)));
-    if formats.iter().any(two_levels) { 2 } else { 3 }
-}
-
-/// How a block's warps share its work.
+/// How a block's warps share its work in prefill.
 struct Shape {
-    family: Family,
     /// Tiles of 16 rows of weights that a warp takes, and tiles of 8 tokens.
     warp_tiles: u32,
     token_tiles: u32,
-    /// Warps that share the columns of a row of weights.
-    column_warps: u32,
 }
 
 /// A warp's pipeline for one format.
@@ -152,29 +137,18 @@ struct Ring {
 
 impl Shape {
     fn new(matmul: &Matmul, tiles: u32, card: &Card) -> Self {
-        let Weights { columns, parts } = &matmul.weights;
-        let family = matmul.family;
-        // This sets the order of a dot product's sum, so it must not depend on the number of rows.
-        let column_warps = match (family, columns) {
-            (Family::Prefill, _) | (_, ..256) => 1,
-            (_, ..512) => 2,
-            _ => WARPS,
-        };
-        let token_tiles = matmul.tile_rows.div_ceil(8);
-        // Twice the rows for a warp halve the activations that it splits for each weight. That pays
-        // where tokens are many or weights are small, as long as every SM still gets a block.
+        let parts = &matmul.weights.parts;
+        // Twice the rows for a warp halve the activations that it reads for each weight. That pays
+        // as long as every SM still gets a block.
         let first_row = parts.iter().map(|part| part.rows.start).min().unwrap_or(0);
         let rows = parts.iter().map(|part| part.rows.end - first_row).max().unwrap_or(0);
-        let wide = Self { family, warp_tiles: 2, token_tiles, column_warps };
-        let many_tokens =
-            family == Family::Prefill || (token_tiles > 1 && matmul.experts.is_none());
-        let pays = many_tokens || parts.iter().any(|part| part.format.bits() <= 8);
+        let wide = Self { warp_tiles: 2, token_tiles: matmul.tile_rows.div_ceil(8) };
         let fills_card = rows.div_ceil(wide.block_rows()) * tiles >= card.multiprocessors;
-        if pays && fills_card { wide } else { Self { warp_tiles: 1, ..wide } }
+        if fills_card { wide } else { Self { warp_tiles: 1, ..wide } }
     }
 
     fn block_rows(&self) -> u32 {
-        16 * self.warp_tiles * WARPS / self.column_warps
+        16 * self.warp_tiles * WARPS
     }
 
     /// A stage is about 2 KiB of codes: a cache line of each of 16 rows, or half of one of 32.
@@ -190,8 +164,7 @@ impl Shape {
         let stage_bytes =
             stage_units * ((rows + 1) * (unit_bytes[0] + unit_bytes[1]) + rows * 4 * side_words);
         // A stage of narrow codes keeps prefill busy for long, and its side data takes much room.
-        let two_do = self.family == Family::Prefill || stage_bytes > 4 << 10;
-        let stages = if format.bits() < 8 && two_do { 2 } else { 3 };
+        let stages = if format.bits() < 8 { 2 } else { 3 };
         Ring { stage_units, stages, bytes: stages * stage_bytes }
     }
 }
@@ -207,7 +180,7 @@ fn side_words(quantised: Quantised) -> u32 {
 }
 
 /// What the templates' `Format` is made from.
-fn describe(format: Format) -> Value {
+pub(super) fn describe(format: Format) -> Value {
     let quantised = match format {
         Format::Float(float) => return json!({ "float": float.name(), "bits": format.bits() }),
         Format::Quantised(quantised) => quantised,
@@ -236,7 +209,7 @@ fn intern<T: PartialEq>(known: &mut Vec<T>, item: T) -> (usize, bool) {
 
 /// Gives the distinct formats, the `parts` of the templates, and how many blocks of `block_rows`
 /// rows they make. Parts that hold the same rows of different experts share their blocks.
-fn weights(
+pub(super) fn weights(
     parameters: &mut Parameters,
     weights: &Weights,
     block_rows: u32,

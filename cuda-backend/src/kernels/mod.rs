@@ -5,7 +5,9 @@
 
 mod across;
 mod attention;
+mod decode_grid;
 mod matmul;
+mod matmul_decode;
 mod parameters;
 mod prefetch;
 mod rowwise;
@@ -13,6 +15,7 @@ mod selection;
 mod span;
 
 pub use across::{Across, COURIER_COPIES, COURIER_ENTRY_WORDS, MailboxSizes, Mailboxes, Stage};
+pub use decode_grid::DecodeGrid;
 use laguna_compiler::plan::{BufferId, Cost, Kernel};
 use laguna_compiler::step::DECODE_ROWS;
 use laguna_compiler::{Blocking, Capabilities, FastPaths, QueryRuns};
@@ -78,7 +81,7 @@ impl Card {
 
                 joins_router: false,
 
-                joins_combine: false,
+                joins_combine: true,
 
                 rounds_attention: true,
 
@@ -149,6 +152,11 @@ impl Emitter {
             "attention_ring",
             "attention_softmax",
             "attention_work",
+            "decode_codes",
+            "decode_inputs",
+            "decode_rounds",
+            "decode_scales",
+            "decode_work",
             "embed",
             "exchange",
             "formats",
@@ -157,7 +165,9 @@ impl Emitter {
             "map",
             "matmul_common",
             "matmul_decode",
+            "matmul_part",
             "matmul_prefill",
+            "matmul_tiles",
             "matmul_work",
             "merge",
             "merging",
@@ -174,6 +184,7 @@ impl Emitter {
             "sum_gathered",
             "sum_mailbox",
             "sum_shares",
+            "unpack",
             "weight_stream"
         ]);
         Self { templates, card: *card }

@@ -1,5 +1,7 @@
 //! The CUDA kernels of the real models through the real compiler. None of this needs a GPU.
 
+mod decode;
+
 use std::collections::BTreeSet;
 use std::process::Command;
 
@@ -149,13 +151,15 @@ fn each_weight_format_compiles_without_spills() {
 }
 
 #[test]
-fn large_matmuls_and_attention_give_every_multiprocessor_a_block() {
+fn large_prefill_matmuls_and_attention_give_every_multiprocessor_a_block() {
     let mut emitter = Emitter::new(&RTX_3090);
     let plans = real_plans(&RTX_3090);
     let short_prefill =
         |plan: &&Plan| plan.shape.family == Family::Prefill && plan.shape.rows <= 64;
     for launch in plans.iter().filter(|plan| !short_prefill(plan)).flat_map(|plan| &plan.launches) {
         let large = match &launch.kernel {
+            // The decode matmul has a finer test of its own.
+            Kernel::Matmul(matmul) if matmul.family == Family::Decode => false,
             Kernel::Matmul(_) => launch.kernel.cost(0).weight_bytes > 8 << 20,
             Kernel::Attention(attention) => attention.window.is_none(),
             _ => false,

@@ -9,7 +9,7 @@ use laguna_tests::{Setup, exhaustive, on_emulator};
 use serde_json::{Value, json};
 
 /// One sparse layer with full attention, with `changes` made.
-fn one_layer(changes: Value) -> Value {
+pub(crate) fn one_layer(changes: Value) -> Value {
     let mut config = json!({
         "model_type": "laguna", "num_hidden_layers": 1, "mlp_only_layers": [],
         "vocab_size": 50, "hidden_size": 64, "head_dim": 8, "rope_theta": 10_000,

@@ -6,6 +6,7 @@ mod bytes_read;
 mod checkpoints;
 mod cuda;
 mod cuda_attention;
+mod cuda_decode;
 mod cuda_device;
 mod cuda_discovery;
 mod cuda_emulator;

@@ -67,7 +67,11 @@ template <class D> struct Format : D {
 
     // Of one of a unit's groups, from the unit's FIELD_WORDS.
     static __device__ __forceinline__ Affine affine(RowLayout layout, unsigned unit, unsigned group, const unsigned (&words)[3]) {
-        const unsigned fields = scale_fields(unit, words), extra = words[1] >> extra_bit(layout, unit) % 32;
+        return affine_of(scale_fields(unit, words), words[1] >> extra_bit(layout, unit) % 32, group);
+    }
+
+    // The same from the unit's scale fields and its extra, above which may be any bits.
+    static __device__ __forceinline__ Affine affine_of(unsigned fields, unsigned extra, unsigned group) {
         if constexpr (!TWO_LEVELS) {
             const unsigned zero = D::CODES == Codes::zero_points ? extra % (1u << D::EXTRA_BITS) : D::ZERO;
             return {zero, widen(D::NUMBERS, fields), D::MINIMUMS ? widen_f16(fields >> 16) : 0.0f};

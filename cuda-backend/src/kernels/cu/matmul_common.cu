@@ -4,35 +4,12 @@
 
 {% include "weight_stream" %}
 
-// Weights are the 16 rows of an mma and tokens its 8 columns. No column affects another, so a
-// token's sums do not depend on which others share its tile.
-constexpr unsigned WARPS = {{ warps }};
+{% include "matmul_tiles" %}
+
 constexpr unsigned TOKEN_TILES = {{ token_tiles }};
-constexpr bool NORM = {{ "true" if norm else "false" }};
 
 // [tile of weights][tile of tokens]; see `mma_bf16`.
 using Sums = float[WARP_TILES][TOKEN_TILES][4];
-
-// Some rows of the result, all of one expert. A spare tile has none.
-struct Tile {
-    unsigned expert, first, count;
-    // The list that `first` points into. Without one, the rows are consecutive.
-    const unsigned* listed;
-
-    __device__ __forceinline__ unsigned row(unsigned token) const { return listed ? listed[first + token] : first + token; }
-};
-
-// The weights that a block covers: `rows` rows from `first`, which are the stack's from `first_row`.
-struct Part {
-    const unsigned char* first;
-    unsigned format, first_row, rows;
-    RowLayout layout;
-
-    // `row` is the first of a bundle.
-    __device__ __forceinline__ WarpRows from(unsigned row) const {
-        return {first + min(row, rows - 1) * layout.bytes(), row < rows ? min(rows - row, WARP_ROWS) : 0, layout};
-    }
-};
 
 // A thread's eight columns of a unit, with zeros past the row's end. Where there is no such row or
 // unit, it leaves `out` as it is.
@@ -111,8 +88,12 @@ template <class F> __device__ __forceinline__ void add_unit(float (&sums)[4], co
         add_group<F, 0>(sums, weights, x);
         if constexpr (F::UNIT_GROUPS == 2) add_group<F, 1>(sums, weights, x);
     } else {
-        if (F::NUMBERS != Numbers::bf16) add_products(sums, weights.low, x.high);
-        add_products(sums, weights.high, x.low);
-        add_products(sums, weights.high, x.high);
+        // Tensor cores cut a sum toward zero, so a chain along the whole row would drift.
+        float own[4] = {};
+        if (F::NUMBERS != Numbers::bf16) add_products(own, weights.low, x.high);
+        add_products(own, weights.high, x.low);
+        add_products(own, weights.high, x.high);
+#pragma unroll
+        for (unsigned i = 0; i < 4; i++) sums[i] += own[i];
     }
 }

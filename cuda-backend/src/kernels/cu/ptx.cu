@@ -57,6 +57,37 @@ __device__ __forceinline__ void copy_async4(void* shared, const void* global) {
         :: "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)) : "memory");
 }
 
+// The same two for data that is read once, which L2 is to give up first. The second is a plain load,
+// through L1. For sm_90 and later, ptxas before 13.4 can turn this hint into an illegal instruction.
+#if __CUDA_ARCH__ < 900
+__device__ __forceinline__ unsigned long long evict_first() {
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+__device__ __forceinline__ void copy_streamed16(void* shared, const void* global) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
+        :: "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "l"(evict_first()) : "memory");
+}
+
+__device__ __forceinline__ unsigned load_streamed4(const void* global) {
+    unsigned word;
+    asm volatile("ld.global.nc.L2::cache_hint.L2::128B.b32 %0, [%1], %2;" : "=r"(word) : "l"(__cvta_generic_to_global(global)), "l"(evict_first()));
+    return word;
+}
+#else
+__device__ __forceinline__ void copy_streamed16(void* shared, const void* global) { copy_async16(shared, global, true); }
+__device__ __forceinline__ unsigned load_streamed4(const void* global) { return *(const unsigned*)global; }
+#endif
+
+// A load that stays behind the copies before it, so that they do not wait for it.
+__device__ __forceinline__ unsigned load_in_turn4(const void* global) {
+    unsigned word;
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(word) : "l"(__cvta_generic_to_global(global)) : "memory");
+    return word;
+}
+
 // Asks for a line to be brought into L2.
 __device__ __forceinline__ void prefetch(const void* global) {
     asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(global)));
@@ -162,6 +193,19 @@ __device__ __forceinline__ unsigned fma_f16x2(unsigned a, unsigned b, unsigned c
 // Byte i of the result is the byte that nibble i of `selector` names: 0 to 3 of a, 4 to 7 of b.
 __device__ __forceinline__ unsigned permute_bytes(unsigned a, unsigned b, unsigned selector) {
     return __byte_perm(a, b, selector);
+}
+
+// (bits & mask) ^ flips in one instruction, where the compiler takes two if both are constants.
+__device__ __forceinline__ unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flips) {
+    unsigned result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
+    return result;
+}
+
+// Hides how a pointer was made, so that the compiler does not add its parts up again at each use.
+__device__ __forceinline__ const unsigned char* as_computed(const unsigned char* pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
 }
 
 // A product that is never contracted with a sum, so that it rounds alike in every kernel.
