@@ -12,14 +12,12 @@ import numpy as np
 from llama_cpp import Llama
 
 
-def our_logits(job: dict[str, Any], tokens: list[int], precision: str) -> Any:
+def our_logits(dump: list[str], model: str, tokens: list[int]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         given, out = Path(folder, "tokens.json"), Path(folder, "out.safetensors")
         given.write_text(json.dumps(tokens))
-        command = [job["binary"], "dump", job["model"], "--backend", "cpu"]
-        subprocess.run(
-            [*command, "--precision", precision, "--tokens", given, "--out", out], check=True
-        )
+        files = ["--tokens", str(given), "--out", str(out)]
+        subprocess.run([*dump, model, "--max-num-seqs", "1", *files], check=True, stdout=sys.stderr)
         stored = out.read_bytes()
     data_at = 8 + int.from_bytes(stored[:8], "little")
     start, end = json.loads(stored[8:data_at])["logits"]["data_offsets"]
@@ -41,24 +39,27 @@ def main() -> None:
     window = job["window"]
     peers = {
         "llama.cpp" + ", flash attention" * flash: Llama(
-            job["model"], n_ctx=window, logits_all=True, flash_attn=flash, verbose=False
+            job["gguf"], n_ctx=window, logits_all=True, flash_attn=flash, verbose=False
         )
         for flash in [False, True]
     }
     tokens = peers["llama.cpp"].tokenize(text)[: window * job["windows"]]
-    found: dict[str, list[float]] = defaultdict(list)
+    found: dict[str, dict[str, list[float]]] = {model: defaultdict(list) for model in job["models"]}
     for start in range(0, len(tokens), window):
         own = tokens[start : start + window]
-        exact = our_logits(job, own, "exact")
-        found["laguna-rt"] += map(divergence, exact, our_logits(job, own, "fast"))
-        for name, peer in peers.items():
+        for peer in peers.values():
             peer.reset()
             peer.eval(own)
-            found[name] += map(divergence, exact, peer.scores)
-    print(f"{len(tokens)} tokens")
-    for name, values in found.items():
-        mean, tail = np.mean(values), np.quantile(values, 0.99)
-        print(f"  {name:28} mean {mean:.5f}, 99th percentile {tail:.4f}")
+        for model, values in found.items():
+            exact = our_logits(job["exact"], model, own)
+            values[job["ours"]] += map(divergence, exact, our_logits(job["fast"], model, own))
+            for name, peer in peers.items():
+                values[name] += map(divergence, exact, peer.scores)
+    figures = {
+        model: {name: [np.mean(own), np.quantile(own, 0.99)] for name, own in values.items()}
+        for model, values in found.items()
+    }
+    print(json.dumps({"tokens": len(tokens), "models": figures}))
 
 
 if __name__ == "__main__":

@@ -52,6 +52,14 @@ def granite() -> Path:
     return once("granite", f"{GRANITE} as Q4_K_M", make) / name
 
 
+def granite_q8_0() -> Path:
+    name = "granite-3.1-1b-a400m-instruct-q8_0.gguf"
+    made = once(
+        "granite-q8_0", f"{GRANITE} as Q8_0", lambda folder: convert(GRANITE, "q8_0", folder / name)
+    )
+    return made / name
+
+
 def xs() -> Path:
     def make(folder: Path) -> None:
         folder.mkdir()

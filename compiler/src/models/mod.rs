@@ -8,6 +8,7 @@ mod llama;
 mod rounding;
 
 pub use rounding::Rounded;
+pub(crate) use rounding::routers;
 
 use crate::config::{Architecture, ConfigError, DrafterConfig, ModelConfig};
 use crate::ir::{Builder, Graph, Resources};

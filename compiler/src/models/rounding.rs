@@ -48,7 +48,7 @@ impl Model {
 }
 
 /// The matrices whose results, after some elementwise ops, choose experts.
-fn routers(graph: &Graph) -> impl Iterator<Item = MatrixId> {
+pub(crate) fn routers(graph: &Graph) -> impl Iterator<Item = MatrixId> {
     let routes = graph.nodes.iter().filter(|node| matches!(node.op, Op::Route { .. }));
     routes.flat_map(|mut node| {
         while !matches!(node.op, Op::Linear(_)) {

@@ -7,6 +7,7 @@ mod join;
 mod lower;
 mod memory;
 mod merge;
+mod narrow;
 mod prefetch;
 mod schedule;
 mod shard;
@@ -71,6 +72,7 @@ impl<'a> Passes<'a> {
         if options.fuse {
             fuse::fuse(&mut schedule, context);
         }
+        narrow::narrow(&mut schedule, graph, context)?;
         let Schedule { tasks, sizes, outputs, attention_rows } = schedule;
         let mut launches = split::split(tasks, context, &mut self.placement)?;
         if options.fuse && shape.family == Family::Decode {

@@ -81,7 +81,7 @@ fn prefill(matmul: &Matmul, card: &Card) -> Specialised {
         "norm": matmul.norm.is_some(),
         "paired": matmul.paired,
         "ragged": !matmul.weights.columns.is_multiple_of(COLUMN_ALIGNMENT),
-        "tile_sources": { "groups": Tiles::Groups as u32 },
+        "tile_sources": tile_sources(),
     });
     // Two units of activations, each as a high and a low plane of bf16, with two totals for each
     // token if there are minimums; at the end, the sums.
@@ -91,17 +91,21 @@ fn prefill(matmul: &Matmul, card: &Card) -> Specialised {
     let activation_bytes = 2 * tokens * (2 * COLUMN_ALIGNMENT * 2 + total_bytes);
     let result_bytes = 4 * tokens * (shape.block_rows() + 4);
     let shared_bytes = result_bytes.max(WARPS * ring_bytes + activation_bytes);
-    let together = tiles.div_ceil(tiles.div_ceil(TILES_TOGETHER));
-    let geometry = Geometry {
-        grid: [together, blocks, tiles.div_ceil(together)],
-        threads: WARPS * WARP,
-        shared_bytes,
-    };
+    let geometry = Geometry { grid: grid(tiles, blocks), threads: WARPS * WARP, shared_bytes };
     parameters.finish("matmul_prefill", geometry, values)
 }
 
+pub(super) fn grid(tiles: u32, blocks: u32) -> [u32; 3] {
+    let together = tiles.div_ceil(tiles.div_ceil(TILES_TOGETHER));
+    [together, blocks, tiles.div_ceil(together)]
+}
+
+pub(super) fn tile_sources() -> Value {
+    json!({ "groups": Tiles::Groups as u32 })
+}
+
 /// Declares how the kernel finds its tiles, and gives their number.
-fn tiles(parameters: &mut Parameters, matmul: &Matmul) -> u32 {
+pub(super) fn tiles(parameters: &mut Parameters, matmul: &Matmul) -> u32 {
     let rows = matmul.rows.total();
     let no_words = View::whole(BufferId::Step, 0);
     let (source, words, tiles) = match matmul.experts.map(|experts| experts.source) {
@@ -121,18 +125,18 @@ fn tiles(parameters: &mut Parameters, matmul: &Matmul) -> u32 {
 }
 
 /// How a block's warps share its work in prefill.
-struct Shape {
+pub(super) struct Shape {
     /// Tiles of 16 rows of weights that a warp takes, and tiles of 8 tokens.
-    warp_tiles: u32,
-    token_tiles: u32,
+    pub warp_tiles: u32,
+    pub token_tiles: u32,
 }
 
 /// A warp's pipeline for one format.
-struct Ring {
+pub(super) struct Ring {
     /// Runs of 32 columns in a stage.
-    stage_units: u32,
-    stages: u32,
-    bytes: u32,
+    pub stage_units: u32,
+    pub stages: u32,
+    pub bytes: u32,
 }
 
 impl Shape {
@@ -147,13 +151,13 @@ impl Shape {
         if fills_card { wide } else { Self { warp_tiles: 1, ..wide } }
     }
 
-    fn block_rows(&self) -> u32 {
+    pub(super) fn block_rows(&self) -> u32 {
         16 * self.warp_tiles * WARPS
     }
 
     /// A stage is about 2 KiB of codes: a cache line of each of 16 rows, or half of one of 32.
     /// Three such stages leave room for two or three blocks on an SM of sm_86.
-    fn ring(&self, format: Format) -> Ring {
+    pub(super) fn ring(&self, format: Format) -> Ring {
         let (rows, row_bytes) = (16 * self.warp_tiles, 128 / self.warp_tiles);
         let (planes, side_words) = match format {
             Format::Float(_) => ([format.bits(), 0], 0),
@@ -181,6 +185,11 @@ fn side_words(quantised: Quantised) -> u32 {
 
 /// What the templates' `Format` is made from.
 pub(super) fn describe(format: Format) -> Value {
+    describe_in(format, Float::Bf16)
+}
+
+/// The same, with any table's entries in `entry`, a type of 16 bits.
+pub(super) fn describe_in(format: Format, entry: Float) -> Value {
     let quantised = match format {
         Format::Float(float) => return json!({ "float": float.name(), "bits": format.bits() }),
         Format::Quantised(quantised) => quantised,
@@ -188,9 +197,9 @@ pub(super) fn describe(format: Format) -> Value {
     let mut values = templates::describe(quantised);
     values["side_words"] = side_words(quantised).into();
     if let Some(codebook) = quantised.codebook() {
-        // The low bytes of the entries in bf16, and then the high ones, four to a word.
+        // The low bytes of the entries, and then the high ones, four to a word.
         let (levels, step) = codebook.levels();
-        let entries = levels.map(|level| Float::Bf16.narrow(f32::from(level) * step));
+        let entries = levels.map(|level| entry.narrow(f32::from(level) * step));
         let bytes = [0, 8].map(|shift| entries.map(|entry| (entry >> shift) as u8));
         let words = bytes.as_flattened().as_chunks().0.iter();
         values["table"] = words.map(|&four| u32::from_le_bytes(four)).collect();

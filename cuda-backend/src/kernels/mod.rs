@@ -8,6 +8,7 @@ mod attention;
 mod decode_grid;
 mod matmul;
 mod matmul_decode;
+mod matmul_rounded;
 mod parameters;
 mod prefetch;
 mod rowwise;
@@ -85,7 +86,7 @@ impl Card {
 
                 rounds_attention: true,
 
-                rounds_prefill: false,
+                rounds_prefill: true,
 
                 samples_slices: false,
 
@@ -171,6 +172,10 @@ impl Emitter {
             "matmul_work",
             "merge",
             "merging",
+            "matmul_rounded",
+            "matmul_work",
+            "merge",
+            "narrow",
             "prelude",
             "record",
             "route",
@@ -185,6 +190,7 @@ impl Emitter {
             "sum_mailbox",
             "sum_shares",
             "unpack",
+            "weight_operands",
             "weight_stream"
         ]);
         Self { templates, card: *card }
@@ -194,6 +200,9 @@ impl Emitter {
     pub fn emit(&mut self, kernel: &Kernel) -> Vec<Dispatch> {
         let specialised = match kernel {
             Kernel::Embed(kernel) => vec![matmul::embed(kernel)],
+            Kernel::Matmul(kernel) if let Some(narrowed) = kernel.narrowed => {
+                matmul_rounded::matmul(kernel, narrowed, &self.card).into()
+            }
             Kernel::Matmul(kernel) => vec![matmul::matmul(kernel, &self.card)],
             Kernel::Map(kernel) => vec![rowwise::map(kernel)],
             Kernel::Spans(kernel) => vec![rowwise::spans(kernel)],

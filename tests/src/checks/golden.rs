@@ -1,6 +1,8 @@
 //! Whole models against what transformers computed for them.
 
-use laguna_runtime::{CacheType, Inspection, Request};
+use std::collections::BTreeSet;
+
+use laguna_runtime::{CacheType, Inspection, Precision, Request};
 use pollster::block_on;
 
 use crate::{Setup, Tensors, exhaustive, generate, golden, max_difference};
@@ -12,6 +14,13 @@ pub const CASES: &[&str] =
 pub const LARGER_CASES: &[&str] = &["xs-bf16", "s-w4a16", "mixed-int4", "wide-router"];
 const EXACT_TOLERANCE: f32 = 1e-3;
 const F16_TOLERANCE: f32 = 0.05;
+/// Of all that `--precision fast` rounds in prefill on CUDA. The coarsest is the input of BF16 weights:
+/// bf16 leaves a product an error of 0.0016 of its usual size. The other inputs, attention's operands
+/// and the cache are f16, with an eighth of that, and the int16 of a sum across cards has less still.
+/// A row passes up to 20 such matmuls, logits have a spread of 2, and the worst of a case's lies 4.2
+/// deviations out: 0.0016 x sqrt(20) x 2 x 4.2 is 0.06. This allows some three times that, since
+/// SwiGLU and the softmax magnify errors.
+const FAST_PREFILL_TOLERANCE: f32 = 0.2;
 /// Of the median row. A step of int8 is 16 of f16 at a head's largest channel, and more at the others.
 const INT8_TOLERANCE: f32 = 0.25;
 
@@ -92,12 +101,17 @@ pub fn check_long_prompts(setup: Setup, cases: &[&str], chunks: &[usize]) {
     }
 }
 
-/// The rows before the first whose experts differ: a changed routing spoils all that follow.
-fn rows_routed_alike(found: &Inspection, expected: &[u32], rows: usize) -> usize {
+/// The rows whose experts differ in any layer.
+fn rerouted_rows(found: &Inspection, expected: &[u32], rows: usize) -> BTreeSet<usize> {
     let per_layer = found.experts[0].len();
     let all = found.experts.concat();
     let differing = (0..all.len()).filter(|&index| all[index] != expected[index]);
-    differing.map(|index| index % per_layer / (per_layer / rows)).min().unwrap_or(rows)
+    differing.map(|index| index % per_layer / (per_layer / rows)).collect()
+}
+
+/// The rows before the first whose experts differ: a changed routing spoils all that follow.
+fn rows_routed_alike(found: &Inspection, expected: &[u32], rows: usize) -> usize {
+    rerouted_rows(found, expected, rows).pop_first().unwrap_or(rows)
 }
 
 pub fn check_f16_cache(setup: Setup, usual: &'static [&'static str]) {
@@ -143,5 +157,40 @@ pub fn check_int8_cache(setup: Setup, usual: &'static [&'static str]) {
         );
         assert!(median <= INT8_TOLERANCE && worst.is_finite(), "{case}");
         assert!(median > EXACT_TOLERANCE, "{case}: the cache cannot have been int8");
+    }
+}
+
+/// Rounding to bf16 decides some near ties of these random routers otherwise, which moves that row's
+/// logits far and the later rows' a little. So the tolerance is for each row before the first such
+/// change, the median of all rows must be within half of it, and few rows may change.
+pub fn check_fast_prefill(setup: Setup, usual: &'static [&'static str]) {
+    for case in cases(setup, usual) {
+        let folder = golden(case);
+        let expected = Tensors::expected(&folder);
+        let mut engine =
+            setup.engine(&folder, None, |s| (s.inspect, s.precision) = (true, Precision::Fast));
+        let tokens = expected.ids("input_ids");
+        let found = block_on(engine.inspect(&tokens, &[])).expect("valid tokens");
+        let (logits, vocab) = (expected.floats("logits"), engine.limits().vocab_size);
+        let rows = found.logits.chunks(vocab).zip(logits.chunks(vocab));
+        let mut errors: Vec<f32> =
+            rows.map(|(found, wanted)| max_difference(found, wanted)).collect();
+        let rerouted = rerouted_rows(&found, &expected.ids("experts"), tokens.len());
+        let alike = rerouted.first().copied().unwrap_or(tokens.len());
+        let worst = errors[..alike].iter().copied().fold(0.0, f32::max);
+        errors.sort_by(f32::total_cmp);
+        let median = errors[tokens.len() / 2];
+        println!(
+            "{case}: fast prefill, {} of {} rows rerouted, the first {alike} within {worst:.3}, the median within {median:.3}",
+            rerouted.len(),
+            tokens.len()
+        );
+        assert!(errors.iter().all(|error| error.is_finite()), "{case}");
+        assert!(
+            worst <= FAST_PREFILL_TOLERANCE && median <= FAST_PREFILL_TOLERANCE / 2.0,
+            "{case}"
+        );
+        assert!(rerouted.len() <= tokens.len() / 8, "{case}: rows {rerouted:?} were rerouted");
+        assert!(median > EXACT_TOLERANCE, "{case}: nothing can have been rounded");
     }
 }

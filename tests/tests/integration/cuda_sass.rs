@@ -68,6 +68,11 @@ fn real_plans(card: &Card) -> Vec<Plan> {
     [s.concat(), plans(card, ("xs-2.1", None), int4, f32_cache)].concat()
 }
 
+/// Prefill then takes the kernel with two products. `cuda_rounded` has the other in each format.
+fn exact(options: Options) -> Options {
+    Options { round_inputs: false, ..options }
+}
+
 pub(crate) fn kernels(plans: Vec<Plan>) -> impl Iterator<Item = Kernel> {
     plans.into_iter().flat_map(|plan| plan.launches).map(|launch| launch.kernel)
 }
@@ -99,7 +104,7 @@ fn check_machine_code(card: &Card, kernels: impl Iterator<Item = Kernel>, kinds:
         println!("{name}: {}", log.lines().find(|line| line.contains("registers")).unwrap_or(log));
         let in_registers = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
         assert!(log.contains(in_registers), "{name} uses local memory:\n{log}");
-        if !matches!(*name, "matmul_decode" | "matmul_prefill") && !name.starts_with("attention") {
+        if !name.starts_with("matmul") && !name.starts_with("attention") {
             continue;
         }
         let sass = disassemble(&compiled.cubin);
@@ -137,7 +142,7 @@ fn each_weight_format_compiles_without_spills() {
     for (name, format) in Format::NAMED {
         if exhaustive() || ["q2_k", "q5_k", "nvfp4", "iq1_m", "iq3_s"].contains(&name) {
             println!("{name}");
-            let plans = plans(&RTX_3090, ("xs-2.1", None), |_| Some(format), |options| options);
+            let plans = plans(&RTX_3090, ("xs-2.1", None), |_| Some(format), exact);
             let chosen = kernels(plans).filter(|kernel| match kernel {
                 Kernel::Matmul(matmul) => {
                     exhaustive()
@@ -182,7 +187,7 @@ fn mixed_formats_compile_without_spills() {
         Some("g_proj") => Some(Format::Float(Float::F16)),
         _ => Some(Format::Q4_K),
     };
-    let all = kernels(plans(&RTX_3090, ("xs-2.1", None), format, |options| options));
+    let all = kernels(plans(&RTX_3090, ("xs-2.1", None), format, exact));
     let mixed = all.filter(|kernel| {
         let Kernel::Matmul(matmul) = kernel else { return false };
         let parts = &matmul.weights.parts;

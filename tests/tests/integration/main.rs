@@ -12,6 +12,7 @@ mod cuda_discovery;
 mod cuda_emulator;
 mod cuda_links;
 mod cuda_rig;
+mod cuda_rounded;
 mod cuda_sass;
 mod cuda_shapes;
 mod cuda_sums;

@@ -2,6 +2,7 @@
 
 use super::Lowering;
 use crate::ir::{Node, NodeId, RowKind};
+use crate::passes::narrow::expert_tile_rows;
 use crate::plan::*;
 
 impl Lowering<'_> {
@@ -46,10 +47,11 @@ impl Lowering<'_> {
             return vec![Kernel::Route(route)];
         }
         let blocking = &self.context.cards[self.card].blocking;
+        let per_expert = (rows.capacity * top_k).div_ceil(routed);
         let tile_rows = match self.shape.family {
             Family::Decode => rows.capacity.min(blocking.expert_rows),
+            Family::Prefill if self.context.narrows(self.card) => expert_tile_rows(per_expert),
             Family::Prefill => {
-                let per_expert = (rows.capacity * top_k).div_ceil(routed);
                 let fewest = if blocking.staged_prefill { 16 } else { 2 };
                 per_expert.next_power_of_two().clamp(fewest, blocking.prefill_rows)
             }

@@ -3,6 +3,7 @@
 mod fuse;
 mod join;
 mod lower;
+mod narrow;
 mod shard;
 mod split;
 

@@ -4,10 +4,12 @@ mod across;
 mod attention;
 mod bindings;
 mod matmul;
+mod narrowed;
 
 pub use across::{Exchange, Piece, Sum, Term};
 pub use attention::Attention;
 pub use matmul::*;
+pub use narrowed::NarrowedRow;
 
 use super::{BufferId, CacheHalf, CacheView, Epilogue, View};
 use crate::step::MOST_RANKED;
