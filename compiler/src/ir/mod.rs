@@ -85,6 +85,12 @@ pub(crate) enum Op {
     Sample,
     /// `(logits, tokens)`: log-probabilities, for the rows that ask for them.
     Score,
+    /// What a card says of its part of the logits, which starts at this token.
+    Nominate {
+        first_token: u32,
+    },
+    /// From the nominations of all cards, a token and its scores.
+    Elect,
 }
 
 /// What a value has one row for.

@@ -26,6 +26,8 @@ impl Op {
             Self::Combine => "combine",
             Self::Sample => "sample",
             Self::Score => "score",
+            Self::Nominate { .. } => "nominate",
+            Self::Elect => "elect",
         }
     }
 
@@ -47,6 +49,7 @@ impl Op {
                 vec![format!("table {table}, {} of {head_dim}", resources.ropes[*table].rotated())]
             }
             Self::Scale(factor) => vec![factor.to_string()],
+            Self::Nominate { first_token } => vec![format!("from {first_token}")],
             Self::Repeat(times) => vec![times.to_string()],
             Self::Slice { start, width } => vec![format!("{start}..{}", start + width)],
             Self::Store(cache) | Self::Attention(cache) => match resources.caches[cache.0].window {

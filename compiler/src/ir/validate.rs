@@ -1,6 +1,7 @@
 //! What is legal in a graph. The same rules give a new node its shape and check a finished graph.
 
 use super::{Graph, NodeId, Op, Resources, RowKind, Shape};
+use crate::plan::{Elect, Nomination, Score};
 use crate::tensors::{MatrixId, Tensors};
 
 fn ensure(holds: bool, problem: &str) -> Result<(), String> {
@@ -14,7 +15,7 @@ impl Graph {
             let ordered = node.inputs.iter().all(|&input| input < id);
             ensure(ordered, "an input is computed after its reader").map_err(located)?;
             let local = node.inputs.iter().all(|&input| self[input].card == node.card);
-            let may_fetch = matches!(node.op, Op::Concat | Op::Sum);
+            let may_fetch = matches!(node.op, Op::Concat | Op::Sum | Op::Elect);
             ensure(local || may_fetch, "an input is on another card").map_err(located)?;
             let shape = shape_of(self, &node.op, &node.inputs, resources).map_err(located)?;
             ensure(shape == node.shape, "the recorded shape is stale").map_err(located)?;
@@ -108,7 +109,16 @@ pub(crate) fn shape_of(
         }
         (Op::Score, [_, tokens]) => {
             ensure(graph[inputs[1]].op == Op::Sample, "expected sampled tokens")?;
-            Ok(Shape { width: crate::plan::Score::WIDTH, ..*tokens })
+            Ok(Shape { width: Score::WIDTH, ..*tokens })
+        }
+        (Op::Nominate { .. }, [logits]) => {
+            ensure(logits.rows == RowKind::Outputs, "expected a row for each output")?;
+            Ok(Shape { width: Nomination::WORDS, ..*logits })
+        }
+        (Op::Elect, [first, _, ..]) => {
+            let nominates = |&input: &NodeId| matches!(graph[input].op, Op::Nominate { .. });
+            ensure(inputs.iter().all(nominates), "expected nominations")?;
+            Ok(Shape { width: Elect::WIDTH, ..*first })
         }
         _ => Err(format!("the op cannot take {} inputs", inputs.len())),
     }

@@ -79,9 +79,10 @@ impl<'a> Passes<'a> {
             join::join(&mut launches, context);
             prefetch::prefetch(&mut launches, cards);
         }
-        let mut plan = Plan { shape, attention_rows, launches, outputs };
+        let mut plan = Plan { shape, attention_rows, launches, gathering: Vec::new(), outputs };
         let scratch = memory::share_buffers(&mut plan, &sizes, cards.len());
         check(&plan, cards);
+        plan.set_gathering_apart();
         Ok((plan, scratch))
     }
 }

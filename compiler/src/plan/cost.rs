@@ -111,6 +111,10 @@ impl Kernel {
             Self::Sample(sample) => Cost::values(sample.slices.rows, &[sample.slices.logits]),
             // Most rows do not ask for it.
             Self::Score(score) => Cost::values(score.rows, &[score.tokens]),
+            Self::Nominate(it) => Cost::values(it.slices.rows, &[it.slices.logits, it.out]),
+            Self::Elect(elect) => {
+                (0..elect.cards).map(|_| Cost::values(elect.rows, &[elect.nominations])).sum()
+            }
             Self::Exchange(exchange) => {
                 let words: u64 = exchange.sources.iter().map(|piece| u64::from(piece.words)).sum();
                 Cost { value_bytes: 4 * words, ..Cost::default() }

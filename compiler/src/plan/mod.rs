@@ -42,12 +42,19 @@ pub enum Output {
     Tokens,
     /// For each output row that asks, its [`Score`].
     Scores,
+    /// If the two above come from an [`Elect`], the same from all the logits. They are for the rows
+    /// that [cannot be elected](Nomination::suffices_for), and need the plan's [`Plan::gathering`].
+    GatheredTokens,
+    GatheredScores,
     /// For each output row, the logits.
     Logits,
     /// For each row, the residual stream after this many layers.
     Hidden(u32),
     /// For each row, the [`Route`] of a layer. Its first `top_k` slots are routed.
-    Routing { layer: u32, top_k: u32 },
+    Routing {
+        layer: u32,
+        top_k: u32,
+    },
 }
 
 /// One run of a kernel.
@@ -69,6 +76,9 @@ pub struct Plan {
     /// The most rows in one [`Tile`](crate::step::Tile) of the step.
     pub attention_rows: u32,
     pub launches: Vec<Launch>,
+    /// What a step runs next, as a plan of its own, if it needs [`Output::GatheredTokens`]. Only
+    /// decode plans have any: beside a prefill step's work, gathering costs nothing.
+    pub gathering: Vec<Launch>,
     /// Where the outputs that were kept lie when the step is over: a card, and a view on it.
     pub outputs: Vec<(Output, usize, View)>,
 }
@@ -77,6 +87,14 @@ impl Plan {
     pub fn output(&self, wanted: Output) -> Option<(usize, View)> {
         let found = self.outputs.iter().find(|(output, ..)| *output == wanted);
         found.map(|&(_, card, view)| (card, view))
+    }
+
+    /// Moves the last exchange, which gathers the logits, and all after it to [`Self::gathering`].
+    pub(crate) fn set_gathering_apart(&mut self) {
+        if self.shape.family == Family::Decode && self.output(Output::GatheredTokens).is_some() {
+            let exchange = self.launches.iter().rposition(|launch| launch.kernel.crosses_cards());
+            self.gathering = self.launches.split_off(exchange.expect("the logits are gathered"));
+        }
     }
 
     /// A plan of launches that depend on no step.
@@ -88,11 +106,11 @@ impl Plan {
             outputs: 0,
             segments: 1,
         };
-        Self { shape, attention_rows: 1, launches, outputs: Vec::new() }
+        Self { shape, attention_rows: 1, launches, gathering: Vec::new(), outputs: Vec::new() }
     }
 
     /// A plan of some of this one's launches, which keeps no output.
     pub fn with_launches(&self, launches: Vec<Launch>) -> Self {
-        Self { launches, outputs: Vec::new(), ..*self }
+        Self { launches, gathering: Vec::new(), outputs: Vec::new(), ..*self }
     }
 }

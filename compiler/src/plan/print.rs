@@ -3,7 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{
-    Access, Binary, BufferId, Expr, Family, Kernel, Output, Plan, Pool, StepShape, Weights,
+    Access, Binary, BufferId, Expr, Family, Kernel, Nominate, Output, Plan, Pool, StepShape,
+    Weights,
 };
 use crate::tensors::Role;
 
@@ -28,6 +29,8 @@ impl Display for Output {
         match self {
             Self::Tokens => write!(f, "tokens"),
             Self::Scores => write!(f, "scores"),
+            Self::GatheredTokens => write!(f, "gathered_tokens"),
+            Self::GatheredScores => write!(f, "gathered_scores"),
             Self::Logits => write!(f, "logits"),
             Self::Hidden(layers) => write!(f, "hidden.{layers}"),
             Self::Routing { layer, .. } => write!(f, "routing.{layer}"),
@@ -75,6 +78,8 @@ impl Kernel {
             Self::SliceMax(_) => "slice_max",
             Self::Sample(_) => "sample",
             Self::Score(_) => "score",
+            Self::Nominate(_) => "nominate",
+            Self::Elect(_) => "elect",
             Self::Exchange(_) => "exchange",
             Self::Sum(_) => "sum",
         }
@@ -118,6 +123,10 @@ impl Kernel {
             Self::SliceMax(slices) => format!("{} slices", slices.maxima.width),
             Self::Sample(sample) => format!("{} ids", sample.slices.logits.width),
             Self::Score(score) => format!("{} ids, on request", score.logits.width),
+            Self::Nominate(Nominate { slices, .. }) => {
+                format!("{} ids from {}", slices.logits.width, slices.first_token)
+            }
+            Self::Elect(elect) => format!("among {} cards", elect.cards),
             Self::Exchange(exchange) => {
                 let from: Vec<usize> = exchange.sources.iter().map(|piece| piece.card).collect();
                 let to: Vec<usize> = exchange.destinations.iter().map(|&(card, _)| card).collect();
@@ -147,7 +156,10 @@ impl Display for Plan {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f, "plan {}", self.shape)?;
         let has_cards = self.launches.iter().any(|launch| launch.card > 0);
-        for (index, launch) in self.launches.iter().enumerate() {
+        for (index, launch) in self.launches.iter().chain(&self.gathering).enumerate() {
+            if index == self.launches.len() {
+                writeln!(f, "and only if a row needs all the logits")?;
+            }
             let card = if has_cards { format!(" @{}", launch.card) } else { String::new() };
             let bindings = launch.kernel.bindings();
             let list = |wanted| {

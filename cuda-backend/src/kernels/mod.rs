@@ -12,8 +12,10 @@ mod matmul_rounded;
 mod parameters;
 mod prefetch;
 mod rowwise;
+mod sampling;
 mod selection;
 mod span;
+mod sources;
 
 pub use across::{Across, COURIER_COPIES, COURIER_ENTRY_WORDS, MailboxSizes, Mailboxes, Stage};
 pub use decode_grid::DecodeGrid;
@@ -23,14 +25,9 @@ use laguna_compiler::{Blocking, Capabilities, FastPaths, QueryRuns};
 use laguna_device::{Description, Memory};
 use laguna_shaders::templates::Templates;
 use parameters::{Geometry, Specialised};
+use sources::{PTX, TEMPLATES};
 
 const WARP: u32 = 32;
-/// The start of every source. It is no template, as PTX has braces and percent signs of its own.
-const PTX: &str = include_str!("cu/ptx.cu");
-
-macro_rules! templates {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("cu/", $name, ".cu")))),*] };
-}
 
 /// What the kernels know of a card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,17 +76,11 @@ impl Card {
             longest_submission: if self.has_watchdog { WITHIN_WATCHDOG } else { Cost::UNLIMITED },
             fast: FastPaths {
                 joins_attention: true,
-
-                joins_router: false,
-
+                joins_router: true,
                 joins_combine: true,
-
                 rounds_attention: true,
-
                 rounds_prefill: true,
-
-                samples_slices: false,
-
+                samples_slices: true,
                 prefetches: true,
             },
             ..Capabilities::unlimited(blocking)
@@ -145,60 +136,16 @@ pub struct Emitter {
 
 impl Emitter {
     pub fn new(card: &Card) -> Self {
-        let templates = Templates::new(&templates![
-            "courier",
-            "attention_common",
-            "attention_decode",
-            "attention_prefill",
-            "attention_ring",
-            "attention_softmax",
-            "attention_work",
-            "decode_codes",
-            "decode_inputs",
-            "decode_rounds",
-            "decode_scales",
-            "decode_work",
-            "embed",
-            "exchange",
-            "formats",
-            "group",
-            "mailbox",
-            "map",
-            "matmul_common",
-            "matmul_decode",
-            "matmul_part",
-            "matmul_prefill",
-            "matmul_tiles",
-            "matmul_work",
-            "merge",
-            "merging",
-            "matmul_rounded",
-            "matmul_work",
-            "merge",
-            "narrow",
-            "prelude",
-            "record",
-            "route",
-            "routing",
-            "sample",
-            "score",
-            "slice_max",
-            "span",
-            "spans",
-            "sum_common",
-            "sum_gathered",
-            "sum_mailbox",
-            "sum_shares",
-            "unpack",
-            "weight_operands",
-            "weight_stream"
-        ]);
+        let templates = Templates::new(TEMPLATES);
         Self { templates, card: *card }
     }
 
     /// `kernel` is any that stays on one card. Its dispatches run in order.
     pub fn emit(&mut self, kernel: &Kernel) -> Vec<Dispatch> {
         let specialised = match kernel {
+            Kernel::Matmul(kernel) if let Some(selection) = &kernel.select => {
+                vec![selection::joined_router(kernel, selection)]
+            }
             Kernel::Embed(kernel) => vec![matmul::embed(kernel)],
             Kernel::Matmul(kernel) if let Some(narrowed) = kernel.narrowed => {
                 matmul_rounded::matmul(kernel, narrowed, &self.card).into()
@@ -209,9 +156,11 @@ impl Emitter {
             Kernel::Attention(kernel) => vec![attention::attention(kernel)],
             Kernel::Route(kernel) => vec![selection::route(kernel)],
             Kernel::Group(kernel) => vec![selection::group(kernel)],
-            Kernel::SliceMax(kernel) => vec![selection::slice_max(kernel)],
-            Kernel::Sample(kernel) => vec![selection::sample(kernel)],
-            Kernel::Score(kernel) => vec![selection::score(kernel)],
+            Kernel::SliceMax(kernel) => vec![sampling::slice_max(kernel)],
+            Kernel::Sample(kernel) => vec![sampling::sample(kernel)],
+            Kernel::Score(kernel) => vec![sampling::score(kernel)],
+            Kernel::Nominate(kernel) => vec![sampling::nominate(kernel)],
+            Kernel::Elect(kernel) => vec![sampling::elect(kernel)],
             Kernel::Exchange(_) | Kernel::Sum(_) => unreachable!("that depends on the transport"),
         };
         specialised.into_iter().map(|specialised| self.dispatch(specialised)).collect()

@@ -6,6 +6,7 @@ mod attention;
 mod buffers;
 pub(super) mod cache;
 mod device;
+mod election;
 mod epilogue;
 mod float;
 mod instructions;

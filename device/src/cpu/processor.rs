@@ -8,7 +8,7 @@ use laguna_compiler::step::StepView;
 
 use super::buffers::Buffers;
 use super::matmul::{self, Reader};
-use super::{Inputs, Instructions, attention, routing, rowwise, sample};
+use super::{Inputs, Instructions, attention, election, routing, rowwise, sample};
 use crate::DeviceError;
 
 pub(crate) struct Processor {
@@ -83,6 +83,8 @@ impl Stage {
                 Kernel::SliceMax(kernel) => sample::slice_max(kernel, inputs, out),
                 Kernel::Sample(kernel) => sample::sample(kernel, inputs, out),
                 Kernel::Score(kernel) => sample::score(kernel, inputs, out),
+                Kernel::Nominate(kernel) => election::nominate(kernel, inputs, out),
+                Kernel::Elect(kernel) => election::elect(kernel, inputs, out),
                 Kernel::Exchange(_) | Kernel::Sum(_) => unreachable!("one card exchanges nothing"),
             }
         });

@@ -33,7 +33,7 @@ pub(super) fn slice_max(slices: &Slices, inputs: &Inputs, out: &mut Buffers) {
         let logits = inputs.buffers.row::<f32>(slices.logits, row);
         let found = if output.is_shaped() {
             let shaped = out.row_mut::<f32>(slices.shaped, row);
-            shape(logits, output, &inputs.step, shaped);
+            shape(logits, slices.first_token, output, &inputs.step, shaped);
             maxima(shaped)
         } else {
             maxima(logits)
@@ -42,15 +42,23 @@ pub(super) fn slice_max(slices: &Slices, inputs: &Inputs, out: &mut Buffers) {
     }
 }
 
-/// A logit that is not finite stays as it is, so that no mask can hide a broken row.
-fn shape(logits: &[f32], output: &Output, step: &StepView, shaped: &mut [f32]) {
+/// Of the tokens from `first_token` on. A logit that is not finite stays as it is, so that no mask
+/// can hide a broken row.
+pub(super) fn shape(
+    logits: &[f32],
+    first_token: u32,
+    output: &Output,
+    step: &StepView,
+    shaped: &mut [f32],
+) {
     shaped.copy_from_slice(logits);
     for edit in [output.edits, output.own_edits].into_iter().flat_map(|list| step.edits(list)) {
-        let logit = logits[edit.token() as usize];
+        let at = edit.token().wrapping_sub(first_token) as usize;
+        let Some(&logit) = logits.get(at) else { continue };
         let factor = if edit.is_seen() { output.repetition[usize::from(logit > 0.0)] } else { 1.0 };
-        shaped[edit.token() as usize] = logit.mul_add(factor, edit.addend);
+        shaped[at] = logit.mul_add(factor, edit.addend);
     }
-    for (token, logit) in (0..).zip(shaped) {
+    for (token, logit) in (first_token..).zip(shaped) {
         if logit.is_finite() && !step.allows(output, token) {
             *logit = f32::NEG_INFINITY;
         }
@@ -66,21 +74,39 @@ pub(super) fn score(score: &Score, inputs: &Inputs, out: &mut Buffers) {
         }
         let logits = inputs.buffers.row::<f32>(score.logits, row);
         let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let mass: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
-        let logprob = |token: u32| {
-            (logits[token as usize] - largest - mass.ln() as f32).max(Score::LOWEST).to_bits()
-        };
-        let stored = &mut stored[score.out.offset as usize..];
-        stored[0] = logprob(if output.scored == DRAWN { drawn } else { output.scored });
-        let ranked = likeliest(logits, output.scores as usize - 1);
-        for (pair, token) in stored[1..].chunks_mut(2).zip(ranked) {
-            pair.copy_from_slice(&[token, logprob(token)]);
-        }
+        let scored = if output.scored == DRAWN { drawn } else { output.scored };
+        let ranked = likeliest(logits, output.scores as usize - 1).into_iter();
+        write_scores(
+            &mut stored[score.out.offset as usize..],
+            largest,
+            sum_of_exponentials(logits, largest),
+            logits[scored as usize],
+            ranked.map(|token| (token, logits[token as usize])),
+        );
     });
 }
 
-fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
-    let Some(last) = count.checked_sub(1) else { return Vec::new() };
+pub(super) fn sum_of_exponentials(logits: &[f32], largest: f32) -> f64 {
+    logits.iter().map(|logit| f64::from((logit - largest).exp())).sum()
+}
+
+/// A row of a [`Score`], from the logits of the `scored` token and of the `ranked` ones.
+pub(super) fn write_scores(
+    stored: &mut [u32],
+    largest: f32,
+    mass: f64,
+    scored: f32,
+    ranked: impl Iterator<Item = (u32, f32)>,
+) {
+    let logprob = |logit: f32| (logit - largest - mass.ln() as f32).max(Score::LOWEST).to_bits();
+    stored[0] = logprob(scored);
+    for (pair, (token, logit)) in stored[1..].chunks_mut(2).zip(ranked) {
+        pair.copy_from_slice(&[token, logprob(logit)]);
+    }
+}
+
+pub(super) fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
+    let Some(last) = count.min(logits.len()).checked_sub(1) else { return Vec::new() };
     let rank = |&token: &u32| (Reverse(sortable(logits[token as usize])), token);
     let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
     tokens.select_nth_unstable_by_key(last, rank);
@@ -119,22 +145,33 @@ fn draw(tokens: &[u32], logits: &[f32], output: &Output) -> u32 {
     if largest == f32::NEG_INFINITY || logits.iter().copied().any(is_broken) {
         return NOT_FINITE;
     }
-    let greedy = output.temperature == 0.0;
-    let floor = if greedy { largest } else { floor(logits, largest, output) };
+    let floor = floor(logits, largest, output);
+    let all = tokens.iter().copied().zip(logits.iter().copied());
+    best_token(all.filter(|&(_, logit)| logit >= floor), largest, output)
+}
+
+/// The winner among some tokens and their logits, and the lower id among equals.
+pub(super) fn best_token(
+    kept: impl Iterator<Item = (u32, f32)>,
+    largest: f32,
+    output: &Output,
+) -> u32 {
     let score = |token, logit: f32| {
-        if greedy {
+        if output.temperature == 0.0 {
             0.0
         } else {
             (logit - largest) / output.temperature + gumbel(output.noise_key, token)
         }
     };
-    let kept = tokens.iter().zip(logits).filter(|&(_, &logit)| logit >= floor);
-    let best = kept.min_by_key(|&(&token, &logit)| Reverse(sortable(score(token, logit))));
-    best.map_or(NOT_FINITE, |(&token, _)| token)
+    let best = kept.min_by_key(|&(token, logit)| (Reverse(sortable(score(token, logit))), token));
+    best.map_or(NOT_FINITE, |(token, _)| token)
 }
 
 /// The lowest logit that top-k, top-p and min-p leave, applied in that order.
-fn floor(logits: &[f32], largest: f32, output: &Output) -> f32 {
+pub(super) fn floor(logits: &[f32], largest: f32, output: &Output) -> f32 {
+    if output.temperature == 0.0 {
+        return largest;
+    }
     let descending = |a: &f32, b: &f32| b.total_cmp(a);
     let mut floor = f32::MIN;
     if (1..logits.len()).contains(&(output.top_k as usize)) {

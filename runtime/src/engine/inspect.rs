@@ -121,7 +121,10 @@ impl Engine {
                     }
                     inspection.experts.push(experts);
                 }
-                Output::Tokens | Output::Scores => {}
+                Output::Tokens
+                | Output::Scores
+                | Output::GatheredTokens
+                | Output::GatheredScores => {}
             }
         }
         Ok(inspection)

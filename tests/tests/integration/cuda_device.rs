@@ -53,9 +53,7 @@ fn prepare(cuda: &mut Cuda, family: Family, exchanges: &[Exchange]) -> PlanId {
     };
     let plan = Plan {
         shape: StepShape { role: Role::Target, family, rows: 1, outputs: 1, segments: 1 },
-        attention_rows: 1,
-        launches: exchanges.iter().map(launch).collect(),
-        outputs: Vec::new(),
+        ..Plan::of(exchanges.iter().map(launch).collect())
     };
     block_on(cuda.prepare(&plan)).unwrap()
 }

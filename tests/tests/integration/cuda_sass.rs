@@ -27,7 +27,7 @@ pub(crate) const H100: Card = Card {
     has_watchdog: false,
 };
 /// The templates that are kernels.
-const KINDS: usize = 13;
+const KINDS: usize = 15;
 
 /// A model's plans for a few kinds of step, with a `format` in place of some that its config declares.
 pub(crate) fn plans(
@@ -144,7 +144,7 @@ fn each_weight_format_compiles_without_spills() {
             println!("{name}");
             let plans = plans(&RTX_3090, ("xs-2.1", None), |_| Some(format), exact);
             let chosen = kernels(plans).filter(|kernel| match kernel {
-                Kernel::Matmul(matmul) => {
+                Kernel::Matmul(matmul) if matmul.select.is_none() => {
                     exhaustive()
                         || (matmul.paired && matmul.experts.is_some() && matmul.tile_rows >= 16)
                 }

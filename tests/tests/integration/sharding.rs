@@ -1,12 +1,15 @@
 //! Models spread over several cards, on the CPU and on wgpu.
 
+use laguna_compiler::format::{Float, Format};
+use laguna_compiler::plan::Family;
+use laguna_compiler::tensors::Role;
 use laguna_device::Rig;
-use laguna_runtime::{Checkpoint, DeviceSettings, Engine, Precision, Request, Settings};
+use laguna_runtime::{Blueprint, Checkpoint, DeviceSettings, Engine, Precision, Request, Settings};
 use laguna_tests::checks::golden::{Fusion, check_exact};
 use laguna_tests::checks::speculation::{
     Pair, S, XS, check_acceptance, check_draft_logits, check_same_tokens,
 };
-use laguna_tests::{Setup, Tensors, generate, golden};
+use laguna_tests::{Setup, Tensors, compile_in, config, generate, golden};
 use pollster::block_on;
 
 fn check_drafting(setup: Setup, pair: Pair) {
@@ -22,6 +25,29 @@ fn cpu_layouts() {
         check_drafting(Setup::CPU.across(tensor, pipeline), S);
     }
     check_exact(Setup::CPU.across(2, 2), Fusion::Off, &["s-bf16"]);
+}
+
+#[test]
+fn each_of_eight_cards_holds_an_eighth_of_the_columns_of_the_drafters_fc() {
+    let (blueprint, _) =
+        Blueprint::from_configs(&config("s-2.1-w8a16"), Some(&config("s-2.1-dflash"))).unwrap();
+    let (model, card) = (&blueprint.model, Setup::CPU.device().cards()[0].capabilities);
+    let shape = (Role::Target, Family::Decode, 1);
+    let uploads = compile_in(Format::Float(Float::Bf16), model, &[card; 8], &[shape]).uploads;
+    let of_fc = uploads.iter().filter(|it| model.tensors()[it.shards[0].matrix].module == "fc");
+    let columns: Vec<_> = of_fc.map(|upload| upload.shards[0].columns.clone()).collect();
+    assert_eq!(columns, (0..8).map(|card| 2304 * card..2304 * (card + 1)).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_drafter_changes_no_bit_of_a_target_that_is_cut() {
+    let (target, drafter) = (golden("s-bf16"), golden("s-dflash"));
+    let tokens = Tensors::expected(&target).ids("input_ids");
+    let [alone, drafted] = [None, Some(drafter.as_path())].map(|drafter| {
+        let mut engine = Setup::CPU.across(2, 2).engine(&target, drafter, |s| s.inspect = true);
+        block_on(engine.inspect(&tokens, &[])).expect("valid tokens").logits
+    });
+    assert_eq!(alone, drafted);
 }
 
 /// Cuts with zero points, and of widths that are multiples of nothing.

@@ -162,15 +162,19 @@ impl Lowering<'_> {
                 self.route(id, Route { rows, scores, bias, top_k, softmax, scale, shared, out })
             }
             Op::Sample => {
-                let logits = inputs[0];
-                let slice = logits.width.div_ceil(MAX_SLICES).next_multiple_of(256);
-                let maxima = self.value(rows.total(), logits.width.div_ceil(slice));
-                let shaped = self.value(rows.total(), logits.width);
-                let slices = Slices { rows, logits, shaped, slice, maxima };
+                let slices = self.slices(rows, inputs[0], 0);
                 vec![Kernel::SliceMax(slices), Kernel::Sample(Sample { slices, out })]
             }
             Op::Score => {
                 vec![Kernel::Score(Score { rows, logits: inputs[0], tokens: inputs[1], out })]
+            }
+            &Op::Nominate { first_token } => {
+                let slices = self.slices(rows, inputs[0], first_token);
+                vec![Kernel::SliceMax(slices), Kernel::Nominate(Nominate { slices, out })]
+            }
+            Op::Elect => {
+                let (nominations, cards) = (inputs[0], inputs.len() as u32);
+                vec![Kernel::Elect(Elect { rows, nominations, cards, out })]
             }
             Op::Slice { .. } => unreachable!("a slice is a view"),
         };
@@ -191,6 +195,13 @@ impl Lowering<'_> {
             self.schedule.tasks.push(Task { launch, stack: stack.clone() });
         }
         out
+    }
+
+    fn slices(&mut self, rows: Rows, logits: View, first_token: u32) -> Slices {
+        let slice = logits.width.div_ceil(MAX_SLICES).next_multiple_of(256);
+        let maxima = self.value(rows.total(), logits.width.div_ceil(slice));
+        let shaped = self.value(rows.total(), logits.width);
+        Slices { rows, logits, first_token, shaped, slice, maxima }
     }
 
     fn rows(&self, kind: RowKind) -> Rows {

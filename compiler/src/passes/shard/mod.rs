@@ -5,6 +5,7 @@
 //! terms travel as far as linear ops take them, and are then exchanged and added in rank order.
 
 mod regions;
+mod sampling;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -15,7 +16,7 @@ use super::merge::without_dead_nodes;
 use crate::format::{COLUMN_ALIGNMENT, Format};
 use crate::ir::{CacheId, Graph, Node, NodeId, Op, Resources};
 use crate::plan::{Binary, CacheLayer, Output};
-use crate::tensors::{MatrixId, Shard};
+use crate::tensors::{MatrixId, Role, Shard};
 use crate::{Capabilities, CompileError, Layout, Model, Options};
 
 /// A model whose matrices and caches are the parts that single cards hold.
@@ -53,7 +54,8 @@ pub(crate) fn shard(
         matrices: HashMap::new(),
         caches: HashMap::new(),
     };
-    let mut cut = |graph: &Graph| {
+    let elects = !options.inspect && cards.iter().all(|card| card.fast.samples_slices);
+    let mut cut = |graph: &Graph, role| {
         let cuts =
             regions::cuts(graph, &model.resources, formats, layout.tensor).map_err(|problem| {
                 CompileError::CannotCut(format!(
@@ -62,9 +64,10 @@ pub(crate) fn shard(
                 ))
             })?;
         let (new, values) = (Graph::default(), Vec::new());
-        Ok(Sharder { graph, layout, cuts, parts: &mut parts, new, values }.run())
+        Ok(Sharder { graph, layout, cuts, elects, parts: &mut parts, new, values }.run(role))
     };
-    let (target, draft) = (cut(&model.target)?, model.draft.as_ref().map(cut).transpose()?);
+    let target = cut(&model.target, Role::Target)?;
+    let draft = model.draft.as_ref().map(|graph| cut(graph, Role::Drafter)).transpose()?;
     Ok(Sharded { resources: parts.resources, shards: parts.shards, target, draft })
 }
 
@@ -144,13 +147,15 @@ struct Sharder<'a, 'b> {
     graph: &'a Graph,
     layout: &'a Layout,
     cuts: Vec<Option<Cut>>,
+    /// Logits that are cut stay on their cards.
+    elects: bool,
     parts: &'a mut Parts<'b>,
     new: Graph,
     values: Vec<Value>,
 }
 
 impl Sharder<'_, '_> {
-    fn run(mut self) -> Graph {
+    fn run(mut self, role: Role) -> Graph {
         let stages = stage_of_each_node(self.graph, &self.layout.stage_layers);
         let readers = self.graph.readers();
         for (id, node) in self.graph.iter() {
@@ -165,6 +170,9 @@ impl Sharder<'_, '_> {
             let value = self.node(id, node, stage);
             self.values.push(value);
             for &(output, _) in self.graph.outputs.iter().filter(|&&(_, of)| of == id) {
+                if output == Output::Logits && self.elects {
+                    continue;
+                }
                 let whole = self.on_first_rank(id);
                 self.new.outputs.push((output, whole));
             }
@@ -172,6 +180,10 @@ impl Sharder<'_, '_> {
         self.new.outputs.sort_by_key(|(output, _)| {
             self.graph.outputs.iter().position(|(other, _)| other == output)
         });
+        // A draft need not be the very token that all the logits would give.
+        if role == Role::Target {
+            self.gather_logits();
+        }
         without_dead_nodes(self.new)
     }
 
@@ -238,13 +250,7 @@ impl Sharder<'_, '_> {
             _ => false,
         };
         if matches!(node.op, Op::Sample | Op::Score) {
-            let inputs: Vec<_> =
-                node.inputs.iter().map(|&input| self.on_first_rank(input)).collect();
-            let place = (node.scope.as_str(), self.layout.card(stage, 0));
-            return Value {
-                nodes: vec![self.new.push(node.op.clone(), &inputs, place, &self.parts.resources)],
-                is_partial: false,
-            };
+            return self.sampling(node, stage);
         }
         let as_needed = |&input: &NodeId| {
             if keeps_terms { self.values[input.index()].nodes.clone() } else { self.settled(input) }
@@ -306,6 +312,13 @@ impl Sharder<'_, '_> {
         });
         if gathers {
             nodes = self.on_each(&node.scope, stage, |_, _| (Op::Concat, nodes.clone()));
+        }
+        if node.op == Op::Concat && own_cut.is_some() {
+            // Joining all the inputs is one launch, and a card's columns of that are a view.
+            nodes = self.on_each(&node.scope, stage, |_, rank| {
+                let Range { start, end } = share(own_cut, width, rank);
+                (Op::Slice { start, width: end - start }, vec![nodes[rank as usize]])
+            });
         }
         let makes_terms =
             matches!(node.op, Op::Linear(_) | Op::ExpertLinear(_)) && input_cut.is_some();

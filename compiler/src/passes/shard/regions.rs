@@ -53,12 +53,14 @@ pub(super) fn cuts(
             Op::Store(cache) => {
                 kv_heads[region[id.index()]] = Some(resources.caches[cache.0].kv_heads)
             }
-            Op::Norm { .. }
-            | Op::Embed(_)
-            | Op::Concat
-            | Op::Route { .. }
-            | Op::Sample
-            | Op::Score => whole[region[id.index()]] = true,
+            Op::Norm { .. } | Op::Embed(_) | Op::Route { .. } | Op::Sample | Op::Score => {
+                whole[region[id.index()]] = true
+            }
+            Op::Concat => {
+                node.inputs.iter().for_each(|input| whole[region[input.index()]] = true);
+                // Each card takes its columns as a view, which must be aligned.
+                whole[region[id.index()]] |= node.shape.width < COLUMN_ALIGNMENT * ranks;
+            }
             _ => {}
         }
     }
@@ -97,8 +99,8 @@ fn regions(graph: &Graph) -> Vec<usize> {
     let mut parents: Vec<usize> = (0..graph.nodes.len()).collect();
     for (id, node) in graph.iter() {
         let tied = match node.op {
-            // The sampler's input is gathered.
-            Op::Linear(_) | Op::ExpertLinear(_) | Op::Sample | Op::Score => &[],
+            // The sampler takes cut logits, and a concatenation of whole values can be cut.
+            Op::Linear(_) | Op::ExpertLinear(_) | Op::Concat | Op::Sample | Op::Score => &[],
             Op::Combine => &node.inputs[..1],
             _ => &node.inputs[..],
         };

@@ -137,13 +137,17 @@ impl Kernel {
                 uses.push((&mut logits.buffer, Read));
                 uses.extend([(&mut shaped.buffer, Write), (&mut maxima.buffer, Write)]);
             }
-            Self::Sample(Sample { slices: Slices { logits, shaped, maxima, .. }, out }) => {
+            Self::Sample(Sample { slices, out }) | Self::Nominate(Nominate { slices, out }) => {
+                let Slices { logits, shaped, maxima, .. } = slices;
                 uses.extend([logits, shaped, maxima].map(|view| (&mut view.buffer, Read)));
                 uses.push((&mut out.buffer, Write));
             }
             Self::Score(Score { logits, tokens, out, .. }) => {
                 uses.extend([(&mut logits.buffer, Read), (&mut tokens.buffer, Read)]);
                 uses.push((&mut out.buffer, Write));
+            }
+            Self::Elect(Elect { nominations, out, .. }) => {
+                uses.extend([(&mut nominations.buffer, Read), (&mut out.buffer, Write)]);
             }
             Self::Exchange(Exchange { sources, destinations, .. }) => {
                 uses.extend(sources.iter_mut().map(|piece| (&mut piece.buffer, Read)));

@@ -3,11 +3,13 @@
 mod across;
 mod attention;
 mod bindings;
+mod election;
 mod matmul;
 mod narrowed;
 
 pub use across::{Exchange, Piece, Sum, Term};
 pub use attention::Attention;
+pub use election::{Candidate, Elect, Nominate, Nomination};
 pub use matmul::*;
 pub use narrowed::NarrowedRow;
 
@@ -26,6 +28,8 @@ pub enum Kernel {
     SliceMax(Slices),
     Sample(Sample),
     Score(Score),
+    Nominate(Nominate),
+    Elect(Elect),
     Exchange(Exchange),
     Sum(Sum),
 }
@@ -177,6 +181,8 @@ pub struct Group {
 pub struct Slices {
     pub rows: Rows,
     pub logits: View,
+    /// Whose logit comes first. It is 0 unless a [`Nominate`] follows.
+    pub first_token: u32,
     /// For a row with a mask or edits, the logits after those, which then count in their place.
     pub shaped: View,
     pub slice: u32,

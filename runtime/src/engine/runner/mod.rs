@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use input::Input;
-use laguna_compiler::plan::{Family, Output, Plan, StepShape, View};
+use laguna_compiler::plan::{Family, Nomination, Output, Plan, StepShape, View};
 use laguna_compiler::step::{Encoder, NOT_FINITE};
 use laguna_compiler::tensors::Role;
 use laguna_device::{Deadline, Device, DeviceError, Job, PlanId, Reads, Ticket};
@@ -28,8 +28,9 @@ pub(super) struct Runner {
 
 struct Runnable {
     plan: Plan,
-    /// It is prepared when first needed.
+    /// It is prepared when first needed, and so is its [`Plan::gathering`].
     id: Option<PlanId>,
+    gathering_id: Option<PlanId>,
     /// How long a step may take.
     patience: Duration,
 }
@@ -46,7 +47,8 @@ impl Runner {
         let runnable = |plan: Plan| {
             let flops = plan.cost(&plan.launches_at(u32::MAX), u32::MAX).flops;
             let needed = device.cards().iter().map(|card| card.patience(flops)).max();
-            Runnable { plan, id: None, patience: patience.or(needed).expect("there is a card") }
+            let patience = patience.or(needed).expect("there is a card");
+            Runnable { plan, id: None, gathering_id: None, patience }
         };
         let plans = plans.into_iter().map(runnable).collect();
         Self { device, plans, encoder, in_flight: VecDeque::new() }
@@ -74,7 +76,8 @@ impl Runner {
     /// Prepares every plan and runs it on no rows, as some drivers compile only then.
     pub(super) async fn warm_up(&mut self, cache: &mut Cache) -> Result<(), DeviceError> {
         for shape in self.plans().map(|plan| plan.shape).collect::<Vec<_>>() {
-            self.run(shape, &[], cache, &[]).await?;
+            let gathered = self.can_gather(shape).then_some(Output::GatheredTokens);
+            self.run(shape, &[], cache, gathered.as_slice()).await?;
         }
         self.leave_in_flight(0).await
     }
@@ -86,18 +89,27 @@ impl Runner {
         cache: &mut Cache,
         with_routes: bool,
     ) -> Result<Pass, DeviceError> {
-        let mut wanted = vec![Output::Tokens];
+        let input = Input::new(self.plan(shape), segments, cache.take_updates());
+        // Each row takes its own way, so that no other row's settings can change its bits.
+        let can_gather = self.can_gather(shape);
+        let is_gathered = |output| can_gather && !Nomination::suffices_for(output);
+        let gathers = input.step.outputs.iter().any(is_gathered);
         let is_scored = segments.iter().any(|segment| segment.ranked.is_some());
-        wanted.extend(is_scored.then_some(Output::Scores));
+        let per_way = 1 + usize::from(is_scored);
+        let mut wanted = [Output::Tokens, Output::Scores][..per_way].to_vec();
+        if gathers {
+            wanted.extend(&[Output::GatheredTokens, Output::GatheredScores][..per_way]);
+        }
         let first_route = wanted.len();
         if with_routes {
             let outputs = self.plan(shape).outputs.iter().map(|&(output, ..)| output);
             wanted.extend(outputs.filter(|output| matches!(output, Output::Routing { .. })));
         }
-        let mut read = self.run(shape, segments, cache, &wanted).await?;
+        let mut read = self.submit(shape, &input, &wanted).await?;
         let routes = read.split_off(first_route);
 
         let drawn = |row: usize, ranked: Option<usize>| {
+            let read = &read[if is_gathered(&input.step.outputs[row]) { per_way } else { 0 }..];
             let token = read[0].row(row)[0];
             let logprobs = ranked.filter(|_| token != NOT_FINITE).map(|ranked| {
                 let scores = read[1].row(row);
@@ -122,10 +134,25 @@ impl Runner {
         cache: &mut Cache,
         wanted: &[Output],
     ) -> Result<Vec<Readback>, DeviceError> {
-        let (plan, patience) = self.prepared(shape).await?;
         let input = Input::new(self.plan(shape), segments, cache.take_updates());
+        self.submit(shape, &input, wanted).await
+    }
+
+    async fn submit(
+        &mut self,
+        shape: StepShape,
+        input: &Input,
+        wanted: &[Output],
+    ) -> Result<Vec<Readback>, DeviceError> {
+        let (plan, patience) = self.prepared(shape).await?;
+        let has_gathering = !self.plan(shape).gathering.is_empty();
+        let gathering = if has_gathering && wanted.contains(&Output::GatheredTokens) {
+            Some(self.prepared_gathering(shape).await?)
+        } else {
+            None
+        };
         let locate = |&output: &Output| {
-            let per_output = matches!(output, Output::Tokens | Output::Scores | Output::Logits);
+            let per_output = !matches!(output, Output::Hidden(_) | Output::Routing { .. });
             let rows = if per_output { input.step.outputs.len() } else { input.step.rows.len() };
             (self.plan(shape).output(output).expect("the plan keeps what is read"), rows)
         };
@@ -135,7 +162,11 @@ impl Runner {
             .map(|&((card, view), rows)| (card, view.buffer, rows * view.stride as usize));
         let reads: Vec<_> = reads.filter(|&(.., words)| words > 0).collect();
         let writes = input.writes(&mut self.encoder);
-        let job = Job { writes: &writes, plan, context: input.step.context(), reads: &reads };
+        let mut job = Job { writes: &writes, plan, context: input.step.context(), reads: &reads };
+        if let Some(gathering) = gathering {
+            self.in_flight.push_back((self.device.submit(Job { reads: &[], ..job })?, patience));
+            job = Job { writes: &[], plan: gathering, ..job };
+        }
         let ticket = self.device.submit(job)?;
         let read = if reads.is_empty() {
             // The next job will make as many as the device can work on.
@@ -184,6 +215,10 @@ impl Runner {
         self.plans().position(|plan| plan.shape == shape).expect("the shape is a plan's")
     }
 
+    fn can_gather(&self, shape: StepShape) -> bool {
+        self.plan(shape).output(Output::GatheredTokens).is_some()
+    }
+
     /// The plan's id on the device, and its patience.
     async fn prepared(&mut self, shape: StepShape) -> Result<(PlanId, Duration), DeviceError> {
         let index = self.index(shape);
@@ -194,6 +229,17 @@ impl Runner {
         }
         let Runnable { id, patience, .. } = self.plans[index];
         Ok((id.expect("it has been prepared"), patience))
+    }
+
+    async fn prepared_gathering(&mut self, shape: StepShape) -> Result<PlanId, DeviceError> {
+        let index = self.index(shape);
+        if let Some(id) = self.plans[index].gathering_id {
+            return Ok(id);
+        }
+        self.leave_in_flight(0).await?;
+        let Runnable { plan, gathering_id, .. } = &mut self.plans[index];
+        let id = self.device.prepare(&plan.with_launches(plan.gathering.clone())).await?;
+        Ok(*gathering_id.insert(id))
     }
 
     /// Waits for the oldest jobs until only so many are left.
