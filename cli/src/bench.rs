@@ -5,6 +5,8 @@ use std::io::Write;
 use std::time::Instant;
 
 use anyhow::Result;
+use laguna_compiler::plan::{Cost, Launch};
+use laguna_compiler::predict::CardModel;
 use laguna_runtime::{Engine, Request, StepTiming};
 use pollster::block_on;
 use serde_json::{Value, json};
@@ -24,6 +26,9 @@ pub(crate) struct Args {
     /// Length of the prompt that prefill is timed on; 0 skips it
     #[arg(long, value_name = "N", default_value_t = 2048)]
     prefill_tokens: usize,
+    /// Also time each kernel of one prefill step that ends at this position
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    prefill_context: Option<u32>,
     /// Print the figures as JSON
     #[arg(long)]
     json: bool,
@@ -34,11 +39,13 @@ pub(crate) struct Args {
 pub(crate) fn main(args: Args) -> Result<()> {
     let mut settings = args.engine.settings();
     settings.min_decode_rows = args.rows.iter().copied().max().unwrap_or(1).into();
-    let longest = args.contexts.iter().copied().fold(args.prefill_tokens + 1, usize::max);
+    let prefill_context = args.prefill_context.map(|context| context as usize);
+    let contexts = args.contexts.iter().copied().chain(prefill_context);
+    let longest = contexts.fold(args.prefill_tokens.saturating_add(1), usize::max);
     settings.preferred_model_len = Some(longest);
-    settings.cache_tokens = Some(
-        args.contexts[0].next_multiple_of(16).saturating_mul(settings.min_decode_rows.div_ceil(8)),
-    );
+    let sequences = settings.min_decode_rows.div_ceil(8);
+    settings.cache_tokens =
+        Some(args.contexts[0].next_multiple_of(16).saturating_mul(sequences).max(longest));
 
     let (mut name, mut bandwidth) = (String::new(), 0.0);
     let open = || {
@@ -70,8 +77,11 @@ pub(crate) fn main(args: Args) -> Result<()> {
         }
     }
 
+    let timed = prefill_context.map(|it| prefill_report(&mut engine, it.min(limit), bandwidth));
+    let peak = CardModel::find(&name).map(|card| card.flops_per_second / 1e12);
     let report = json!({
         "model": args.engine.name(), "device": name, "copy_gb_per_second": bandwidth / 1e9,
+        "maker_tflops_per_second": peak, "prefill_step": timed.transpose()?,
         "prefill": prefill.map(|rate| json!({ "tokens": prefill_tokens, "tokens_per_second": rate })),
         "steps": steps, "drafting": drafting_report(&mut engine, contexts[0])?,
     });
@@ -79,13 +89,28 @@ pub(crate) fn main(args: Args) -> Result<()> {
     Ok(stdout().write_all(text.as_bytes())?)
 }
 
+pub(crate) fn arbitrary_prompt(tokens: usize, vocab: usize, variant: usize) -> Vec<u32> {
+    (0..tokens).map(|index| ((index * 7919 + variant) % vocab) as u32).collect()
+}
+
+/// Null if there is no prefill plan.
+fn prefill_report(engine: &mut Engine, context: usize, bandwidth: f64) -> Result<Value> {
+    let Some((rows, timing)) = block_on(engine.time_prefill(context))? else {
+        tracing::warn!("there is no prefill step that ends at position {context}");
+        return Ok(Value::Null);
+    };
+    let flops: u64 = timing.launches.iter().map(|(_, cost, _)| cost.flops).sum();
+    let mut report = step_report(rows, context, &timing, bandwidth);
+    report["tflops_per_second"] = json!(flops as f64 / timing.time.as_secs_f64() / 1e12);
+    Ok(report)
+}
+
 /// Tokens a second, on the second of two prompts: the first compiles.
 fn prefill_rate(engine: &mut Engine, tokens: usize) -> Result<f64> {
     let mut seconds = 0.0;
     for round in 0..2 {
-        let prompt =
-            (0..tokens).map(|index| ((index * 7919 + round) % engine.limits().vocab_size) as u32);
-        engine.submit(Request::new(prompt.collect(), 1))?;
+        let prompt = arbitrary_prompt(tokens, engine.limits().vocab_size, round);
+        engine.submit(Request::new(prompt, 1))?;
         let started = Instant::now();
         while !engine.is_idle() {
             block_on(engine.step())?;
@@ -119,30 +144,30 @@ fn step_report(rows: usize, context: usize, timing: &StepTiming, bandwidth: f64)
         let share = per_second.map(|rate| rate / (bandwidth * cards as f64));
         json!({ "milliseconds": 1e3 * seconds, "bytes": bytes, "gb_per_second": per_second.map(|rate| rate / 1e9), "bandwidth_share": share })
     };
-    // By kernel and shape: launches, bytes and seconds.
-    let mut kernels: BTreeMap<(&str, String), (usize, u64, f64)> = BTreeMap::new();
+    // By kernel, shape and rounding: launches, their cost, and seconds.
+    let mut kernels: BTreeMap<(&str, String, bool), (usize, Cost, f64)> = BTreeMap::new();
     let mut bytes_read = 0;
-    for (launch, cost, time) in &timing.launches {
-        let shape = launch.kernel.detail();
+    for (Launch { kernel, .. }, cost, time) in &timing.launches {
+        let shape = kernel.detail();
         let shape = shape.split(" =>").next().unwrap_or_default().to_owned();
-        let (launches, bytes, seconds) = kernels.entry((launch.kernel.name(), shape)).or_default();
-        (*launches, *seconds) = (*launches + 1, *seconds + time.as_secs_f64());
-        *bytes += cost.weight_bytes + cost.cache_bytes + cost.value_bytes;
+        let sums = kernels.entry((kernel.name(), shape, kernel.is_rounded())).or_default();
+        *sums = (sums.0 + 1, sums.1 + *cost, sums.2 + time.as_secs_f64());
         bytes_read += cost.weight_bytes + cost.cache_bytes;
     }
     let mut kernels: Vec<_> = kernels.into_iter().collect();
     kernels.sort_by(|(_, a), (_, b)| b.2.total_cmp(&a.2));
-    let kernel = |((name, shape), (launches, bytes, seconds)): ((&str, String), _)| {
-        let mut report = rate(bytes, seconds, 1);
+    let kernels = kernels.into_iter().map(|((name, shape, rounded), (launches, cost, seconds))| {
+        let mut report = rate(cost.weight_bytes + cost.cache_bytes + cost.value_bytes, seconds, 1);
         (report["kernel"], report["shape"], report["launches"]) =
-            (name.into(), shape.into(), json!(launches));
+            (name.into(), shape.into(), launches.into());
+        (report["flops"], report["rounded"]) = (cost.flops.into(), rounded.into());
         report
-    };
+    });
 
     let cards = timing.launches.iter().map(|(launch, ..)| launch.card + 1).max().unwrap_or(1);
     let mut report = rate(bytes_read, timing.time.as_secs_f64(), cards);
     (report["rows"], report["context"]) = (rows.into(), context.into());
-    report["kernels"] = kernels.into_iter().map(kernel).collect();
+    report["kernels"] = kernels.collect();
     report
 }
 
@@ -189,8 +214,13 @@ fn as_text(report: &Value) -> String {
             format!("{drafts:6} {drafter:11.3} {verify:11.3}  {length:.2}{remark}")
         }));
     }
-    if let Some(step) = steps.first() {
-        lines.push("\nThe first step, by kernel:\nlaunches         ms      GB/s  share".into());
+    let first = steps.first().map(|step| ("The first step".into(), step));
+    let prefill = Some(&report["prefill_step"]).filter(|step| !step.is_null()).map(|step| {
+        let (rows, rate) = (&step["rows"], number(&step["tflops_per_second"]));
+        (format!("A prefill step of {rows} rows, at {rate:.2} TFLOP/s"), step)
+    });
+    for (title, step) in first.into_iter().chain(prefill) {
+        lines.push(format!("\n{title}, by kernel:\nlaunches         ms      GB/s  share"));
         for row in step["kernels"].as_array().into_iter().flatten() {
             lines.push(format!(
                 "{:8} {}  {} {}",

@@ -8,6 +8,7 @@ mod aliases;
 mod bench;
 mod cache_type;
 mod device;
+mod digests;
 mod doctor;
 mod dump;
 mod inspect;
@@ -56,6 +57,9 @@ enum Command {
     Inspect(inspect::Args),
     /// Time prefill, decode steps and each kernel
     Bench(bench::Args),
+    /// Print digests of results that must not depend on a step's size, a transport or a run
+    #[command(hide = true)]
+    Digests(digests::Args),
     /// List the devices, and check every kernel on each against the CPU
     Doctor(doctor::Args),
     /// Check and time each way for CUDA cards to exchange values, and print JSON
@@ -90,6 +94,7 @@ fn run(command: Command) -> ExitCode {
         Command::Plan(args) => plan::main(args),
         Command::Inspect(args) => inspect::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Digests(args) => digests::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Links(args) => links::main(args),
     };

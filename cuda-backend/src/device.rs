@@ -41,7 +41,9 @@ impl Cuda {
         for &id in ids {
             let found = discovery::pick(&all, id)?;
             cards.push(OpenCard::new(id, &found.card)?);
-            descriptions.push(found.description.clone());
+            let mut description = found.description.clone();
+            description.capabilities.fast = crate::wanted_paths(description.capabilities.fast)?;
+            descriptions.push(description);
         }
         let mut cuda =
             Self { transport: choice::asked()?, descriptions, machine: Ok(Machine::new(cards)?) };

@@ -14,17 +14,20 @@ mod feeder;
 #[doc(hidden)]
 pub mod kernels;
 mod launchers;
-mod links;
 mod libraries;
+mod links;
 mod machine;
 #[doc(hidden)]
 pub mod nvrtc;
+mod plain;
 mod prepared;
 mod queue;
 mod waiting;
 
 pub use device::Cuda;
-pub use links::{Timing, Transport, Trial};
 pub use discovery::{cards, usable_ids};
+pub use links::{Timing, Transport, Trial};
+#[doc(hidden)]
+pub use plain::wanted_paths;
 
 type Result<T> = std::result::Result<T, laguna_device::DeviceError>;

@@ -39,7 +39,7 @@ pub use engine::{
     Precision, Progress, Quantize, Request, RequestError, RequestId, Sampling, Settings, Update,
 };
 #[doc(hidden)]
-pub use engine::{Candidate, DraftTiming, Fitting, StepTiming};
+pub use engine::{Candidate, DraftTiming, Fitting, StepTiming, Survey};
 pub use laguna_device::DeviceError;
 pub use laguna_device::cpu::Instructions;
 pub use select::{Backend, DeviceSettings, OpenDevice};

@@ -1,10 +1,14 @@
 //! `laguna-rt plan`.
 
+mod constants;
+mod layouts;
+mod measured;
 mod rig;
 
 use std::io::Write;
+use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use laguna_compiler::config::dimensions;
 use laguna_compiler::human_bytes;
@@ -18,7 +22,9 @@ use laguna_runtime::Fitting;
 use laguna_shaders::{Emitter, Tiling};
 use serde_json::{Value, json};
 
-use self::rig::{PlannedCards, Survey};
+use self::layouts::Layouts;
+use self::measured::Measured;
+use self::rig::PlannedCards;
 use crate::device::DeviceArgs;
 use crate::model::EngineArgs;
 use crate::output::stdout;
@@ -45,6 +51,9 @@ pub(crate) struct Args {
     /// Cards to plan for, such as 8x3090 (also 4090, 5090, A100, H100, H200) [default: this machine's]
     #[arg(long, conflicts_with = "backend")]
     rig: Option<PlannedCards>,
+    /// Predict with what a report of scripts/gpu-check has measured, and by default for its cards
+    #[arg(long, value_name = "FILE", conflicts_with = "emit")]
+    measured: Option<PathBuf>,
     /// Print the figures, and each launch, as JSON
     #[arg(long, conflicts_with = "emit")]
     json: bool,
@@ -58,7 +67,13 @@ pub(crate) struct Args {
     engine: EngineArgs,
 }
 
-pub(crate) fn main(args: Args) -> Result<()> {
+pub(crate) fn main(mut args: Args) -> Result<()> {
+    let report = args.measured.take();
+    let of_report = || report.as_ref().map(|path| path.display().to_string()).unwrap_or_default();
+    let measured = report.as_deref().map(Measured::read).transpose().with_context(of_report)?;
+    if args.rig.is_none() && args.engine.device.backend.is_none() {
+        args.rig = measured.as_ref().and_then(Measured::rig);
+    }
     // A rig is sized with the drafter that it will want.
     let of_rig = dimensions::drafter_of(args.engine.name()).filter(|_| args.rig.is_some());
     let drafter = args.engine.drafter().or(of_rig.as_deref());
@@ -75,22 +90,27 @@ pub(crate) fn main(args: Args) -> Result<()> {
 
     let has_layout = settings.tensor_parallel_size.or(settings.pipeline_parallel_size).is_some();
     let is_named = args.rig.is_some() || args.engine.device.backend.is_some();
-    let (mut survey, mut named) = (None, None);
+    let (mut layouts, mut named) = (None, None);
     // A stage of compilation, for no cards in particular, needs no layout.
     if args.emit.is_none() || is_named || has_layout {
         let cards = match &args.rig {
-            Some(rig) => rig.cards(),
+            Some(rig) => rig.cards()?,
             None => args.engine.device.describe(&settings)?,
         };
         let fitting = Fitting::new(&blueprint, &formats, &cards, &settings)?;
-        let candidates = fitting.survey()?;
-        let chosen = fitting.choose(&candidates)?.clone();
+        let ((turn, usual), name) = (fitting.yardstick(), &cards[0].name);
+        let assumed = match &measured {
+            Some(measured) => Some(measured.applied_to(usual, name).with_context(of_report)?),
+            None => CardModel::find(name).map(|_| usual),
+        };
+        let survey = fitting.survey()?;
+        let chosen = survey.chosen();
         if is_named || has_layout {
             let used = cards[..chosen.layout.cards()].iter().map(|card| card.capabilities);
             options = settings.in_layout(&options, chosen.layout.clone(), &Vec::from_iter(used));
         }
-        let model = CardModel::find(&cards[0].name);
-        survey = Some(Survey { cards: names(&cards), model, candidates, chosen });
+        let max_model_len = fitting.longest_context();
+        layouts = Some(Layouts { cards: names(&cards), survey, assumed, turn, max_model_len });
         named = is_named.then_some(cards);
     }
     let count = options.layout.cards();
@@ -121,12 +141,12 @@ pub(crate) fn main(args: Args) -> Result<()> {
         Some(Emit::Wgsl) => shaders(&program, tiling)?,
         None if args.json => {
             let mut report = as_json(&program, &device, context, submission);
-            survey.inspect(|survey| survey.add_json(&mut report));
+            layouts.inspect(|layouts| layouts.add_json(&mut report));
             format!("{report:#}\n")
         }
         None => {
             as_text(&program, &device, context, submission)
-                + &survey.iter().map(Survey::as_text).collect::<String>()
+                + &layouts.iter().map(Layouts::as_text).collect::<String>()
         }
     };
     Ok(stdout().write_all(text.as_bytes())?)

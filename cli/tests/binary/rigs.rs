@@ -6,7 +6,7 @@ use laguna_tests::golden;
 use serde_json::{Value, json};
 
 /// Standard output, and the log.
-fn laguna_rt(arguments: &str) -> Result<(String, String), String> {
+pub(crate) fn laguna_rt(arguments: &str) -> Result<(String, String), String> {
     let case = |word: &str| {
         word.strip_prefix("golden:")
             .map(golden)
@@ -23,7 +23,7 @@ fn laguna_rt(arguments: &str) -> Result<(String, String), String> {
     if output.status.success() { Ok((stdout, log)) } else { Err(log) }
 }
 
-fn report(arguments: &str) -> Value {
+pub(crate) fn report(arguments: &str) -> Value {
     laguna_rt(&format!("{arguments} --json"))
         .expect("the command succeeds")
         .0
@@ -36,7 +36,7 @@ fn s_in_w8a16_fits_eight_3090s_with_room_for_three_long_requests() {
     let plan = report(
         "plan s-2.1 --weights w8a16 --rig 8x3090 --max-model-len 262144 --gpu-memory-utilization 0.9",
     );
-    assert_eq!(plan["fits"], true);
+    assert!(plan["fits"] == true && plan["layout"]["tensor"] == 8);
     let tokens = plan["kv_tokens"].as_f64().unwrap();
     assert!(tokens >= 3.18 * 262_144.0, "{tokens}");
 
@@ -55,7 +55,7 @@ fn s_in_w8a16_fits_eight_3090s_with_room_for_three_long_requests() {
         let layouts = plan["layouts"].as_array().unwrap().iter();
         let mut layouts =
             layouts.filter(|layout| layout["tensor"] == tensor && layout["pipeline"] == 8 / tensor);
-        layouts.next().unwrap()["predicted"][0][key].as_f64().unwrap()
+        layouts.next().unwrap()["predicted"][1][key].as_f64().unwrap()
     };
     assert!(predicted(8, "tokens_per_second") > predicted(1, "tokens_per_second"));
     assert!(predicted(8, "first_token_seconds") > predicted(1, "first_token_seconds"));
@@ -100,12 +100,12 @@ fn plan_says_what_does_not_fit_and_deals_layers_to_any_number_of_cards() {
 #[test]
 fn a_layout_that_is_predicted_much_slower_gets_a_warning() {
     let log = |flag| {
-        laguna_rt(&format!("plan s-2.1 --weights w8a16 --max-model-len 262144 --rig 8x3090 {flag}"))
-            .unwrap()
-            .1
+        laguna_rt(&format!("plan s-2.1 --weights w8a16 --layers 8 --rig 8x3090 {flag}")).unwrap().1
     };
-    assert!(log("--tensor-parallel-size 8").contains("the layout 8x1 is predicted to take"));
-    assert!(!log("--tensor-parallel-size 4 --pipeline-parallel-size 2").contains("predicted"));
+    let warning = log("--pipeline-parallel-size 8");
+    let turn = "4096 new tokens after 100000 cached ones, with a reply of 512";
+    assert!(warning.contains(&format!("{turn}, the layout 1x8 is predicted to take")), "{warning}");
+    assert!(!log("--tensor-parallel-size 8").contains("predicted"));
 }
 
 #[test]
@@ -146,12 +146,12 @@ fn bench_says_when_drafting_pays() {
 
 #[test]
 fn bench_times_steps_and_kernels_on_dummy_weights() {
-    let bench = "bench golden:s-w8a16 --backend cpu --load-format dummy --layers 2 --rows 1,24 --contexts 64,200 --prefill-tokens 40";
+    let bench = "bench golden:s-w8a16 --backend cpu --load-format dummy --layers 2 --rows 1,24 --contexts 64,600 --prefill-tokens 40 --prefill-context 48";
     let found = report(bench);
     let steps = found["steps"].as_array().unwrap();
     let shapes: Vec<Value> =
         steps.iter().map(|step| json!([step["rows"], step["context"]])).collect();
-    assert_eq!(shapes, [json!([1, 64]), json!([24, 64]), json!([1, 200])]);
+    assert_eq!(shapes, [json!([1, 64]), json!([24, 64]), json!([1, 600])]);
     let kernels = steps[0]["kernels"].as_array().unwrap();
     assert_eq!(
         kernels.iter().map(|kernel| kernel["launches"].as_u64().unwrap()).sum::<u64>(),
@@ -162,10 +162,11 @@ fn bench_times_steps_and_kernels_on_dummy_weights() {
         &found["copy_gb_per_second"],
         &found["prefill"]["tokens_per_second"],
         &steps[1]["bandwidth_share"],
+        &found["prefill_step"]["tflops_per_second"],
     ];
     assert!(rates.iter().all(|rate| rate.as_f64() > Some(0.0)), "{found}");
 
-    assert!(found["drafting"].is_null());
+    assert!(found["drafting"].is_null() && found["prefill_step"]["rows"] == 48);
 
     assert!(laguna_rt("bench xs-2.1 --backend cpu").unwrap_err().contains("--load-format dummy"));
     assert!(

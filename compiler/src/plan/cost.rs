@@ -4,7 +4,7 @@ use crate::step::PAGE;
 use std::iter::Sum;
 use std::ops::Add;
 
-use super::{Attention, Kernel, MapSource, Matmul, Plan, Rows, View};
+use super::{Attention, Kernel, MapSource, Matmul, Part, Plan, Rows, View};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
@@ -127,25 +127,31 @@ impl Kernel {
 }
 
 impl Matmul {
+    /// Of its weights, where the routed experts count with `share` and the others whole.
+    pub(crate) fn weight_bytes(&self, share: f64) -> u64 {
+        let columns = self.weights.columns;
+        self.weighted_sum(share, |part| part.format.row_layout(columns).bytes.into())
+    }
+
+    fn weighted_sum(&self, routed_share: f64, per_row: impl Fn(&Part) -> f64) -> u64 {
+        let of_part = |part: &Part| {
+            let routed_end = self.experts.map_or(0, |experts| part.experts.end.min(experts.routed));
+            let routed = f64::from(routed_end.saturating_sub(part.experts.start));
+            let always = part.experts.len() as f64 - routed;
+            part.rows.len() as f64 * per_row(part) * (always + routed * routed_share)
+        };
+        self.weights.parts.iter().map(of_part).sum::<f64>().round() as u64
+    }
+
     fn cost(&self) -> Cost {
-        let (tokens, columns) = (f64::from(self.rows.capacity), self.weights.columns);
-        let (mut flops, mut weight_bytes) = (0.0, 0.0);
-        for part in &self.weights.parts {
-            // Rows that each routed expert gets, were they spread evenly; the others get all.
-            let (routed, share) = self.experts.map_or((0, 0.0), |experts| {
-                let routed =
-                    part.experts.end.min(experts.routed).saturating_sub(part.experts.start);
-                (routed, tokens * f64::from(experts.top_k) / f64::from(experts.routed))
-            });
-            let (always, routed) =
-                (f64::from(part.experts.len() as u32 - routed), f64::from(routed));
-            let rows = part.rows.len() as f64;
-            flops += 2.0 * rows * f64::from(columns) * (always * tokens + routed * share);
-            let row_bytes = f64::from(part.format.row_layout(columns).bytes);
-            weight_bytes += rows * row_bytes * (always + routed * share.min(1.0));
+        let (tokens, columns) = (f64::from(self.rows.capacity), f64::from(self.weights.columns));
+        // The share of the routed experts that one row picks.
+        let picked = self.experts.map_or(0.0, |it| f64::from(it.top_k) / f64::from(it.routed));
+        Cost {
+            flops: self.weighted_sum(picked, |_| 2.0 * columns * tokens),
+            weight_bytes: self.weight_bytes((tokens * picked).min(1.0)),
+            ..Cost::values(self.rows, &[self.input, self.epilogue.out])
         }
-        let values = Cost::values(self.rows, &[self.input, self.epilogue.out]);
-        Cost { flops: flops.round() as u64, weight_bytes: weight_bytes.round() as u64, ..values }
     }
 }
 

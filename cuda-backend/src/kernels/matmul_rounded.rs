@@ -92,7 +92,8 @@ fn shape(matmul: &Matmul, tiles: u32, card: &Card) -> Shape {
     let parts = &matmul.weights.parts;
     let first_row = parts.iter().map(|part| part.rows.start).min().unwrap_or(0);
     let rows = parts.iter().map(|part| part.rows.end - first_row).max().unwrap_or(0);
-    let [wide, slim] = [2, 1].map(|warp_tiles| Shape { warp_tiles, token_tiles: matmul.tile_rows / 8 });
+    let [wide, slim] =
+        [2, 1].map(|warp_tiles| Shape { warp_tiles, token_tiles: matmul.tile_rows / 8 });
     let blocks = |shape: &Shape| rows.div_ceil(shape.block_rows()) * tiles;
     let busiest = |shape: &Shape| blocks(shape).div_ceil(card.multiprocessors) * shape.warp_tiles;
     let pays = blocks(&wide) >= card.multiprocessors && 7 * busiest(&wide) <= 8 * busiest(&slim);

@@ -14,8 +14,8 @@ mod prefetch;
 mod rowwise;
 mod sampling;
 mod selection;
-mod span;
 mod sources;
+mod span;
 
 pub use across::{Across, COURIER_COPIES, COURIER_ENTRY_WORDS, MailboxSizes, Mailboxes, Stage};
 pub use decode_grid::DecodeGrid;

@@ -1,4 +1,4 @@
-//! Timing steps, for `bench`.
+//! Timing steps, for `bench`, and setting their size, for `digests`.
 #![allow(missing_docs, reason = "internal to laguna-rt")]
 
 use std::time::{Duration, Instant};
@@ -43,7 +43,24 @@ impl Engine {
             .step_by(ROWS_PER_SEQUENCE)
             .map(|done| ROWS_PER_SEQUENCE.min(rows - done))
             .collect();
-        self.time_pass(Role::Target, &lengths, context).await
+        self.time_pass(Role::Target, Family::Decode, &lengths, context).await
+    }
+
+    /// The same for the largest prefill step that ends there, whose rows it also gives.
+    #[doc(hidden)]
+    pub async fn time_prefill(
+        &mut self,
+        context: usize,
+    ) -> Result<Option<(usize, StepTiming)>, DeviceError> {
+        let rows = self.scheduler.chunk.min(context);
+        let timing = self.time_pass(Role::Target, Family::Prefill, &[rows], context).await?;
+        Ok(timing.map(|timing| (rows, timing)))
+    }
+
+    /// From now on, a prompt goes in steps of so many rows, which a decode plan must have room for.
+    #[doc(hidden)]
+    pub fn set_chunk(&mut self, rows: usize) {
+        self.scheduler.chunk = rows;
     }
 
     /// The same for a step that drafts and verifies `drafts` tokens.
@@ -53,8 +70,8 @@ impl Engine {
         drafts: usize,
         context: usize,
     ) -> Result<Option<DraftTiming>, DeviceError> {
-        let drafter = self.time_pass(Role::Drafter, &[1 + drafts], context).await?;
-        let target = self.time_pass(Role::Target, &[1 + drafts], context).await?;
+        let drafter = self.time_pass(Role::Drafter, Family::Decode, &[1 + drafts], context).await?;
+        let target = self.time_pass(Role::Target, Family::Decode, &[1 + drafts], context).await?;
         Ok(drafter.zip(target).map(|(a, b)| DraftTiming { drafter: a.time, target: b.time }))
     }
 
@@ -62,12 +79,12 @@ impl Engine {
     async fn time_pass(
         &mut self,
         role: Role,
+        family: Family,
         lengths: &[usize],
         context: usize,
     ) -> Result<Option<StepTiming>, DeviceError> {
         let rows: usize = lengths.iter().sum();
-        let shape =
-            self.runner.shapes(role, Family::Decode).find(|shape| shape.rows as usize >= rows);
+        let shape = self.runner.shapes(role, family).find(|shape| shape.rows as usize >= rows);
         let Some(shape) =
             shape.filter(|_| (lengths[0]..=self.limits.max_model_len).contains(&context))
         else {
@@ -109,8 +126,11 @@ impl Engine {
         let sampling = Sampling { temperature: 1.0, top_k: 20, ..Sampling::GREEDY };
         let segment = |(pages, &length)| {
             let tokens = (0..length).map(|_| rng.u32(..self.limits.vocab_size as u32)).collect();
-            // The first row of a drafter's block is no draft.
-            let outputs = length - usize::from(shape.role == Role::Drafter);
+            let outputs = match shape.family {
+                // The first row of a drafter's block is no draft.
+                Family::Decode => length - usize::from(shape.role == Role::Drafter),
+                Family::Prefill => 1,
+            };
             Segment::new(pages, context - length, tokens, outputs, sampling)
         };
         let segments: Vec<Segment> = sequences.iter().zip(lengths).map(segment).collect();
@@ -135,7 +155,11 @@ impl Engine {
             .zip(own_times)
             .filter(|(launch, _)| launch.kernel.runs_at(context as u32));
         let launches = ran.map(|(launch, time)| {
-            (launch.clone(), launch.kernel.cost_for(context as u32, lengths.len() as u32), time)
+            // A row sees only the keys up to its own, and spare rows do no work.
+            let flops = launch.kernel.cost((context - lengths[0] / 2) as u32).flops;
+            let flops = flops / u64::from(shape.rows) * lengths.iter().sum::<usize>() as u64;
+            let cost = launch.kernel.cost_for(context as u32, lengths.len() as u32);
+            (launch.clone(), Cost { flops, ..cost }, time)
         });
         Ok(StepTiming { time: times[times.len() / 2], launches: launches.collect() })
     }

@@ -22,7 +22,7 @@ mod tracer;
 
 use cache::{Cache, SlidingSize};
 pub(crate) use fit::fit_checked;
-pub use fit::{Candidate, Fitting};
+pub use fit::{Candidate, Fitting, Survey};
 pub use inspect::Inspection;
 use laguna_compiler::Program;
 use laguna_compiler::format::Format;

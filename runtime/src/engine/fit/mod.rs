@@ -2,17 +2,19 @@
 //! size of the cache. What fits here runs.
 #![allow(missing_docs, reason = "internal to laguna-rt")]
 
+mod candidate;
 mod checked;
 mod room;
 mod survey;
 
+pub use candidate::Candidate;
 pub(crate) use checked::fit_checked;
 use laguna_compiler::format::Format;
 use laguna_compiler::human_bytes;
 use laguna_compiler::step::PAGE;
 use laguna_compiler::{Capabilities, CompileError, Footprint, Layout, Options, Program, compile};
 use room::Room;
-pub use survey::Candidate;
+pub use survey::Survey;
 
 use super::Settings;
 use super::cache::SlidingSize;
@@ -68,6 +70,11 @@ impl<'a> Fitting<'a> {
         Ok(Self { blueprint, formats, cards, settings, wanted, shortest_context })
     }
 
+    /// What the context would be, with memory to spare.
+    pub fn longest_context(&self) -> u32 {
+        self.wanted.max_model_len
+    }
+
     /// Compiles the model in the layout that was asked for, or else the best.
     pub(super) fn best(&self) -> Result<(Options, Program), LoadError> {
         if self.cards.len() == 1
@@ -77,14 +84,14 @@ impl<'a> Fitting<'a> {
             self.check_sizes()?;
             return self.compile_in(Layout::one_card());
         }
-        let candidates = self.survey()?;
-        let chosen = self.choose(&candidates)?;
+        let chosen = self.choose()?;
         let Layout { tensor, stage_layers, .. } = &chosen.layout;
         tracing::info!(
             "layout: {tensor} tensor x {} pipeline, with {stage_layers:?} layers a stage",
             stage_layers.len()
         );
         self.compile_in(chosen.layout.clone())
+            .map_err(|error| self.with_drafter_advice(error, &chosen))
     }
 
     fn wanted_in(&self, layout: Layout) -> Options {

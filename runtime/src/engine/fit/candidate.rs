@@ -1,0 +1,133 @@
+//! One layout, planned but not loaded.
+
+use laguna_compiler::plan::Family;
+use laguna_compiler::predict::Workload;
+use laguna_compiler::step::{DECODE_ROWS, PAGE};
+use laguna_compiler::tensors::Role;
+use laguna_compiler::{CompileError, Footprint, Layout, Options, compile_shapes, deal_layers};
+
+use super::{Fitting, with_cache};
+
+/// The sizes of the decode plans that one sequence's drafts can take.
+const DRAFTING_ROWS: [u32; 3] = [4, 8, DECODE_ROWS];
+
+#[derive(Debug)]
+pub struct Candidate {
+    pub layout: Layout,
+    /// For each card, with only the sliding pages that running sequences need. The rest of the
+    /// cache takes what is left.
+    pub footprints: Vec<Footprint>,
+    /// For each card, the sliding pages beyond those, for conversations that wait.
+    pub kept_window_bytes: Vec<u64>,
+    /// Tokens that the full-attention pool has room for.
+    pub kv_tokens: u64,
+    /// It holds the context that was asked for, or else a useful one.
+    pub fits: bool,
+    /// Of a one-row step, on all cards together.
+    pub weight_bytes_read: u64,
+    pub exchanges: usize,
+    pub workload: Workload,
+}
+
+/// What a candidate's speed can be predicted for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Speeds {
+    Plain,
+    /// This takes six more plans, which no choice depends on.
+    AlsoDrafting,
+}
+
+impl Candidate {
+    /// Tensor by pipeline, as in `4x2`.
+    pub fn name(&self) -> String {
+        format!("{}x{}", self.layout.tensor, self.layout.pipeline())
+    }
+
+    /// What the card that needs most takes.
+    pub fn fullest(&self) -> u64 {
+        self.footprints.iter().map(|footprint| footprint.total()).max().unwrap_or(0)
+    }
+}
+
+impl Fitting<'_> {
+    pub(super) fn layout(&self, (tensor, pipeline): (usize, usize)) -> Layout {
+        let stage_bytes = |stage| {
+            (0..tensor).map(|rank| self.usable(stage * tensor + rank)).min().unwrap_or(0)
+                * tensor as u64
+        };
+        let capacities: Vec<u64> = (0..pipeline).map(stage_bytes).collect();
+        let model = &self.blueprint.model;
+        Layout {
+            tensor: tensor as u32,
+            stage_layers: deal_layers(model, self.formats, &self.wanted, &capacities),
+            cards_differ: self.cards_differ(tensor * pipeline),
+        }
+    }
+
+    /// Among the first so many.
+    pub(super) fn cards_differ(&self, count: usize) -> bool {
+        self.cards[..count].windows(2).any(|pair| pair[0].name != pair[1].name)
+    }
+
+    pub(super) fn candidate(
+        &self,
+        layout: Layout,
+        speeds: Speeds,
+    ) -> Result<Candidate, CompileError> {
+        let cards = self.capabilities(&layout);
+        // The pool's size does not matter here, and a small one is sure to be bindable.
+        let wanted = self.wanted_in(layout);
+        let mut options = with_cache(&wanted, self.blueprint, wanted.max_model_len, 0);
+        options = Options { pages: [options.pages[0].min(1), options.pages[1]], ..options };
+
+        let drafter = self.blueprint.drafter.as_ref();
+        let drafts = match drafter.filter(|_| speeds == Speeds::AlsoDrafting) {
+            None => 0..0,
+            Some(drafter) if self.settings.num_speculative_tokens.is_none() => {
+                1..drafter.max_drafts() + 1
+            }
+            Some(_) => options.usual_drafts.max(1)..options.usual_drafts + 1,
+        };
+        let roles = drafter.map(|_| Role::Drafter).into_iter().chain([Role::Target]);
+        let (mut busiest, mut chunk) =
+            (options.decode_rows, options.prefill_rows.min(options.max_model_len));
+        let program = loop {
+            let mut sizes = vec![busiest];
+            sizes.extend(
+                DRAFTING_ROWS.iter().filter(|&&rows| rows != busiest && !drafts.is_empty()),
+            );
+            let decode = |role| sizes.iter().map(move |&rows| (role, Family::Decode, rows));
+            let family = if chunk > DECODE_ROWS { Family::Prefill } else { Family::Decode };
+            let last = [(Role::Target, family, chunk), (Role::Target, Family::Decode, 1)];
+            let shapes: Vec<_> = (roles.clone().flat_map(decode).chain(last))
+                .map(|(role, family, rows)| options.step_shape(role, family, rows))
+                .collect();
+            match compile_shapes(&self.blueprint.model, self.formats, &cards, &options, &shapes) {
+                Err(CompileError::StepTooLarge(rows)) if rows > DECODE_ROWS => {
+                    (busiest, chunk) = (busiest.min(rows / 2), chunk.min(rows / 2));
+                }
+                result => break result?,
+            }
+        };
+
+        let room = self.room(&program, &options);
+        let pages = self.full_pages(room.as_ref(), &options);
+        let sliding = self.sliding_size(&options).wanted(pages);
+        let kept_window_bytes = room.map_or(vec![0; program.buffers.len()], |room| {
+            let kept = sliding.min(room.most_sliding_pages(pages)).saturating_sub(options.pages[1]);
+            room.sliding_bytes(kept).collect()
+        });
+        let kv_tokens = u64::from(pages) * u64::from(PAGE);
+        let one_row = program.plans.last().expect("the plan of one row comes last");
+        Ok(Candidate {
+            footprints: program.buffers.iter().map(Footprint::of).collect(),
+            kept_window_bytes,
+            kv_tokens,
+            fits: kv_tokens >= self.shortest_context.into(),
+            weight_bytes_read: one_row.cost(&one_row.launches_at(1), 1).weight_bytes,
+            exchanges: one_row.launches.iter().filter(|it| it.kernel.crosses_cards()).count(),
+            workload: Workload::new(&program.plans, &options, chunk, drafts),
+            layout: options.layout,
+        })
+    }
+}
