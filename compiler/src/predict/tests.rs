@@ -19,6 +19,7 @@ const CARD: Capabilities = Capabilities {
         splits: 1,
         attention_workgroups: 164,
         prefill_workgroups: 1024,
+        query_runs: None,
     })
 };
 

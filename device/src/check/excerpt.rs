@@ -166,7 +166,7 @@ mod tests {
         let matrices = &model.tensors().matrices;
         let odd = |matrix: &Matrix| matrix.module == "model.layers.30.self_attn.v_proj";
         let options = &options(&Case::of("", config.clone(), Family::Decode, Some(0..1)));
-        for (format, layers) in [(Format::Q4_K, [0, 1]), (Format::Q6_K, [0, 30])] {
+        for (format, layers) in [(Format::Q4_K, &[0, 1][..]), (Format::Q6_K, &[0, 1, 30])] {
             let formats: &Vec<Format> =
                 &matrices.iter().map(|it| if odd(it) { format } else { Format::Q4_K }).collect();
             let loading = Loading { config: &config, matrices, formats, options, plans: &[] };

@@ -134,9 +134,9 @@ fn fit(faults: &[&str], backend: Backend) -> Result<OpenDevice, LoadError> {
     (open.needs_check, open.choice) =
         (true, (backend == Backend::Auto).then_some((settings, vec![])));
     let (blueprint, formats) = Blueprint::from_names("builtin", None, None, None)?;
-    let tensor_parallel_size = Some(faults.len());
+    let pipeline_parallel_size = Some(faults.len());
     let settings =
-        Settings { tensor_parallel_size, max_model_len: Some(64), ..Settings::default() };
+        Settings { pipeline_parallel_size, max_model_len: Some(64), ..Settings::default() };
     pollster::block_on(fit_checked(open, &blueprint, &formats, &settings)).map(|(open, ..)| open)
 }
 

@@ -20,7 +20,7 @@ use crate::cuda_sass::RTX_3090;
 
 /// A layer with one KV head and an f16 cache, and the positions that a sequence goes through it.
 #[derive(Clone)]
-pub struct Layer {
+pub(super) struct Layer {
     pub head_dim: u32,
     pub group: u32,
     pub window: Option<u32>,
@@ -39,7 +39,7 @@ pub struct Layer {
 
 impl Layer {
     /// A full layer of S, in one step.
-    pub fn new(family: Family, positions: Range<u32>) -> Self {
+    pub(super) fn new(family: Family, positions: Range<u32>) -> Self {
         Self {
             head_dim: 128,
             group: 6,
@@ -81,7 +81,7 @@ impl Layer {
             .expect("it compiles")
     }
 
-    pub fn attention(&self) -> Attention {
+    pub(super) fn attention(&self) -> Attention {
         let launches = self.compile().plans.remove(0).launches;
         let found = launches.into_iter().find_map(|launch| match launch.kernel {
             Kernel::Attention(attention) => Some(attention),
@@ -91,7 +91,7 @@ impl Layer {
     }
 
     /// Each position's output. A position gets the same input in every run.
-    pub fn run(&self, device: &mut dyn Device) -> Vec<Vec<f32>> {
+    pub(super) fn run(&self, device: &mut dyn Device) -> Vec<Vec<f32>> {
         let Program { buffers, plans, mut encoder, .. } = self.compile();
         let all = &plans[0].launches;
         let at = all.iter().position(|launch| matches!(launch.kernel, Kernel::Attention(_)));

@@ -9,7 +9,7 @@ use laguna_compiler::plan::{Attention, Family, Kernel};
 use laguna_cuda::kernels::{Dispatch, Emitter, Source};
 use laguna_cuda::nvrtc;
 use laguna_device::check::Case;
-use laguna_tests::checks::kernels::{assert_agree, random_case};
+use laguna_tests::checks::kernels::{assert_agree, random_case, random_config};
 use laguna_tests::{Setup, emulator_counts, exhaustive, on_emulator};
 use layer::Layer;
 
@@ -111,8 +111,7 @@ fn rounded_attention_agrees_with_the_cpu_on_random_shapes() {
 #[test]
 #[ignore = "needs the CUDA emulator"]
 fn decode_goes_on_from_an_earlier_pass() {
-    let case = random_case(1);
-    let mut config = case.config.clone();
+    let mut config = random_config(&mut fastrand::Rng::with_seed(1));
     (config["layer_types"][0], config["head_dim"]) = ("full_attention".into(), 8.into());
     (config["num_key_value_heads"], config["num_attention_heads"]) = (41.into(), 82.into());
     let checks = |kernel: &Kernel| matches!(kernel, Kernel::Attention(_));
