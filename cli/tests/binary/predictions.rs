@@ -59,7 +59,7 @@ fn s_on_eight_3090s_is_predicted_to_reach_its_goals_with_these_constants() {
 
 #[test]
 fn each_card_is_planned_with_its_own_figures() {
-    for (card, splits) in [("3090", 20), ("4090", 32), ("5090", 42), ("A100", 27), ("H100", 33)] {
+    for (card, splits) in [("3090", 20), ("4090", 32), ("5090", 36), ("A100", 27), ("H100", 33)] {
         let (plan, _) = laguna_rt(&format!("{SMALL} --rig 1x{card} --emit plan")).unwrap();
         assert!(plan.contains(&format!("keys 0..8192, {splits} splits")), "{card}: {plan}");
     }

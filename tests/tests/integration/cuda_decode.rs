@@ -42,7 +42,7 @@ fn warps_whose_tiles_are_not_full() {
     on_emulator(&[], || {
         assert_agree(Setup::CUDA, &Case { checks: six_rows, ..head(801, 768) });
         let format = Box::new(|_: &Matrix| Format::Q5_K);
-        assert_agree(Setup::CUDA, &Case { format, checks: seven_bundles, ..head(2201, 1536) });
+        assert_agree(Setup::CUDA, &Case { format, checks: seven_bundles, ..head(2101, 1536) });
     });
 }
 

@@ -27,7 +27,7 @@ pub(crate) const H100: Card = Card {
     has_watchdog: false,
 };
 /// The templates that are kernels.
-const KINDS: usize = 15;
+const KINDS: usize = 18;
 
 /// A model's plans for a few kinds of step, with a `format` in place of some that its config declares.
 pub(crate) fn plans(

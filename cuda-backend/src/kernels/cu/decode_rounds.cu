@@ -106,6 +106,8 @@ __device__ __forceinline__ void accumulate(Sums& sums, Squares& squares, WarpRow
     RoundScales<F> scales = {rows, own + Ring::BYTES};
     codes.start(share * ROUND, units);
     scales.start(share * ROUND);
+    // Or ptxas moves the load of the step's rows, and the wait for it, ahead of those copies.
+    __syncwarp();
 
     Inputs<F> inputs = {find_inputs(), gains, columns, own + Ring::BYTES + RoundScales<F>::BYTES};
     if (inputs.from.tokens == 0) return copy_wait<0>();

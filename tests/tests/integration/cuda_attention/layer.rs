@@ -66,9 +66,9 @@ impl Layer {
         for (key, value) in changes.as_object().into_iter().flatten() {
             config[key] = value.clone();
         }
-        let file = tempfile::NamedTempFile::new().expect("a temporary file");
-        std::fs::write(file.path(), config.to_string()).expect("room for a config");
-        let (blueprint, formats) = Blueprint::from_configs(file.path(), None).expect("it is valid");
+        let folder = tempfile::tempdir().expect("a temporary folder");
+        std::fs::write(folder.path().join("config.json"), config.to_string()).expect("room for it");
+        let (blueprint, formats) = Blueprint::from_configs(folder.path(), None).expect("it is valid");
         let options = Options {
             cache_element: CacheElement::F16,
             round_inputs: self.rounds,

@@ -25,6 +25,8 @@ fn bits(rows: &[Vec<f32>]) -> Vec<&[u32]> {
 /// How much one of the emulator's counts grows in a run.
 fn count(name: &str, layer: &Layer) -> u64 {
     let mut device = Setup::CUDA.device();
+    // There is no report until a card has worked.
+    layer.run(device.as_mut());
     let before = emulator_counts(name)[0];
     layer.run(device.as_mut());
     emulator_counts(name)[0] - before
@@ -208,32 +210,4 @@ fn a_stage_takes_one_product_in_sm_86_code() {
             assert_eq!(disassemble(&compiled.cubin).matches("HMMA").count(), products, "{name}");
         }
     }
-}
-
-#[test]
-fn tmp_golden() {
-    use laguna_tests::*;
-    on_emulator(&[], || {
-        for case in ["s-bf16", "f16-overflow"] {
-            for (precision, chunk) in [
-                (laguna_runtime::Precision::Exact, 512),
-                (laguna_runtime::Precision::Fast, 512),
-                (laguna_runtime::Precision::Fast, 16),
-            ] {
-                let folder = golden(case);
-                let expected = Tensors::expected(&folder);
-                let mut engine = Setup::CUDA.engine(&folder, None, |s| {
-                    (s.inspect, s.precision, s.kv_cache_dtype, s.max_num_batched_tokens) =
-                        (true, precision, laguna_runtime::CacheType::F16, chunk)
-                });
-                let found =
-                    pollster::block_on(engine.inspect(&expected.ids("input_ids"), &[])).unwrap();
-                println!(
-                    "{case} {precision:?} {chunk}: experts same {}, {}",
-                    found.experts.concat() == expected.ids("experts"),
-                    max_difference(&found.logits, &expected.floats("logits"))
-                );
-            }
-        }
-    });
 }

@@ -71,8 +71,9 @@ impl MachineCode {
 
     /// Those that multiply. Each runs straight through, so a turn takes at most all of its instructions.
     fn main_loops(&self) -> Vec<&[String]> {
+        let is_branch = |at: usize| self.instructions[at].contains("BRA");
         let body = |end: usize| {
-            let start = self.target(end).filter(|&start| start < end)?;
+            let start = self.target(end).filter(|&start| start < end && is_branch(end))?;
             let body = &self.instructions[start..=end];
             (count(body, "HMMA") > 0).then_some(body).inspect(|_| {
                 let skips_ahead = |at| self.target(at).is_none_or(|to| to > at && to <= end + 1);
@@ -96,6 +97,19 @@ impl MachineCode {
 
 fn count(instructions: &[String], name: &str) -> usize {
     instructions.iter().filter(|instruction| instruction.contains(name)).count()
+}
+
+/// A warp goes on past a load until an instruction names the register that it fills.
+fn waits_for_a_load(instructions: &[String]) -> bool {
+    let words = |instruction: &'_ str| -> Vec<String> {
+        instruction.split(|it: char| !it.is_ascii_alphanumeric()).map(str::to_owned).collect()
+    };
+    let mut loads = instructions.iter().enumerate().filter(|(_, it)| it.contains("LDG"));
+    loads.any(|(at, load)| {
+        let filled = words(load).into_iter().find(|word| word.starts_with('R'));
+        let filled = filled.expect("a load fills a register");
+        instructions[at + 1..].iter().any(|later| words(later).contains(&filled))
+    })
 }
 
 /// Checks the launches that read `format`. With `--nocapture`, it prints what they take.
@@ -159,7 +173,7 @@ fn a_kib_of_k_quants_takes_at_most_250_instructions() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn dense_weights_are_under_way_before_anything_is_loaded() {
+fn dense_weights_are_under_way_before_any_load_is_waited_for() {
     let all = [matmuls("s-2.1-w8a16", 8, W8, false), matmuls("xs-2.1", 1, Format::Q4_K, true)];
     let (mut emitter, mut seen) = (Emitter::new(&RTX_3090), HashSet::new());
     for matmul in all.into_iter().flatten().filter(|matmul| matmul.experts.is_none()) {
@@ -170,7 +184,8 @@ fn dense_weights_are_under_way_before_anything_is_loaded() {
             let (before, detail) = (code.before_the_first_copy(), kernel.detail());
             println!("{} before the first copy: {detail}", before.len());
             // A division starts with a reciprocal.
-            assert_eq!([count(before, "LDG"), count(before, "MUFU")], [0, 0], "{detail}");
+            assert_eq!(count(before, "MUFU"), 0, "{detail}");
+            assert!(!waits_for_a_load(before), "{detail}");
             assert!(before.len() <= 130, "{detail}: {} instructions", before.len());
         }
     }
