@@ -39,7 +39,7 @@ pub(crate) struct DeviceArgs {
     pub max_binding_size: Option<u64>,
     /// Each card's memory, such as 24GiB, in place of what it reports
     #[arg(long, value_name = "SIZE", value_parser = size)]
-    device_memory: Option<u64>,
+    pub device_memory: Option<u64>,
     /// The vector instructions that the CPU uses [default: the best that it has]
     #[arg(long, value_name = "SET", value_parser = instructions())]
     cpu_instructions: Option<Instructions>,

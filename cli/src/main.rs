@@ -14,6 +14,7 @@ mod dump;
 mod inspect;
 mod links;
 mod model;
+mod offload;
 mod output;
 mod plan;
 #[cfg(feature = "hub")]

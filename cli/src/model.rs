@@ -9,7 +9,8 @@ use bytesize::ByteSize;
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
-use laguna_compiler::format::Format;
+use laguna_compiler::format::{FileType, Format};
+use laguna_compiler::tensors::Role;
 use laguna_runtime::{
     Blueprint, CacheType, Checkpoint, Engine, ModelFiles, ModelName, OpenDevice, Precision,
     Progress, Quantize, Settings, builtin,
@@ -19,6 +20,7 @@ use serde_json::{Map, Value};
 
 use crate::cache_type;
 use crate::device::DeviceArgs;
+use crate::offload::{ForeignPlacement, OffloadArgs};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum LoadFormat {
@@ -46,9 +48,19 @@ fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
 }
 
-fn named_format() -> impl TypedValueParser<Value = Format> {
-    PossibleValuesParser::new(Format::NAMED.map(|(name, _)| name)).map(|name| {
-        let named = Format::NAMED.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(&name));
+/// How weights that are not read are taken to be stored.
+#[derive(Clone, Copy)]
+enum Stored {
+    /// And the rest in BF16, as in poolside's releases.
+    Experts(Format),
+    File(FileType),
+}
+
+fn stored() -> impl TypedValueParser<Value = Stored> {
+    let experts = Format::NAMED.map(|(name, format)| (name, Stored::Experts(format)));
+    let all = [&experts[..], &FileType::ALL.map(|it| (it.name, Stored::File(it)))].concat();
+    PossibleValuesParser::new(all.iter().map(|&(name, _)| name)).map(move |name| {
+        let named = all.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name));
         named.expect("the parser takes only these names").1
     })
 }
@@ -111,9 +123,9 @@ pub(crate) struct EngineArgs {
     /// Prompt tokens of one request in one chunk [default: 512, or 2048 on CUDA cards that share layers]
     #[arg(long, value_name = "N")]
     max_num_batched_tokens: Option<NonZeroUsize>,
-    /// Requests that run at once; more wait
-    #[arg(long, value_name = "N", default_value_t = Settings::default().max_num_seqs)]
-    max_num_seqs: usize,
+    /// Requests that run at once; more wait [default: 16, or down to 4 where a card is short of memory]
+    #[arg(long, value_name = "N")]
+    max_num_seqs: Option<usize>,
     /// Compute every prompt whole, even if the cache holds its start
     #[arg(long)]
     no_enable_prefix_caching: bool,
@@ -123,21 +135,23 @@ pub(crate) struct EngineArgs {
     /// Stages that the layers are dealt out to [default: the layout predicted to be fastest]
     #[arg(long, value_name = "N", value_parser = card_count())]
     pipeline_parallel_size: Option<usize>,
-    /// The share of each card's memory for weights, workspace and cache
-    #[arg(long, value_name = "SHARE", default_value_t = Settings::default().gpu_memory_utilization)]
-    gpu_memory_utilization: f64,
+    /// The share of each card's memory for weights, workspace and cache [default: 0.9, or up to 0.98 where a card is short of memory]
+    #[arg(long, value_name = "SHARE")]
+    gpu_memory_utilization: Option<f64>,
     /// The size of the cache on each card, such as 8GiB [default: what the memory leaves]
     #[arg(long, value_name = "SIZE")]
     kv_cache_memory_bytes: Option<ByteSize>,
     /// Tokens that the cache holds for all requests together, as far as they fit, and the longest default context
     #[arg(long, value_name = "N")]
     max_total_tokens: Option<usize>,
+    #[command(flatten)]
+    offload: OffloadArgs,
     /// Where the weights come from
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
     load_format: LoadFormat,
-    /// Where no weights are read: how the routed experts are stored
-    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = named_format())]
-    weights: Option<Format>,
+    /// Where no weights are read: how the routed experts are stored, or a kind of GGUF such as q4_k_m
+    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = stored())]
+    weights: Option<Stored>,
     /// Where no weights are read: keep only the first N layers
     #[arg(long, value_name = "N")]
     layers: Option<NonZeroU32>,
@@ -146,6 +160,8 @@ pub(crate) struct EngineArgs {
     /// It is the context if the model has as many positions, and else the size of the cache.
     #[arg(skip)]
     total_context: Option<usize>,
+    #[arg(skip)]
+    foreign_placement: ForeignPlacement,
     /// Found once, so that the text files and the weights are of the same upload.
     #[arg(skip)]
     files: OnceLock<ModelFiles>,
@@ -163,11 +179,20 @@ impl EngineArgs {
 
     /// One request at a time needs fewer plans and a smaller cache, and so starts sooner.
     pub(crate) fn for_one_request(self) -> Self {
-        Self { max_num_seqs: self.max_num_seqs.min(1), ..self }
+        Self { max_num_seqs: Some(self.max_num_seqs.map_or(1, |asked| asked.min(1))), ..self }
     }
 
-    pub(crate) fn with_total_context(self, total_context: Option<usize>) -> Self {
-        Self { total_context, ..self }
+    pub(crate) fn with_foreign(
+        self,
+        total_context: Option<usize>,
+        placement: ForeignPlacement,
+    ) -> Self {
+        Self { total_context, foreign_placement: placement, ..self }
+    }
+
+    /// Whether its sizes are those of a checkpoint as it is.
+    pub(crate) fn is_as_stored(&self) -> bool {
+        self.weights.is_none() && self.layers.is_none()
     }
 
     /// The built-in model brings its own.
@@ -195,13 +220,17 @@ impl EngineArgs {
         settings.num_speculative_tokens = self.num_speculative_tokens;
         settings.max_model_len = self.max_model_len;
         settings.max_num_batched_tokens = self.max_num_batched_tokens.map_or(0, NonZeroUsize::get);
-        settings.max_num_seqs = self.max_num_seqs;
+        settings.max_num_seqs = self.max_num_seqs.unwrap_or(settings.max_num_seqs);
+        settings.may_lower_seqs = self.max_num_seqs.is_none();
         settings.cache_bytes = self.kv_cache_memory_bytes.map(|size| size.as_u64());
         settings.cache_tokens = self.max_total_tokens;
         settings.prefix_caching = !self.no_enable_prefix_caching;
         settings.tensor_parallel_size = self.tensor_parallel_size;
         settings.pipeline_parallel_size = self.pipeline_parallel_size;
-        settings.gpu_memory_utilization = self.gpu_memory_utilization;
+        settings.gpu_memory_utilization =
+            self.gpu_memory_utilization.unwrap_or(settings.gpu_memory_utilization);
+        settings.may_raise_utilization = self.gpu_memory_utilization.is_none();
+        self.offload.apply(&mut settings);
         settings
     }
 
@@ -220,6 +249,10 @@ impl EngineArgs {
                 settings.cache_tokens.get_or_insert(total);
             }
         }
+        if self.foreign_placement.is_given() {
+            let layers = self.foreign_placement.cpu_moe_layers(&self.blueprint(None)?.0.config);
+            settings.cpu_moe_layers = settings.cpu_moe_layers.max(layers);
+        }
         let mut engine = self.load_with(&settings)?;
         let started = Instant::now();
         block_on(engine.warm_up())?;
@@ -231,7 +264,18 @@ impl EngineArgs {
     pub(crate) fn blueprint(&self, drafter: Option<&str>) -> Result<(Blueprint, Vec<Format>)> {
         let model = self.model_name();
         let drafter = drafter.map(|name| self.revisions.of_drafter(&self.model, name));
-        Ok(Blueprint::from_names(model, drafter, self.weights, self.layers)?)
+        let experts = self.weights.map(|stored| match stored {
+            Stored::Experts(format) => format,
+            Stored::File(_) => Format::Q4_K,
+        });
+        let (blueprint, mut formats) = Blueprint::from_names(model, drafter, experts, self.layers)?;
+        if let Some(Stored::File(file_type)) = self.weights {
+            let matrices = formats.iter_mut().zip(&blueprint.model.tensors().matrices);
+            for (format, matrix) in matrices.filter(|(_, matrix)| matrix.role == Role::Target) {
+                *format = file_type.format(matrix);
+            }
+        }
+        Ok((blueprint, formats))
     }
 
     pub(crate) fn load_with(&self, settings: &Settings) -> Result<Engine> {
@@ -256,10 +300,7 @@ impl EngineArgs {
             let (blueprint, formats) = self.blueprint(self.drafter())?;
             block_on(Engine::with_dummy_weights(open()?, &blueprint, &formats, settings, show))
         } else {
-            ensure!(
-                self.weights.is_none() && self.layers.is_none(),
-                "--weights and --layers need --load-format dummy"
-            );
+            ensure!(self.is_as_stored(), "--weights and --layers need --load-format dummy");
             let target = Checkpoint::from_files(&self.files()?)?;
             let open_drafter = |name| {
                 let name = self.revisions.of_drafter(&self.model, name);

@@ -11,6 +11,7 @@ use laguna_runtime::{Engine, ModelFiles};
 use laguna_server::{BoxError, ModelSource, ReasoningField, Server, ServerOptions};
 
 use crate::model::EngineArgs;
+use crate::offload::ForeignPlacement;
 use crate::sampling::SamplingArgs;
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(30);
@@ -80,6 +81,8 @@ pub(crate) struct Args {
     #[arg(long, hide = true)]
     ctx_size: Option<usize>,
     #[command(flatten)]
+    placement: ForeignPlacement,
+    #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
     engine: EngineArgs,
@@ -114,7 +117,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     if let Some(method) = &args.quantization {
         check_quantization(&args.engine.files()?, method)?;
     }
-    let result = server.run(args.engine.with_total_context(args.ctx_size), options);
+    let result = server.run(args.engine.with_foreign(args.ctx_size, args.placement), options);
     // A hung driver can also block in its exit handler, and then no supervisor would restart us.
     thread::spawn(|| {
         thread::sleep(EXIT_PATIENCE);

@@ -48,6 +48,8 @@ pub struct FastPaths {
     pub samples_slices: bool,
     /// Launches that leave memory idle ask for the next weights.
     pub prefetches: bool,
+    /// It runs an [`Admit`](crate::plan::Admit) by itself, reading host memory. Else the host does.
+    pub fetches_experts: bool,
 }
 
 impl FastPaths {
@@ -59,10 +61,11 @@ impl FastPaths {
         rounds_prefill: false,
         samples_slices: false,
         prefetches: false,
+        fetches_experts: false,
     };
 
     /// Each with its name.
-    pub fn each_mut(&mut self) -> [(&'static str, &mut bool); 7] {
+    pub fn each_mut(&mut self) -> [(&'static str, &mut bool); 8] {
         [
             ("joins_attention", &mut self.joins_attention),
             ("joins_router", &mut self.joins_router),
@@ -71,6 +74,7 @@ impl FastPaths {
             ("rounds_prefill", &mut self.rounds_prefill),
             ("samples_slices", &mut self.samples_slices),
             ("prefetches", &mut self.prefetches),
+            ("fetches_experts", &mut self.fetches_experts),
         ]
     }
 }

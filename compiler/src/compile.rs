@@ -53,6 +53,17 @@ pub fn compile(
             Err(error) => return Err(error),
         };
     }
+    // It stands for several steps of the full size.
+    let chunk = options.step_shape(Role::Target, Family::Prefill, options.prefill_rows);
+    if compiler.plans.iter().any(|plan| plan.shape == chunk) {
+        for rows in options.streamed_sizes() {
+            match compiler.add(options.step_shape(Role::Target, Family::Prefill, rows)) {
+                Ok(()) => break,
+                Err(CompileError::StepTooLarge(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
     compiler.finish()
 }
 
@@ -107,8 +118,11 @@ impl<'a> Compiler<'a> {
     }
 
     fn finish(self) -> Result<Program, CompileError> {
-        let Self { passes: Passes { sharded, cards, options, placement }, plans, mut buffers } =
-            self;
+        let Self {
+            passes: Passes { sharded, cards, options, placement, store },
+            plans,
+            mut buffers,
+        } = self;
         let (resources, target_graph) = (&sharded.resources, &sharded.target);
         let rows = plans.iter().map(|plan| plan.shape.rows).max().unwrap_or(1);
         let outputs = plans.iter().map(|plan| plan.shape.outputs).max().unwrap_or(1);
@@ -143,6 +157,10 @@ impl<'a> Compiler<'a> {
                     | BufferId::PageTable(_)
                     | BufferId::Scratch(_)
                     | BufferId::Twin(_) => continue,
+                    BufferId::Host(_)
+                    | BufferId::Slots(_)
+                    | BufferId::Ledger
+                    | BufferId::Places(_) => store.buffers[&(launch.card, id)],
                 };
                 buffers[launch.card].insert(id, bytes);
             }

@@ -28,3 +28,10 @@ impl Layout {
         stage * self.tensor as usize + rank as usize
     }
 }
+
+/// Tensor by pipeline, as in `4x2`.
+impl std::fmt::Display for Layout {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}x{}", self.tensor, self.pipeline())
+    }
+}

@@ -30,7 +30,7 @@ pub use compile::{compile, compile_shapes};
 pub use error::CompileError;
 pub use layout::Layout;
 pub use models::{Model, Rounded};
-pub use options::Options;
+pub use options::{Offload, Options};
 pub use program::{Footprint, Program, Upload};
 
 /// A byte count for people.

@@ -28,12 +28,16 @@ pub struct Program {
     pub encoder: Encoder,
 }
 
-/// Bytes of device memory, by use.
+/// Bytes of memory, by use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
     pub weights: u64,
     pub cache: u64,
     pub workspace: u64,
+    /// For the experts that live in host memory.
+    pub slots: u64,
+    /// Those experts. All else is the device's.
+    pub host: u64,
 }
 
 impl Footprint {
@@ -45,16 +49,21 @@ impl Footprint {
                     &mut footprint.weights
                 }
                 BufferId::Cache(_) | BufferId::PageTable(_) => &mut footprint.cache,
-                BufferId::Step | BufferId::Scratch(_) | BufferId::Twin(_) => {
-                    &mut footprint.workspace
-                }
+                BufferId::Step
+                | BufferId::Scratch(_)
+                | BufferId::Twin(_)
+                | BufferId::Ledger
+                | BufferId::Places(_) => &mut footprint.workspace,
+                BufferId::Slots(_) => &mut footprint.slots,
+                BufferId::Host(_) => &mut footprint.host,
             } += bytes;
         }
         footprint
     }
 
+    /// On the device.
     pub fn total(self) -> u64 {
-        self.weights + self.cache + self.workspace
+        self.weights + self.cache + self.workspace + self.slots
     }
 }
 

@@ -36,6 +36,17 @@ pub struct Shard {
 }
 
 impl Matrix {
+    /// The index of its layer, if it is in one of the target's.
+    pub fn layer(&self) -> Option<u32> {
+        let within =
+            self.module.strip_prefix("model.layers.").filter(|_| self.role == Role::Target);
+        within?.split_once('.')?.0.parse().ok()
+    }
+
+    pub fn is_routed(&self) -> bool {
+        self.module.contains(".experts.")
+    }
+
     pub fn row_count(&self) -> u32 {
         self.rows.end - self.rows.start
     }

@@ -20,6 +20,10 @@ pub(crate) struct Action<K = Bound> {
 pub(crate) enum Work<K> {
     /// On each of these cards, in order. One that waits for other cards is given to all at once.
     Kernels(Vec<(usize, K)>),
+    /// On the card's second stream, after what the first has been given so far.
+    Aside(usize, K),
+    /// The card's first stream waits for that.
+    Rejoin(usize),
     Relay(Transfer),
     Nccl(Transfer),
 }
@@ -31,6 +35,7 @@ impl Action {
     pub(crate) fn cards(&self) -> BTreeSet<usize> {
         match &self.work {
             Work::Kernels(kernels) => kernels.iter().map(|&(card, _)| card).collect(),
+            Work::Aside(card, _) | Work::Rejoin(card) => [*card].into(),
             Work::Relay(transfer) | Work::Nccl(transfer) => transfer.route.cards(),
         }
     }
@@ -40,6 +45,7 @@ impl Action {
         let cards = self.cards();
         let each = match &self.work {
             Work::Kernels(kernels) => kernels.len() / cards.len(),
+            Work::Aside(..) | Work::Rejoin(_) => 1,
             // A copy from each peer and a wait for it, two copies out, and two records.
             Work::Relay(_) | Work::Nccl(_) => 2 * cards.len() + 2,
         };
@@ -56,6 +62,8 @@ impl Action<Dispatch> {
                     |(card, it): (usize, Dispatch)| Ok((card, (it.source, cards[card].bind(&it)?)));
                 Work::Kernels(kernels.into_iter().map(bind).collect::<Result<_>>()?)
             }
+            Work::Aside(card, it) => Work::Aside(card, (it.source, cards[card].bind(&it)?)),
+            Work::Rejoin(card) => Work::Rejoin(card),
             Work::Relay(transfer) => Work::Relay(transfer),
             Work::Nccl(transfer) => Work::Nccl(transfer),
         };
@@ -101,6 +109,18 @@ pub(crate) fn emit(
                 let [pack, add, unpack] = [Stage::Pack, Stage::Add, Stage::Unpack]
                     .map(|stage| on_each(sum, cards, |rank| Across::Shares { sum, rank, stage }));
                 vec![pack, parts, add, results, unpack]
+            }
+            kernel @ Kernel::Admit(admit) => {
+                let card = launch.card;
+                let mut dispatches = cards[card].emitter.emit(kernel);
+                let aside = dispatches.pop_if(|_| admit.ahead.is_some());
+                let own = Work::Kernels(dispatches.into_iter().map(|it| (card, it)).collect());
+                let before = admit.is_foreseen.then_some(Work::Rejoin(card));
+                before
+                    .into_iter()
+                    .chain([own])
+                    .chain(aside.map(|it| Work::Aside(card, it)))
+                    .collect()
             }
             kernel => {
                 let dispatches = cards[launch.card].emitter.emit(kernel).into_iter();

@@ -9,8 +9,9 @@ use rayon::prelude::*;
 
 use crate::Result;
 use crate::cubins::Cubins;
-use crate::driver::{Address, Buffer, Call, Context, Event, Function, Stream};
+use crate::driver::{Address, Buffer, Call, Context, Event, Function, Pinned, Stream};
 use crate::kernels::{self, Argument, Dispatch, Emitter, Source};
+use crate::links::pinned_near;
 
 /// Where an id repeats, each has its own stream and buffers in the one context.
 pub(crate) struct OpenCard {
@@ -18,6 +19,10 @@ pub(crate) struct OpenCard {
     /// For other cards to wait on, straight after it is recorded.
     marker: Event,
     buffers: HashMap<BufferId, Arc<Buffer>>,
+    /// Experts, which its kernels fetch from host memory.
+    hosted: HashMap<BufferId, Pinned>,
+    /// Where the next layer's experts are fetched, and the event after the last such work.
+    aside: (Stream, Event),
     card: kernels::Card,
     pub emitter: Emitter,
     /// For each of the emitter's sources, as far as they are loaded.
@@ -30,9 +35,12 @@ impl OpenCard {
     }
 
     fn within(context: Arc<Context>, card: &kernels::Card) -> Result<Self> {
+        let aside = Stream::new(Arc::clone(&context))?;
         let stream = Arc::new(Stream::new(context)?);
         Ok(Self {
             marker: Event::new(&stream)?,
+            hosted: HashMap::new(),
+            aside: (aside, Event::new(&stream)?),
             stream,
             buffers: HashMap::new(),
             card: *card,
@@ -67,9 +75,12 @@ impl OpenCard {
 
     pub(crate) fn free_buffers(&mut self) {
         self.buffers.clear();
+        self.hosted.clear();
     }
 
     pub(crate) fn allocate(&mut self, sizes: &BTreeMap<BufferId, u64>) -> Result<()> {
+        let (hosted, sizes): (BTreeMap<_, u64>, BTreeMap<_, u64>) =
+            sizes.iter().partition(|(id, _)| matches!(id, BufferId::Host(_)));
         let free = self.stream.context.free_bytes()?;
         let allocate = |(&id, &bytes)| Ok((id, Arc::new(Buffer::zeroed(&self.stream, bytes)?)));
         self.buffers = sizes.iter().map(allocate).collect::<Result<_>>().map_err(|error| {
@@ -81,7 +92,45 @@ impl OpenCard {
                 gibibytes(free),
             ))
         })?;
+        let pin = |(id, bytes)| Ok((id, pinned_near(self, bytes as usize / 4)?));
+        self.hosted = hosted.into_iter().map(pin).collect::<Result<_>>()?;
         Ok(())
+    }
+
+    /// For loading.
+    pub(crate) fn write(&mut self, buffer: BufferId, offset: u64, bytes: &[u8]) -> Result<()> {
+        let Some(hosted) = self.hosted.get_mut(&buffer) else {
+            return self.stream.write(self.address(buffer, offset, bytes.len()), bytes);
+        };
+        hosted.write_bytes(offset as usize / 4, bytes);
+        Ok(())
+    }
+
+    pub(crate) fn copy(
+        &mut self,
+        buffer: BufferId,
+        from: u64,
+        to: u64,
+        bytes: usize,
+    ) -> Result<()> {
+        if let Some(hosted) = self.hosted.get_mut(&buffer) {
+            hosted.write(to as usize / 4, &hosted.read(from as usize / 4, bytes / 4));
+            return Ok(());
+        }
+        let [from, to] = [from, to].map(|offset| self.address(buffer, offset, bytes));
+        self.stream.copy_within(from, to, bytes)
+    }
+
+    pub(crate) fn launch_aside(&self, function: usize, call: &Call) -> Result<()> {
+        let (stream, done) = &self.aside;
+        self.stream.record(&self.marker)?;
+        stream.wait_for(&self.marker)?;
+        stream.launch(&self.functions[function], call)?;
+        stream.record(done)
+    }
+
+    pub(crate) fn rejoin(&self) -> Result<()> {
+        self.stream.wait_for(&self.aside.1)
     }
 
     pub(crate) fn has(&self, buffer: BufferId) -> bool {
@@ -97,6 +146,7 @@ impl OpenCard {
         let Dispatch { source, grid, threads, shared_bytes, ref arguments } = *dispatch;
         self.functions[source].allow_shared_bytes(shared_bytes)?;
         let value = |argument: &Argument| match *argument {
+            Argument::Buffer(buffer @ BufferId::Host(_)) => self.hosted[&buffer].address(0, 0),
             Argument::Buffer(buffer) => self.address(buffer, 0, 0),
             Argument::Word(word) => word.into(),
             Argument::Address(address) => address,

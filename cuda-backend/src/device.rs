@@ -101,10 +101,7 @@ impl Device for Cuda {
     }
 
     fn write(&mut self, card: usize, buffer: BufferId, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.attempt(|machine| {
-            let card = &machine.cards()[card];
-            card.stream.write(card.address(buffer, offset, bytes.len()), bytes)
-        })
+        self.attempt(|machine| machine.card_mut(card).write(buffer, offset, bytes))
     }
 
     fn copy(
@@ -115,11 +112,7 @@ impl Device for Cuda {
         to: u64,
         bytes: u64,
     ) -> Result<()> {
-        self.attempt(|machine| {
-            let (card, bytes) = (&machine.cards()[card], bytes as usize);
-            let [from, to] = [from, to].map(|offset| card.address(buffer, offset, bytes));
-            card.stream.copy_within(from, to, bytes)
-        })
+        self.attempt(|machine| machine.card_mut(card).copy(buffer, from, to, bytes as usize))
     }
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {

@@ -51,6 +51,10 @@ impl Machine {
         &self.lanes[0].cards
     }
 
+    pub(crate) fn card_mut(&mut self, card: usize) -> &mut OpenCard {
+        &mut self.lanes[0].cards[card]
+    }
+
     /// Waits until every card is idle.
     pub(crate) fn drain(&mut self) -> Result<()> {
         self.drain_by(&Deadline::usual())

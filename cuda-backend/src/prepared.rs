@@ -263,6 +263,8 @@ fn submit(action: &Action, relay: &mut Relay, cards: Cards, step: Step) -> Resul
             let card = &cards.open[*card];
             card.stream.launch(&card.functions[*function], call)
         }),
+        Work::Aside(card, (function, call)) => cards.open[*card].launch_aside(*function, call),
+        Work::Rejoin(card) => cards.open[*card].rejoin(),
         Work::Relay(transfer) => relay.submit(transfer, step.active(transfer.rows), cards.open),
         Work::Nccl(transfer) => {
             let nccl = cards.links.nccl.as_ref().expect("the transport outlives its plans");

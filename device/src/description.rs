@@ -50,7 +50,7 @@ pub enum Memory {
 
 impl Memory {
     #[cfg(feature = "native")]
-    pub(crate) fn of_host() -> Self {
+    pub fn of_host() -> Self {
         let mut system = sysinfo::System::new();
         system.refresh_memory();
         // A container's page cache counts as used, though it can be had; so take its whole limit.
@@ -62,7 +62,7 @@ impl Memory {
     }
 
     #[cfg(not(feature = "native"))]
-    pub(crate) fn of_host() -> Self {
+    pub fn of_host() -> Self {
         Self::Unknown
     }
 

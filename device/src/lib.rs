@@ -8,6 +8,7 @@ mod deadline;
 mod description;
 #[cfg(feature = "native")]
 pub mod disk_cache;
+pub mod experts;
 pub mod gpu;
 mod random;
 mod rig;
@@ -51,7 +52,7 @@ pub struct PlanId(pub usize);
 /// One step: writes, then a plan, then reads.
 #[derive(Clone, Copy, Debug)]
 pub struct Job<'a> {
-    /// Each is a buffer, an offset in words, and the words. They go to every card.
+    /// Each is a buffer, an offset in words, and the words. They go to every card that has it.
     pub writes: &'a [(BufferId, usize, &'a [u32])],
     pub plan: PlanId,
     /// Positions of the step's longest sequence; see [`Plan::launches_at`].

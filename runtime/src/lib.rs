@@ -34,12 +34,12 @@ pub mod trace;
 #[doc(hidden)]
 pub use checkpoint::{Blueprint, Summary, TensorGroup, merge_json};
 pub use checkpoint::{Checkpoint, ModelFiles, ModelName};
+#[doc(hidden)]
+pub use engine::{Advice, Candidate, DraftTiming, Fitting, StepTiming, Survey};
 pub use engine::{
     CacheType, Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties,
     Precision, Progress, Quantize, Request, RequestError, RequestId, Sampling, Settings, Update,
 };
-#[doc(hidden)]
-pub use engine::{Candidate, DraftTiming, Fitting, StepTiming, Survey};
 pub use laguna_device::DeviceError;
 pub use laguna_device::cpu::Instructions;
 pub use select::{Backend, DeviceSettings, OpenDevice};

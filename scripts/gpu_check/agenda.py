@@ -23,6 +23,7 @@ ON_ONE_CARD = {
     "rounds_prefill": True,
 }
 ACROSS_CARDS = ["samples_slices", "prefetches"]
+FETCHES = "fetches_experts"
 
 
 def checks(rig: Rig) -> Iterator[Check]:
@@ -30,6 +31,7 @@ def checks(rig: Rig) -> Iterator[Check]:
     yield from between_cards(rig)
     yield from cuda_times(rig)
     yield from each_fast_path_alone(rig)
+    yield from experts_on_the_host(rig)
     yield from other_cases(rig, "cuda")
     yield from first_contact(rig, "wgpu")
     yield from other_cases(rig, "wgpu")
@@ -88,6 +90,18 @@ def each_fast_path_alone(rig: Rig) -> Iterator[Check]:
     for path in ACROSS_CARDS:
         run = partial(transports.unchanged_without, rig, path)
         yield Check("cuda", f"bits at {rig.tensor}x1, without {path}", run)
+
+
+def experts_on_the_host(rig: Rig) -> Iterator[Check]:
+    flags = [*rig.flags("cuda"), "--n-cpu-moe", "3"]
+    for name, more, plain in [
+        ("prefill", [], ""),
+        ("decode", DECODE, ""),
+        (f"decode, without {FETCHES}", DECODE, FETCHES),
+        ("decode, the CPU computing", [*DECODE, "--cpu-computes-misses"], ""),
+    ]:
+        run = partial(golden.exact, rig, "s-w8a16", flags + more, plain=plain)
+        yield Check("cuda", f"golden s-w8a16, experts on the host, {name}", run)
 
 
 def other_cases(rig: Rig, backend: str) -> Iterator[Check]:

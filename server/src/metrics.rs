@@ -18,6 +18,9 @@ pub(crate) struct Metrics {
     waiting: Gauge,
     cache_usage: Gauge<f64, AtomicU64>,
     preemptions: Counter,
+    expert_hits: Counter,
+    expert_misses: Counter,
+    expert_bytes: Counter,
     prompt_tokens: Counter,
     generation_tokens: Counter,
     successes: Family<[(&'static str, &'static str); 1], Counter>,
@@ -65,6 +68,9 @@ impl Metrics {
             waiting: add(all, "num_requests_waiting", "Sequences that wait for room"),
             cache_usage: add(all, "kv_cache_usage_perc", "Share of the cache in use, from 0 to 1"),
             preemptions: add(all, "num_preemptions", "Times that a sequence gave up its pages"),
+            expert_hits: add(all, "expert_cache_hits", "Experts that a step found on the card"),
+            expert_misses: add(all, "expert_cache_misses", "Experts that were only in host memory"),
+            expert_bytes: add(all, "expert_cache_copied_bytes", "Experts' bytes sent to cards"),
             prompt_tokens: add(all, "prompt_tokens", "Prompt tokens processed"),
             generation_tokens: add(all, "generation_tokens", "Tokens generated"),
             successes: add(all, "request_success", "Sequences that ran to their end"),
@@ -143,7 +149,14 @@ impl Metrics {
         self.running.set(load.running as i64);
         self.waiting.set(load.waiting as i64);
         self.cache_usage.set(load.cache_usage);
-        self.preemptions.inc_by(load.preemptions.saturating_sub(self.preemptions.get()));
+        for (counter, total) in [
+            (&self.preemptions, load.preemptions),
+            (&self.expert_hits, load.expert_hits),
+            (&self.expert_misses, load.expert_misses),
+            (&self.expert_bytes, load.expert_bytes_copied),
+        ] {
+            counter.inc_by(total.saturating_sub(counter.get()));
+        }
     }
 
     fn record_update(&self, update: &Update, prompt_tokens: usize) {

@@ -122,6 +122,7 @@ fn specialise(kernel: &Kernel, tiling: &Tiling) -> Specialised {
         Kernel::SliceMax(kernel) => kernels::slice_max(kernel, tiling),
         Kernel::Sample(kernel) => kernels::sample(kernel),
         Kernel::Score(kernel) => kernels::score(kernel),
+        Kernel::Admit(_) => unreachable!("the host admits experts"),
         Kernel::Nominate(_) | Kernel::Elect(_) => unreachable!("no adapter offers that fast path"),
         Kernel::Exchange(_) | Kernel::Sum(_) => unreachable!("an exchange is copies, not a shader"),
     }

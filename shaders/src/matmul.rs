@@ -68,6 +68,12 @@ pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
         }
         None => matmul.rows.total().div_ceil(matmul.tile_rows),
     };
+    if let Some(experts) = matmul.experts
+        && let Some(places) = experts.places
+    {
+        let name = binder.bind("places", places.table, Read, U32);
+        values["places"] = json!({ "name": name, "last": experts.routed });
+    }
     values["epilogue"] = binder.epilogue(&matmul.epilogue);
     let input_is_pairs = matmul.experts.is_some_and(|experts| experts.input_is_pairs);
     values["pairs_per_input"] = if input_is_pairs { 1 } else { matmul.rows.slots }.into();

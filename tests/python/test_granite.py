@@ -37,6 +37,22 @@ def test_emulated_cuda_chooses_the_experts_of_transformers(tmp_path):
     assert found == [expert for layer in routing["experts"] for expert in layer]
 
 
+@pytest.mark.slow
+def test_experts_in_host_memory_change_no_bit_on_wgpu(tmp_path):
+    tokens, out = tmp_path / "tokens.json", tmp_path / "out"
+    # A prefill step, and then a decode step.
+    tokens.write_text(json.dumps((REFERENCE["routing"]["prompt_ids"] * 20)[:20]))
+    command = [BINARY, "dump", MODEL, "--backend", "wgpu", *SMALL, "--tokens", tokens, "--out", out]
+
+    def dump(*flags):
+        arguments = [*command, "--max-num-batched-tokens", "17", *flags]
+        log = subprocess.run(arguments, check=True, capture_output=True, text=True).stderr
+        assert ("experts are in host memory" in log) == bool(flags)
+        return out.read_bytes()
+
+    assert dump() == dump("--n-cpu-moe", "18") == dump("--cpu-moe")
+
+
 @pytest.fixture(scope="module")
 def gguf(tmp_path_factory):
     """A client of the Q4_K_M file that llama.cpp's converter and quantiser make."""

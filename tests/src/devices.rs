@@ -38,6 +38,8 @@ pub struct Setup {
     /// In place of the adapter's own.
     pub tiling: Option<Tiling>,
     pub max_binding_size: Option<u64>,
+    /// Each card's own, in place of what it reports.
+    pub memory: Option<u64>,
     pub cache: CacheType,
     /// For the CPU, in place of the best.
     pub instructions: Option<Instructions>,
@@ -50,6 +52,7 @@ impl Setup {
         portable: false,
         tiling: None,
         max_binding_size: None,
+        memory: None,
         cache: CacheType::Auto,
         instructions: None,
     };
@@ -62,6 +65,11 @@ impl Setup {
     /// With buffers so small that every golden case's experts, head and cache are cut.
     pub fn split(self) -> Self {
         Self { max_binding_size: Some(16 << 10), ..self }
+    }
+
+    /// As a discrete card has. Experts never leave a CPU whose memory is the host's.
+    pub fn with_own_memory(self) -> Self {
+        Self { memory: Some(4 << 30), ..self }
     }
 
     pub fn with_int8_cache(self) -> Self {
@@ -113,6 +121,7 @@ impl Setup {
     ) -> Engine {
         let mut device_settings = DeviceSettings::default();
         device_settings.max_binding_size = self.max_binding_size;
+        device_settings.memory = self.memory;
         let device = device_settings.adopt(device);
         let mut settings = Settings::default();
         (settings.precision, settings.max_model_len, settings.max_num_seqs) =

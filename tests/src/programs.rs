@@ -26,6 +26,7 @@ pub fn compile_in(
         overlapped: false,
         usual_drafts: 0,
         inspect: false,
+        offload: Default::default(),
     };
     let shape = |&(role, family, rows): &_| options.step_shape(role, family, rows);
     let shapes: Vec<_> = shapes.iter().map(shape).collect();

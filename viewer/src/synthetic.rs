@@ -158,6 +158,7 @@ impl Iterator for Synthetic {
         let launches = if self.index % 100 == 1 { 3 * self.target.layers } else { 0 };
         let launch_seconds = (0..launches).map(|launch| (1 + launch % 3) as f32 * 4e-5).collect();
         let step = Step {
+            experts: None,
             index: self.index,
             time: self.index as f64 / 50.0,
             stage: if self.length == 0 { Stage::Prefill } else { Stage::Decode },

@@ -35,6 +35,8 @@ pub(super) enum Meaning {
     Tokenizer,
     Offline,
     Threads,
+    /// A count, or `all`.
+    GpuLayers,
     LoadFormat,
     ApiKey,
     ApiKeyFile,
@@ -105,6 +107,10 @@ pub(super) const MAPPED: &[(&str, Meaning)] = {
         ("-ctv --cache-type-v", CacheType(1)),
         ("--disable-prefix-caching --no-cache-prompt", Switch("--no-enable-prefix-caching")),
         ("--disable-radix-cache --disable-radix", Switch("--no-enable-prefix-caching")),
+        ("-cmoe", Switch("--cpu-moe")),
+        ("-ncmoe", Same("--n-cpu-moe")),
+        ("-ngl --gpu-layers --n-gpu-layers", GpuLayers),
+        ("-ot --override-tensor", List("--override-tensor")),
         // The drafter.
         ("--speculative-config -sc", Object(DRAFTING)),
         ("--speculative-algorithm --speculative-algo", Drafting("method")),

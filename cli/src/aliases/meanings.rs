@@ -46,6 +46,10 @@ impl Translation {
                 }
             },
 
+            Meaning::GpuLayers => {
+                let count = if text == "all" || text == "-2" { None } else { values::count(text)? };
+                self.set("--gpu-layers", count.map(|it| it.to_string()));
+            }
             Meaning::Model => self.name_model(value)?,
             Meaning::HubFile => self.hub_file = Some(text.to_owned()),
             Meaning::Tokenizer => self.tokenizer = Some(value),

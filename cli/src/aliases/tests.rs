@@ -54,6 +54,14 @@ fn the_commands_of_other_servers_become_ours() {
         ("--sampling-seq eptkm --top-p 1.0", "--top-p=1.0"),
         ("-q moe_wna16 --reasoning-parser deepseek_r1 --tool-call-parser glm47", ""),
         ("--quantization compressed_tensors", "--quantization=compressed-tensors"),
+        (
+            "-cmoe -ncmoe 3 -ngl all --cpu-offload-gb 2.5",
+            "--cpu-moe --cpu-offload-gb=2.5 --n-cpu-moe=3",
+        ),
+        (
+            "-ngl 20 -ot a=CUDA0,b=CPU",
+            "--gpu-layers=20 --override-tensor=a=CUDA0 --override-tensor=b=CPU",
+        ),
         ("--api-key k M", "--api-key=k -- M"),
         ("-ctk q4_0 -ctv q8_0", "--kv-cache-dtype=int8"),
         ("-ctk q8_0", "--kv-cache-dtype=f16"),
@@ -84,11 +92,11 @@ fn the_commands_of_other_servers_become_ours() {
 
 #[test]
 fn what_is_not_taken_as_it_is_gets_a_note_that_holds_no_secret() {
-    let flags = "M --mlock -cmoe -ctk q4_0 -ctv q4_0 --spec-type ngram-mod -hft secret -t 3";
+    let flags = "M --mlock -sm row -ctk q4_0 -ctv q4_0 --spec-type ngram-mod -hft secret -t 3";
     let notes = ours(flags).1;
     for part in [
         "no effect here: --mlock\n",
-        "-cmoe (all weights stay on the device)",
+        "-sm (laguna-rt lays the model out itself;",
         "keys in q4_0 and values in q4_0 are cached as int8",
         "drafting by ngram-mod (drafts come from DFlash and by look-up)",
     ] {

@@ -12,12 +12,14 @@ const TFLOP_PER_SECOND: Unit = (1e-12, " TFLOP/s");
 const KIB: Unit = (1.0 / 1024.0, " KiB");
 const MIB: Unit = (1.0 / 1024.0 / 1024.0, " MiB");
 const COUNT: Unit = (1.0, "");
+/// The last so many of the list concern only experts that live in host memory.
+const FOR_OFFLOADING: usize = 4;
 
 /// Each with its key in JSON, and what it is for people.
 #[rustfmt::skip]
-fn listed(assumed: &Assumptions) -> [(&'static str, Constant, Unit, &'static str); 17] {
+fn listed(assumed: &Assumptions) -> [(&'static str, Constant, Unit, &'static str); 21] {
     let makers = |value: f64| Constant { value, source: Source::Maker };
-    let Assumptions { card, decode_link, prefill_link, .. } = assumed;
+    let Assumptions { card, decode_link, prefill_link, offload, .. } = assumed;
     [
         ("multiprocessors", makers(card.multiprocessors.into()), COUNT, "multiprocessors"),
         ("shared_bytes", makers(card.shared_bytes.into()), KIB, "of shared memory for a block"),
@@ -36,6 +38,10 @@ fn listed(assumed: &Assumptions) -> [(&'static str, Constant, Unit, &'static str
         ("prefill_exchange_seconds", prefill_link.seconds, MICROSECONDS, "a sum or exchange in prefill"),
         ("prefill_link_bytes_per_second", prefill_link.bytes_per_second, GB_PER_SECOND, "for what a card receives in it"),
         ("acceptance", assumed.acceptance, PERCENT, "of drafts accepted in turn"),
+        ("expert_hit_rate", offload.hit_rate, PERCENT, "of a row's experts on a card that holds a quarter of all"),
+        ("expert_copy_bytes_per_second", offload.copy_bytes_per_second, GB_PER_SECOND, "for copying the others to it"),
+        ("cpu_bytes_per_second", offload.cpu_bytes_per_second, GB_PER_SECOND, "for the CPU to read them instead"),
+        ("round_trip_seconds", offload.round_trip_seconds, MICROSECONDS, "a layer whose routing the host waits for"),
     ]
 }
 
@@ -49,9 +55,11 @@ pub(super) fn as_json(assumed: &Assumptions) -> (Value, Value) {
     (values, sources)
 }
 
-pub(super) fn as_text(assumed: &Assumptions) -> String {
+pub(super) fn as_text(assumed: &Assumptions, offloads: bool) -> String {
     let mut text = format!("For a {}, they assume:\n", assumed.card.name);
-    for (_, Constant { value, source }, unit, meaning) in listed(assumed) {
+    let all = listed(assumed);
+    let shown = &all[..all.len() - if offloads { 0 } else { FOR_OFFLOADING }];
+    for &(_, Constant { value, source }, unit, meaning) in shown {
         text += &format!("{:>14} {meaning}: {source}\n", in_unit(value, unit));
     }
     let [rows, experts] = [0, 1].map(|column| {

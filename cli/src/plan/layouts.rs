@@ -19,7 +19,13 @@ struct Case {
     concerns: fn(&Candidate) -> bool,
 }
 
-const CASES: [Case; 3] = [
+const CASES: [Case; 4] = [
+    Case {
+        key: "cpu_computes_misses",
+        title: "With --cpu-computes-misses",
+        change: Assumptions::with_cpu_computing,
+        concerns: |it| it.hosted().is_some() && !it.offload.cpu_computes && it.layout.cards() == 1,
+    },
     Case {
         key: "poor_host",
         title: "On a poor host",
@@ -46,13 +52,18 @@ pub(super) struct Layouts {
     /// Unless the cards are of no kind that is modelled.
     pub assumed: Option<Assumptions>,
     pub turn: Turn,
-    pub max_model_len: u32,
+    pub usable_host_bytes: u64,
+    /// If that matters.
+    pub lack_of_ram: Option<String>,
+    /// If the chosen layout does not fit, one that does.
+    pub command: Option<String>,
 }
 
 impl Layouts {
     fn predict(&self, assumed: &Assumptions, candidate: &Candidate) -> [Prediction; 2] {
-        CONTEXTS
-            .map(|context| assumed.predict(&candidate.workload, context.min(self.max_model_len)))
+        CONTEXTS.map(|context| {
+            assumed.predict(&candidate.workload, context.min(self.survey.longest_context))
+        })
     }
 
     /// Adds its fields to `report`.
@@ -68,7 +79,7 @@ impl Layouts {
             }
             all.push(layout);
         }
-        report["layouts"] = all.into();
+        (report["layouts"], report["command"]) = (all.into(), json!(self.command));
         let (values, sources) = self.assumed.as_ref().map(constants::as_json).unwrap_or_default();
         (report["prediction_constants"], report["prediction_sources"]) = (values, sources);
         for Case { key, change, .. } in CASES {
@@ -85,7 +96,7 @@ impl Layouts {
                 "drafted_tokens_per_second": prediction.drafting.map(|it| it.tokens_per_second),
             })
         };
-        let card = |(used, kept): (&Footprint, &u64)| json!({ "weight_bytes": used.weights, "sliding_cache_bytes": used.cache, "kept_window_bytes": kept, "workspace_bytes": used.workspace });
+        let card = |(used, kept): (&Footprint, &u64)| json!({ "weight_bytes": used.weights, "sliding_cache_bytes": used.cache, "kept_window_bytes": kept, "workspace_bytes": used.workspace, "slot_bytes": used.slots, "host_bytes": used.host });
         let turn = |assumed| {
             let Turn { cached_tokens, prompt_tokens, reply_tokens } = self.turn;
             let seconds = self.turn.seconds(&assumed, &candidate.workload);
@@ -94,7 +105,9 @@ impl Layouts {
                 "first_token_seconds": seconds.first_token, "seconds": seconds.whole,
             })
         };
-        let usual = self.assumed.map(|assumed| self.predict(&assumed, candidate));
+        let assumed = self.assumed.filter(|_| candidate.fits);
+        let resident = candidate.hosted().map_or(1.0, |(_, share)| share);
+        let usual = assumed.map(|assumed| self.predict(&assumed, candidate));
         let drafts = |prediction: Prediction| prediction.drafting.map(|it| it.drafts);
         let mut layout = json!({
             "tensor": candidate.layout.tensor, "pipeline": candidate.layout.pipeline(),
@@ -103,10 +116,12 @@ impl Layouts {
             "weight_bytes_read": candidate.weight_bytes_read, "exchanges": candidate.exchanges,
             "predicted": usual.map(|usual| usual.map(entry)),
             "predicted_drafts": usual.map(|usual| usual.map(drafts)),
-            "predicted_turn": self.assumed.map(turn),
+            "predicted_turn": assumed.map(turn),
+            "max_num_seqs": candidate.sequences, "resident_share": resident,
+            "predicted_hit_rate": assumed.map(|assumed| assumed.hit_rate(resident)),
         });
         for Case { key, change, .. } in CASES {
-            let case = self.assumed.map(|assumed| self.predict(&change(assumed), candidate));
+            let case = assumed.map(|assumed| self.predict(&change(assumed), candidate));
             layout[format!("predicted_{key}")] = json!(case.map(|case| case.map(entry)));
         }
         layout
@@ -119,8 +134,9 @@ impl Layouts {
             self.cards
         );
         text += "  layout  fullest card  cache tokens  step reads  exchanges";
-        if self.assumed.is_some() {
-            for context in CONTEXTS.map(|context| context.min(self.max_model_len)) {
+        let assumed = self.assumed.filter(|_| self.survey.candidates.iter().any(|it| it.fits));
+        if assumed.is_some() {
+            for context in CONTEXTS.map(|context| context.min(self.survey.longest_context)) {
                 text += &format!(" | {:^28}", format!("PREDICTED at {context}"));
             }
             text += " |   a turn";
@@ -136,18 +152,58 @@ impl Layouts {
             let [used, read] = [candidate.fullest(), candidate.weight_bytes_read].map(human_bytes);
             let (name, exchanges) = (candidate.name(), candidate.exchanges);
             text += &format!("\n{mark} {name:6} {used:>13} {tokens:>13} {read:>11} {exchanges:10}");
-            text.extend(self.assumed.map(|assumed| self.speeds(&assumed, candidate)));
+            text.extend(assumed.filter(|_| candidate.fits).map(|it| self.speeds(&it, candidate)));
         }
         text += "\nThe fullest card is counted without the full-attention cache and waiting conversations' windows, which take the rest.\n";
-        let Some(assumed) = &self.assumed else { return text };
+        text += &self.placement(chosen);
+        text.extend(assumed.map(|assumed| self.assumptions(&assumed, chosen)));
+        match (&self.command, chosen.fits) {
+            (_, true) => text,
+            (Some(command), _) => text + &format!("\nIt does not fit. This does:\n{command}\n"),
+            (None, _) => {
+                text + "\nIt does not fit, and no smaller file or setting would: it needs more memory, or more cards.\n"
+            }
+        }
+    }
 
-        text += &format!(
+    fn placement(&self, chosen: &Candidate) -> String {
+        let mut text = match chosen.hosted() {
+            _ if !chosen.fits => String::new(),
+            None => format!(
+                "All weights are on the device, and {} requests run at once.\n",
+                chosen.sequences
+            ),
+            Some((bytes, share)) => {
+                let hits = self.assumed.map(|it| {
+                    format!(", for a predicted {:.0}% of hits", 100.0 * it.hit_rate(share))
+                });
+                format!(
+                    "{} of experts live in host memory, of {} that can be used there (see --host-memory).\n\
+                     The device keeps {:.0}% of them{}, and {} requests run at once.\n",
+                    human_bytes(bytes),
+                    human_bytes(self.usable_host_bytes),
+                    100.0 * share,
+                    hits.unwrap_or_default(),
+                    chosen.sequences,
+                )
+            }
+        };
+        text.extend(
+            self.lack_of_ram.iter().map(|clause| format!("More RAM would help: {clause}.\n")),
+        );
+        text
+    }
+
+    fn assumptions(&self, assumed: &Assumptions, chosen: &Candidate) -> String {
+        let mut text = format!(
             "\nPredictions, not measurements: time to the first token, then tok/s without / with the best number of drafts,\n\
              for one request. Layouts are chosen by {}, without drafts.\n{}",
             self.turn,
-            constants::as_text(assumed),
+            constants::as_text(assumed, chosen.hosted().is_some()),
         );
-        for Case { title, change, .. } in CASES.iter().filter(|case| (case.concerns)(chosen)) {
+        for Case { title, change, .. } in
+            CASES.iter().filter(|case| chosen.fits && (case.concerns)(chosen))
+        {
             let case = change(*assumed);
             if case != *assumed {
                 let (title, speeds) =

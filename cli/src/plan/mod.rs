@@ -1,5 +1,6 @@
 //! `laguna-rt plan`.
 
+mod command;
 mod constants;
 mod layouts;
 mod measured;
@@ -12,12 +13,12 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use laguna_compiler::config::dimensions;
 use laguna_compiler::human_bytes;
-use laguna_compiler::plan::{Cost, Family, Plan};
-use laguna_compiler::predict::CardModel;
+use laguna_compiler::plan::{Cost, Family, Kernel, Plan};
+use laguna_compiler::predict::{Assumptions, CardModel, Turn};
 use laguna_compiler::step::DECODE_ROWS;
 use laguna_compiler::tensors::Role;
 use laguna_compiler::{Capabilities, Footprint, Program, compile_shapes};
-use laguna_device::{gpu, names};
+use laguna_device::{Description, gpu, names};
 use laguna_runtime::Fitting;
 use laguna_shaders::{Emitter, Tiling};
 use serde_json::{Value, json};
@@ -48,7 +49,7 @@ pub(crate) struct Args {
     /// Positions of the sequence, for attention's cost [default: --max-model-len]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     context: Option<u32>,
-    /// Cards to plan for, such as 8x3090 (also 4090, 5090, A100, H100, H200) [default: this machine's]
+    /// Cards to plan for, such as 8x3090, 1x3090,1x4090, 7900XTX, M4Max:64GiB or 12GiB [default: this machine's]
     #[arg(long, conflicts_with = "backend")]
     rig: Option<PlannedCards>,
     /// Predict with what a report of scripts/gpu-check has measured, and by default for its cards
@@ -94,14 +95,16 @@ pub(crate) fn main(mut args: Args) -> Result<()> {
     // A stage of compilation, for no cards in particular, needs no layout.
     if args.emit.is_none() || is_named || has_layout {
         let cards = match &args.rig {
-            Some(rig) => rig.cards()?,
+            Some(rig) => rig.cards(args.engine.device.device_memory, settings.host_memory)?,
             None => args.engine.device.describe(&settings)?,
         };
         let fitting = Fitting::new(&blueprint, &formats, &cards, &settings)?;
-        let ((turn, usual), name) = (fitting.yardstick(), &cards[0].name);
+        let Description { name, capabilities, .. } = fitting.slowest_card();
+        let usual = Assumptions::new(name, capabilities);
+        let are_listed = cards.iter().all(|card| CardModel::find(&card.name).is_some());
         let assumed = match &measured {
             Some(measured) => Some(measured.applied_to(usual, name).with_context(of_report)?),
-            None => CardModel::find(name).map(|_| usual),
+            None => are_listed.then_some(usual),
         };
         let survey = fitting.survey()?;
         let chosen = survey.chosen();
@@ -109,8 +112,24 @@ pub(crate) fn main(mut args: Args) -> Result<()> {
             let used = cards[..chosen.layout.cards()].iter().map(|card| card.capabilities);
             options = settings.in_layout(&options, chosen.layout.clone(), &Vec::from_iter(used));
         }
-        let max_model_len = fitting.longest_context();
-        layouts = Some(Layouts { cards: names(&cards), survey, assumed, turn, max_model_len });
+        if is_named {
+            options.offload = chosen.offload.clone();
+            options.overlapped &= options.offload.layers == 0;
+        }
+        let advice = if chosen.fits { None } else { fitting.advice(&chosen.layout) };
+        let serves = args.engine.is_as_stored() && dimensions::config(args.engine.name()).is_none();
+        let given = || std::env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned());
+        layouts = Some(Layouts {
+            cards: names(&cards),
+            assumed,
+            turn: Turn::within(survey.longest_context),
+            command: advice.map(|advice| command::that_fits(given(), &advice, serves)),
+            lack_of_ram: fitting
+                .lack_of_ram()
+                .filter(|_| !chosen.fits || chosen.hosted().is_some()),
+            usable_host_bytes: fitting.usable_host_bytes(),
+            survey,
+        });
         named = is_named.then_some(cards);
     }
     let count = options.layout.cards();
@@ -162,7 +181,9 @@ fn shaders(program: &Program, tiling: Tiling) -> Result<String> {
     let mut emitter = Emitter::new(tiling);
     let mut text = String::new();
     let launches = program.plans.iter().rev().flat_map(|plan| &plan.launches);
-    for launch in launches.filter(|launch| !launch.kernel.crosses_cards()) {
+    for launch in
+        launches.filter(|it| !it.kernel.crosses_cards() && !matches!(it.kernel, Kernel::Admit(_)))
+    {
         let known = emitter.shaders().len();
         emitter.emit(&launch.kernel);
         if let Some(shader) = emitter.shaders().get(known) {
@@ -221,10 +242,10 @@ fn as_json(program: &Program, device: &str, context: u32, submission: Cost) -> V
             "kernels": figures.launches.iter().map(launch).collect::<Value>(),
         })
     };
-    let Footprint { weights, cache, workspace } = program.footprint();
+    let Footprint { weights, cache, workspace, slots, host } = program.footprint();
     let mut report = json!({
         "device": device, "context": context,
-        "memory": { "weight_bytes": weights, "cache_bytes": cache, "workspace_bytes": workspace },
+        "memory": { "weight_bytes": weights, "cache_bytes": cache, "workspace_bytes": workspace, "slot_bytes": slots, "host_bytes": host },
     });
     for plan in program.plans.iter().rev() {
         match (plan.shape.role, step(plan)) {
@@ -238,8 +259,8 @@ fn as_json(program: &Program, device: &str, context: u32, submission: Cost) -> V
 }
 
 fn as_text(program: &Program, device: &str, context: u32, submission: Cost) -> String {
-    let Footprint { weights, cache, workspace } = program.footprint();
-    let [weights, cache, workspace] = [weights, cache, workspace].map(human_bytes);
+    let Footprint { weights, cache, workspace, slots, .. } = program.footprint();
+    let [weights, cache, workspace] = [weights + slots, cache, workspace].map(human_bytes);
     let mut text = format!(
         "For {device}, at a context of {context}; counted from the plan, not measured.\n\
          memory: {weights} of weights, {cache} of cache for one sequence, {workspace} of workspace\n"

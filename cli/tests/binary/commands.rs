@@ -382,7 +382,7 @@ fn a_model_too_big_for_the_device_is_refused_with_what_would_fit() {
     };
     assert_refused(
         &mut run(&["--device-memory", "5MiB"]),
-        &["does not fit", "7.1 MiB of weights", "4.2 MiB"],
+        &["does not fit", "even with 4.5 MiB of experts in host", "3.6 MiB of weights", "4.4 MiB"],
     );
 
     let too_long = ["--device-memory", "100MiB", "--max-model-len", "1000000"];

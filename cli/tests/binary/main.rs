@@ -7,6 +7,7 @@ mod defaults;
 mod gguf;
 mod hub;
 mod launch_flags;
+mod offload;
 mod predictions;
 mod rigs;
 mod serve;

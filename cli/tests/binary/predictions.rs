@@ -119,7 +119,7 @@ fn a_drafter_does_not_change_the_automatic_layout() {
 #[test]
 fn a_drafter_that_does_not_fit_the_automatic_layout_gets_advice() {
     let flags = "xs-2.1 --weights w8a16 --layers 2 --max-model-len 4096 --backend cpu \
-                 --device-ids 0,0 --device-memory 1280MiB";
+                 --device-ids 0,0 --device-memory 1280MiB --host-memory 0";
     assert_eq!(report(&format!("plan {flags}"))["fits"], true);
     let flags = format!("{flags} --draft xs-2.1-dflash");
     let (_, log) = laguna_rt(&format!("plan {flags}")).unwrap();

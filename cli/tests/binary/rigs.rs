@@ -82,7 +82,7 @@ fn plan_counts_the_bytes_of_any_weight_format_and_of_an_int8_cache() {
 
 #[test]
 fn plan_says_what_does_not_fit_and_deals_layers_to_any_number_of_cards() {
-    assert_eq!(report("plan s-2.1 --rig 2x3090")["fits"], false);
+    assert_eq!(report("plan s-2.1 --rig 2x3090 --host-memory 64GiB")["fits"], false);
     let plan = report("plan xs-2.1 --weights w8a16 --rig 3x4090 --pipeline-parallel-size 3");
     let stages: Vec<u64> = serde_json::from_value(plan["layout"]["stage_layers"].clone()).unwrap();
     assert!(

@@ -95,6 +95,30 @@ impl Format {
     }
 }
 
+impl Quantised {
+    /// Turns one interleaved bundle into the bundled ones that hold the same rows.
+    pub fn rebundle(self, columns: u32, interleaved: &[u32], bundled: &mut [u32]) {
+        const LANES: usize = Order::Interleaved.bundle_rows() as usize;
+        const ROWS: usize = Order::Bundled.bundle_rows() as usize;
+        let layout = Format::Quantised(self).row_layout(columns);
+        let [high_at, codes, side] =
+            [layout.high_at, layout.code_bytes, layout.side_bytes].map(|bytes| bytes as usize / 4);
+        // A grid's codes are bytes, however few bits each column has.
+        let [low, high] = if self.grid().is_some() { [8; 2] } else { self.planes() };
+        let starts: [usize; LANES] = std::array::from_fn(|row| row / ROWS * ROWS * (codes + side));
+        for (word, line) in interleaved.as_chunks::<LANES>().0.iter().enumerate() {
+            let bits = if word < high_at { low } else { high };
+            let is_narrow = word < codes && bits < 8;
+            let line = if is_narrow { line.map(|it| Order::bundled_word(it, bits)) } else { *line };
+            let (first, stride) =
+                if word < codes { (word, codes) } else { (word + (ROWS - 1) * codes, side) };
+            for (row, value) in line.into_iter().enumerate() {
+                bundled[starts[row] + first + row % ROWS * stride] = value;
+            }
+        }
+    }
+}
+
 impl RowLayout {
     pub fn bundle_rows(self) -> u32 {
         if self.side_bytes == 0 { 1 } else { self.order.bundle_rows() }
@@ -163,6 +187,31 @@ mod tests {
         assert_eq!(Format::int(8, 32, Float::Bf16, false).row_layout(3072).bytes, 3072 * 17 / 16);
         assert_eq!(Format::int(4, 32, Float::Bf16, true).row_layout(1024).bytes, 512 + 64 + 16);
         assert_eq!(Format::Q4_K.row_layout(512).bytes, 2 * 144);
+    }
+
+    #[test]
+    fn a_rebundled_matrix_has_the_same_weights() {
+        for (name, format) in Format::NAMED {
+            let Format::Quantised(quantised) = format.interleaved() else { continue };
+            if quantised.order == Order::Bundled {
+                continue;
+            }
+            let words = format.row_layout(512).matrix_bytes(16) as u32 / 4;
+            let interleaved: Vec<u32> =
+                (0..words).map(|at| (at ^ at << 13).wrapping_mul(0x9e37_79b9)).collect();
+            let mut bundled = vec![0; interleaved.len()];
+            quantised.rebundle(512, &interleaved, &mut bundled);
+            for row in 0..16 {
+                let [before, after] = [(format.interleaved(), &interleaved), (format, &bundled)]
+                    .map(|(format, words)| {
+                        let stored = format.row_layout(512).row(bytemuck::cast_slice(words), row);
+                        let mut weights = [0.0; 512];
+                        format.decode_row(&stored, &mut weights);
+                        weights.map(f32::to_bits)
+                    });
+                assert!(before == after, "{name}, row {row}");
+            }
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@
 
 mod cache;
 mod codebook;
+mod file_type;
 mod float;
 mod grid;
 mod layout;
@@ -18,6 +19,7 @@ use std::ops::Range;
 
 pub use cache::CacheElement;
 pub use codebook::Codebook;
+pub use file_type::FileType;
 pub use float::Float;
 pub use grid::{Grid, RUN, Signs};
 pub use layout::{Field, RowLayout};

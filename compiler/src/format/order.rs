@@ -51,13 +51,18 @@ impl Order {
         }
     }
 
+    /// A [bundled](Self::Bundled) word of a plane of 1, 2 or 4 bits, from an interleaved one.
+    #[inline(always)]
+    pub(super) fn bundled_word(word: u32, bits: u32) -> u32 {
+        // The even bytes hold the even columns. What is left is to shuffle each two together.
+        let word = swap(swap(word, 0xff00, 8), 0x00f0_00f0, 4);
+        let word = if bits <= 2 { swap(word, 0x0c0c_0c0c, 2) } else { word };
+        if bits == 1 { swap(word, 0x2222_2222, 1) } else { word }
+    }
+
     /// A word of a four-bit plane, from one that has its columns in order.
     #[inline(always)]
     pub(super) fn arrange_nibbles(self, word: u32) -> u32 {
-        let swap = |word: u32, mask: u32, distance: u32| {
-            let differing = (word ^ word >> distance) & mask;
-            word ^ differing ^ differing << distance
-        };
         let middle_nibbles = |word| swap(word, 0x00f0_00f0, 4);
         let middle_bytes = |word| swap(word, 0xff00, 8);
         match self {
@@ -65,4 +70,11 @@ impl Order {
             Self::Interleaved => middle_nibbles(middle_bytes(word)),
         }
     }
+}
+
+/// Exchanges the bits under `mask` with those `distance` above them.
+#[inline(always)]
+fn swap(word: u32, mask: u32, distance: u32) -> u32 {
+    let differing = (word ^ word >> distance) & mask;
+    word ^ differing ^ differing << distance
 }

@@ -45,6 +45,20 @@ impl Model {
             });
         rounding.collect()
     }
+
+    /// For each layer up to the last that has any, the bytes of its routed experts on one card.
+    pub fn expert_bytes(&self, stored: &[Format], rounded: Rounded) -> Vec<u64> {
+        let mut layers = Vec::new();
+        let formats = self.roundings(stored, rounded).into_iter().zip(stored);
+        for (matrix, (rounding, &stored)) in self.tensors().matrices.iter().zip(formats) {
+            if let Some(layer) = matrix.layer().filter(|_| matrix.is_routed()) {
+                layers.resize(layers.len().max(layer as usize + 1), 0);
+                let layout = rounding.unwrap_or(stored).row_layout(matrix.columns);
+                layers[layer as usize] += layout.matrix_bytes(matrix.row_count());
+            }
+        }
+        layers
+    }
 }
 
 /// The matrices whose results, after some elementwise ops, choose experts.

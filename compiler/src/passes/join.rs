@@ -91,8 +91,10 @@ fn with_route(matmul: &Matmul, route: &Route) -> Option<Matmul> {
 fn with_combine(matmul: &Matmul, map: &Map, fast: FastPaths) -> Option<Matmul> {
     let Some(MapSource::Combine { pairs, routing }) = map.source else { return None };
     let (experts, parts) = (matmul.experts?, &matmul.weights.parts);
-    let all_experts = experts.routed + matmul.rows.slots - experts.top_k;
+    let routed = experts.places.map_or(experts.routed, |places| places.slots);
+    let all_experts = routed + matmul.rows.slots - experts.top_k;
     let makes_all_pairs = matmul.epilogue.out == pairs
+        && experts.places.is_none_or(|places| places.has_all)
         && parts.iter().all(|part| part.rows == (0..pairs.width))
         && parts.iter().map(|part| part.experts.len() as u32).sum::<u32>() == all_experts;
     let can_join = (fast.joins_combine || experts.source == TileSource::Routing(routing))

@@ -8,6 +8,7 @@ mod lower;
 mod memory;
 mod merge;
 mod narrow;
+mod offload;
 mod prefetch;
 mod schedule;
 mod shard;
@@ -16,6 +17,7 @@ mod split;
 mod tests;
 
 use context::Context;
+use offload::Store;
 use schedule::{Schedule, Task};
 use shard::Sharded;
 pub(crate) use shard::stage_of_each_node;
@@ -33,6 +35,8 @@ pub(crate) struct Passes<'a> {
     pub options: &'a Options,
     /// Of the weights and caches that the plans so far read.
     pub placement: Placement,
+    /// Of the experts that live in host memory. The target's first plan lays it out.
+    pub store: Store,
 }
 
 impl<'a> Passes<'a> {
@@ -52,7 +56,13 @@ impl<'a> Passes<'a> {
                 panic!("invalid graph: {problem}");
             }
         }
-        Ok(Self { sharded, cards, options, placement: Placement::default() })
+        Ok(Self {
+            sharded,
+            cards,
+            options,
+            placement: Placement::default(),
+            store: Store::default(),
+        })
     }
 
     /// Also gives the bytes of each card's scratch buffers.
@@ -74,6 +84,8 @@ impl<'a> Passes<'a> {
         }
         narrow::narrow(&mut schedule, graph, context)?;
         let Schedule { tasks, sizes, outputs, attention_rows } = schedule;
+        let tasks = offload::offload(tasks, shape, context, &mut self.store);
+        self.placement.uploads.append(&mut self.store.uploads);
         let mut launches = split::split(tasks, context, &mut self.placement)?;
         if options.fuse && shape.family == Family::Decode {
             join::join(&mut launches, context);

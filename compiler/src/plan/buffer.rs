@@ -18,6 +18,14 @@ pub enum BufferId {
     Grids,
     /// A shard of one layer's cache; see [`CacheView`].
     Cache(u32),
+    /// One layer's routed experts, in host memory; see [`Hosted`](super::Hosted).
+    Host(u32),
+    /// A [`Bank`](super::Bank) of slots for those.
+    Slots(u32),
+    /// See [`Ledger`](super::Ledger).
+    Ledger,
+    /// The [`Places::table`](super::Places::table) of the card with this index.
+    Places(u32),
     /// Values of one step. Until the memory pass, each value has its own.
     Scratch(u32),
     /// No plan names it; see [`Self::twin`].

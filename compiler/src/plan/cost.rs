@@ -91,7 +91,10 @@ impl Kernel {
                     first.map_or(0, |part| part.format.row_layout(embed.weights.columns).bytes);
                 Cost { weight_bytes: table_row(bytes), ..Cost::values(embed.rows, &[embed.out]) }
             }
+            // How the waves share the work is not known, so the first is charged for all.
+            Self::Matmul(matmul) if matmul.is_later_wave() => Cost::default(),
             Self::Matmul(matmul) => matmul.cost(),
+            Self::Admit(admit) => Cost::values(admit.rows, &[admit.routing]),
             Self::Map(map) => {
                 let out = map.epilogue.out;
                 let read = match map.source {
@@ -135,15 +138,26 @@ impl Matmul {
 
     fn weighted_sum(&self, routed_share: f64, per_row: impl Fn(&Part) -> f64) -> u64 {
         let of_part = |part: &Part| {
-            let routed_end = self.experts.map_or(0, |experts| part.experts.end.min(experts.routed));
-            let routed = f64::from(routed_end.saturating_sub(part.experts.start));
-            let always = part.experts.len() as f64 - routed;
+            let (routed, always) = match self.experts {
+                // Its slots stand for all the routed experts.
+                Some(experts) if part.experts.start > experts.routed => (experts.routed, 0),
+                experts => {
+                    let end = experts.map_or(0, |experts| part.experts.end.min(experts.routed));
+                    let routed = end.saturating_sub(part.experts.start);
+                    (routed, part.experts.len() as u32 - routed)
+                }
+            };
+            let (routed, always) = (f64::from(routed), f64::from(always));
             part.rows.len() as f64 * per_row(part) * (always + routed * routed_share)
         };
         self.weights.parts.iter().map(of_part).sum::<f64>().round() as u64
     }
 
-    fn cost(&self) -> Cost {
+    pub(crate) fn is_later_wave(&self) -> bool {
+        self.experts.and_then(|experts| experts.places).is_some_and(|places| places.wave > 0)
+    }
+
+    pub(crate) fn cost(&self) -> Cost {
         let (tokens, columns) = (f64::from(self.rows.capacity), f64::from(self.weights.columns));
         // The share of the routed experts that one row picks.
         let picked = self.experts.map_or(0.0, |it| f64::from(it.top_k) / f64::from(it.routed));

@@ -89,6 +89,14 @@ impl Plan {
         found.map(|&(_, card, view)| (card, view))
     }
 
+    /// Each with its card.
+    pub fn admissions(&self) -> impl Iterator<Item = (usize, &Admit)> {
+        self.launches.iter().filter_map(|launch| match &launch.kernel {
+            Kernel::Admit(admit) => Some((launch.card, &**admit)),
+            _ => None,
+        })
+    }
+
     /// Moves the last exchange, which gathers the logits, and all after it to [`Self::gathering`].
     pub(crate) fn set_gathering_apart(&mut self) {
         if self.shape.family == Family::Decode && self.output(Output::GatheredTokens).is_some() {

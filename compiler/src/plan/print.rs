@@ -17,6 +17,10 @@ impl Display for BufferId {
             Self::Vector(id) => write!(f, "v{}", id.0),
             Self::Weights(index) => write!(f, "w{index}"),
             Self::Cache(index) => write!(f, "kv{index}"),
+            Self::Host(index) => write!(f, "host{index}"),
+            Self::Slots(index) => write!(f, "slots{index}"),
+            Self::Ledger => f.write_str("ledger"),
+            Self::Places(_) => f.write_str("places"),
             Self::Grids => f.write_str("grids"),
             Self::Scratch(index) => write!(f, "s{index}"),
             Self::Twin(index) => write!(f, "twin{index}"),
@@ -75,6 +79,7 @@ impl Kernel {
             Self::Attention(_) => "attention",
             Self::Route(_) => "route",
             Self::Group(_) => "group",
+            Self::Admit(_) => "admit",
             Self::SliceMax(_) => "slice_max",
             Self::Sample(_) => "sample",
             Self::Score(_) => "score",
@@ -120,6 +125,9 @@ impl Kernel {
             ),
             Self::Route(route) => format!("top {} of {}", route.top_k, route.scores.width),
             Self::Group(group) => format!("{} tiles of {}", group.out.tiles, group.out.tile_rows),
+            Self::Admit(admit) => {
+                format!("wave {} into {} slots", admit.wave, admit.layer.bank.slots)
+            }
             Self::SliceMax(slices) => format!("{} slices", slices.maxima.width),
             Self::Sample(sample) => format!("{} ids", sample.slices.logits.width),
             Self::Score(score) => format!("{} ids, on request", score.logits.width),

@@ -92,6 +92,23 @@ pub struct Assumptions {
     pub acceptance: Constant,
     pub decode_link: Link,
     pub prefill_link: Link,
+    pub offload: OffloadAssumptions,
+}
+
+/// For experts that live in host memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OffloadAssumptions {
+    /// The share of a row's experts that is on a card which holds a quarter of all.
+    pub hit_rate: Constant,
+    /// From pinned memory to the card.
+    pub copy_bytes_per_second: Constant,
+    /// What the CPU's kernels read.
+    pub cpu_bytes_per_second: Constant,
+    /// Where the host must learn a layer's routing before the card can go on.
+    pub round_trip_seconds: Constant,
+    pub card_fetches: bool,
+    /// As if the plans said so.
+    pub cpu_computes: bool,
 }
 
 impl Assumptions {
@@ -117,7 +134,28 @@ impl Assumptions {
             acceptance: guess(0.75),
             decode_link,
             prefill_link,
+            offload: OffloadAssumptions {
+                // llama.cpp's pull request 27861 estimates 81% from another model's traces.
+                hit_rate: guess(0.75),
+                // Of the 32 GB/s of 16 lanes of PCIe 4.
+                copy_bytes_per_second: guess(if card.has_narrow_slot { 12.5e9 } else { 25e9 }),
+                // Two channels of DDR5.
+                cpu_bytes_per_second: guess(60e9),
+                round_trip_seconds: guess(40e-6),
+                card_fetches: capabilities.fast.fetches_experts,
+                cpu_computes: false,
+            },
         }
+    }
+
+    #[must_use]
+    pub fn with_cpu_computing(self) -> Self {
+        Self { offload: OffloadAssumptions { cpu_computes: true, ..self.offload }, ..self }
+    }
+
+    /// On a card that holds this share of the experts.
+    pub fn hit_rate(&self, resident: f64) -> f64 {
+        super::experts::hit_rate(resident, self.offload.hit_rate.value)
     }
 
     #[must_use]

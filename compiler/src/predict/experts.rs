@@ -13,9 +13,30 @@ pub const EXPERTS_TOUCHED: [(u32, u32); 8] =
 /// The measured rows touch as many experts as fewer rows would that chose independently. That count
 /// is taken to hold for any model. Beyond 16 rows, each 16 are taken to choose independently.
 pub(super) fn share_touched(rows: u32, top_k: u32, routed: u32) -> f64 {
-    let one_row = f64::from(top_k) / f64::from(routed);
+    share_picked(rows, f64::from(top_k) / f64::from(routed))
+}
+
+/// The same for experts of which one row picks this share.
+fn share_picked(rows: u32, one_row: f64) -> f64 {
     let share = 1.0 - (1.0 - one_row).powf(independent_rows(rows));
     share.min(f64::from(rows) * one_row)
+}
+
+/// The share of a row's experts that is on the card, by the share of all that is. Where a quarter is,
+/// it is `quarter`. On XS 2.1, others have measured that 35 of 256 experts do half of the work
+/// (jundot/omlx, issue 3609), and that a card with 60% misses 6.6% (Lucebox).
+pub(super) fn hit_rate(resident: f64, quarter: f64) -> f64 {
+    let points = [(0.0, 0.0), (35.0 / 256.0, 0.5), (0.25, quarter), (0.6, 0.934), (1.0, 1.0)];
+    let neighbours = points.array_windows().find(|[_, (to, _)]| resident <= *to);
+    neighbours.map_or(1.0, |[(from, low), (to, high)]| {
+        low + (high - low) * (resident - from) / (to - from)
+    })
+}
+
+/// The share of a layer's experts that so many rows pick and the card lacks.
+pub(super) fn share_missed(rows: u32, one_row: f64, resident: f64, quarter: f64) -> f64 {
+    let (absent, missed) = (1.0 - resident, one_row * (1.0 - hit_rate(resident, quarter)));
+    if absent > 0.0 { absent * share_picked(rows, (missed / absent).min(1.0)) } else { 0.0 }
 }
 
 fn independent_rows(rows: u32) -> f64 {

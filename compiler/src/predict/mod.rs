@@ -12,7 +12,7 @@ mod turn;
 
 use std::ops::Range;
 
-pub use assumptions::{Assumptions, Constant, Link, Source};
+pub use assumptions::{Assumptions, Constant, Link, OffloadAssumptions, Source};
 pub use cards::{CARDS, CardModel};
 pub use experts::{EXPERTS_SOURCE, EXPERTS_TOUCHED};
 use tasks::{Pass, Step};

@@ -1,9 +1,9 @@
 //! What each launch of a step keeps busy, and for how long.
 
-use super::Assumptions;
-use super::experts::share_touched;
+use super::experts::{share_missed, share_touched};
+use super::{Assumptions, OffloadAssumptions};
 use crate::plan::{
-    Attention, Cost, Exchange, Family, Kernel, Matmul, Plan, StepShape, Stretch, Sum,
+    Admit, Attention, Cost, Exchange, Family, Kernel, Matmul, Plan, StepShape, Stretch, Sum,
 };
 
 /// A mailbox's words carry a tag, so three words that must keep every bit travel in four.
@@ -69,6 +69,8 @@ impl<'a> Pass<'a> {
     /// In order. Which they are depends only on the plan.
     pub(super) fn tasks(self) -> Vec<Task<'a>> {
         let (mut tasks, mut prefetched) = (Vec::new(), Prefetched::default());
+        // Of the card's work since the last admission, and of the CPU's that the card's may hide in.
+        let (mut computed, mut hiding) = (0.0, 0.0);
         for &(card, ref kernel) in &self.step.launches {
             let part = |(unit, seconds)| Task { card, unit, seconds, kernel: None };
             let (unit, seconds) = match kernel {
@@ -81,10 +83,24 @@ impl<'a> Pass<'a> {
                     (Unit::Link, self.assumed.decode_link.time(f64::from(self.rows) * bytes))
                 }
                 Kernel::Exchange(exchange) => (Unit::Link, self.exchange(exchange, card)),
-                Kernel::Matmul(matmul) => (Unit::Compute, self.matmul(kernel, matmul, &prefetched)),
+                Kernel::Admit(admit) => {
+                    let seconds;
+                    (seconds, hiding) = self.admit(admit, std::mem::take(&mut computed));
+                    (Unit::Compute, seconds)
+                }
+                Kernel::Matmul(matmul) if matmul.is_later_wave() => {
+                    (Unit::Compute, self.assumed.launch_seconds.value)
+                }
+                Kernel::Matmul(matmul) => {
+                    let seconds = self.matmul(kernel, matmul, &prefetched);
+                    let hidden = if matmul.experts.is_some() { seconds.min(hiding) } else { 0.0 };
+                    hiding -= hidden;
+                    (Unit::Compute, seconds - hidden)
+                }
                 Kernel::Attention(attention) => (Unit::Compute, self.attention(kernel, attention)),
                 _ => (Unit::Compute, self.launch(kernel.cost(self.context), 0.0, None)),
             };
+            computed += if matches!(kernel, Kernel::Admit(_)) { 0.0 } else { seconds };
             let stretches = match kernel {
                 Kernel::Sum(sum) => &sum.terms[0].prefetch[..],
                 Kernel::Attention(attention) => &attention.prefetch,
@@ -133,6 +149,38 @@ impl<'a> Pass<'a> {
         cost.value_bytes -= 2 * width * u64::from(rows.total());
         self.launch(narrowing, 0.0, None)
             + self.launch(cost, saved, Some(self.assumed.rounded_matmul_share.value))
+    }
+
+    /// Its seconds, given those that the card has `computed` since the one before; and those of them
+    /// in which the card is free for the layer's hits. The first wave is charged for all misses.
+    fn admit(self, admit: &Admit, computed: f64) -> (f64, f64) {
+        let OffloadAssumptions { hit_rate, card_fetches, .. } = self.assumed.offload;
+        let (offload, layer) = (&self.assumed.offload, &admit.layer);
+        let launches = 2.0 * self.assumed.launch_seconds.value;
+        if admit.wave > 0 {
+            return (launches, 0.0);
+        }
+        let resident = f64::from(admit.ledger.slots) / f64::from(admit.ledger.entries);
+        let one_row = f64::from(admit.top_k) / f64::from(layer.experts);
+        let is_streamed = admit.is_foreseen && admit.streams(self.rows);
+        let missed = match is_streamed {
+            true => 1.0 - resident,
+            false => share_missed(self.rows, one_row, resident, hit_rate.value),
+        };
+        let bytes = missed * f64::from(layer.experts) * layer.expert_bytes as f64;
+        let round_trip = offload.round_trip_seconds.value;
+        if admit.cpu_computes || (offload.cpu_computes && self.step.shape.family == Family::Decode)
+        {
+            let on_cpu = bytes / offload.cpu_bytes_per_second.value;
+            return (round_trip + on_cpu, on_cpu);
+        }
+        let copying = bytes / offload.copy_bytes_per_second.value;
+        let seconds = match card_fetches {
+            true if is_streamed => 2.0 * launches + (copying - computed).max(0.0),
+            true => launches + copying,
+            false => round_trip + copying,
+        };
+        (seconds, 0.0)
     }
 
     pub(super) fn attention(self, kernel: &Kernel, attention: &Attention) -> f64 {

@@ -47,6 +47,7 @@ fn two_layers(fast: FastPaths) -> Workload {
         overlapped: true,
         usual_drafts: 0,
         inspect: false,
+        offload: Default::default(),
     };
     let shapes = [(Family::Decode, 1), (Family::Decode, 8), (Family::Prefill, CHUNK)]
         .map(|(family, rows)| options.step_shape(Role::Target, family, rows));

@@ -97,10 +97,14 @@ impl Pinned {
     }
 
     pub(crate) fn write(&mut self, offset: usize, words: &[u32]) {
+        self.write_bytes(offset, bytemuck::cast_slice(words));
+    }
+
+    /// `offset` counts words.
+    pub(crate) fn write_bytes(&mut self, offset: usize, bytes: &[u8]) {
+        let to = self.at(offset, bytes.len().div_ceil(4)).cast::<u8>();
         // SAFETY: the range is checked, and no slice of this memory is ever lent out.
-        unsafe {
-            self.at(offset, words.len()).copy_from_nonoverlapping(words.as_ptr(), words.len())
-        }
+        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
     }
 
     /// Words that a card has written.

@@ -86,11 +86,10 @@ impl DecodeGrid {
     fn reads<'a>(&self, matmul: &'a Matmul) -> impl Iterator<Item = (&'a Part, u64, u32)> {
         let parts = &matmul.weights.parts;
         let shared = parts.iter().filter(|part| is_shared(matmul, part));
-        let first = parts.iter().map(|part| part.experts.start).min();
-        let is_routed = |expert| matmul.experts.is_none_or(|experts| expert < experts.routed);
-        let others = parts
-            .iter()
-            .filter(move |part| Some(part.experts.start) == first && is_routed(part.experts.start));
+        let starts = parts.iter().map(|part| part.experts.start);
+        let first =
+            starts.filter(|&it| matmul.experts.is_none_or(|experts| it != experts.routed)).min();
+        let others = parts.iter().filter(move |part| Some(part.experts.start) == first);
         let Self { shared_tiles, tiles, shared_shift, .. } = *self;
         let shared = shared.map(move |part| (part, shared_tiles.into(), shared_shift));
         shared.chain(others.map(move |part| (part, tiles.into(), 0)))

@@ -44,6 +44,7 @@ pub(super) fn matmul(matmul: &Matmul, card: &Card) -> Specialised {
 /// Declares what the template `matmul_part` needs beside the weights.
 pub(super) fn operands(parameters: &mut Parameters, matmul: &Matmul, block_rows: u32) {
     let input_is_pairs = matmul.experts.is_some_and(|experts| experts.input_is_pairs);
+    places(parameters, matmul);
     parameters.view("input", "const float", matmul.input);
     parameters.words([
         ("select_outputs", matmul.select_outputs.into()),
@@ -55,6 +56,20 @@ pub(super) fn operands(parameters: &mut Parameters, matmul: &Matmul, block_rows:
         None => parameters.local("const float *const gains = nullptr, eps = 0.0f;".into()),
     }
     parameters.epilogue("", &matmul.epilogue);
+}
+
+/// Declares the function `counts_as`, from a tile's expert to that of the parts.
+pub(super) fn places(parameters: &mut Parameters, matmul: &Matmul) {
+    let mut found = "picked";
+    if let Some(experts) = matmul.experts
+        && let Some(places) = experts.places
+    {
+        parameters.buffer("places", "const unsigned", places.table);
+        parameters.word("last_place", experts.routed);
+        // A spare row's expert is any number.
+        found = "places[min(picked, last_place)]";
+    }
+    parameters.local(format!("const auto counts_as = [&](unsigned picked) {{ return {found}; }};"));
 }
 
 fn prefill(matmul: &Matmul, card: &Card) -> Specialised {

@@ -48,6 +48,7 @@ fn multiply(matmul: &Matmul, row: &NarrowedRow, narrowed: View, card: &Card) -> 
     let shape = shape(matmul, tiles, card);
     let (formats, parts, blocks) =
         matmul::weights(&mut parameters, &matmul.weights, shape.block_rows());
+    matmul::places(&mut parameters, matmul);
     parameters.view("input", "const float", narrowed);
     parameters.words([
         ("pairs_per_input", matmul.rows.slots / matmul.input_rows().slots),

@@ -4,6 +4,7 @@
 //! are arguments, so that layers, cards and plans of different sizes share a kernel.
 
 mod across;
+mod admit;
 mod attention;
 mod decode_grid;
 mod matmul;
@@ -82,6 +83,7 @@ impl Card {
                 rounds_prefill: true,
                 samples_slices: true,
                 prefetches: true,
+                fetches_experts: true,
             },
             ..Capabilities::unlimited(blocking)
         }
@@ -156,6 +158,7 @@ impl Emitter {
             Kernel::Attention(kernel) => vec![attention::attention(kernel)],
             Kernel::Route(kernel) => vec![selection::route(kernel)],
             Kernel::Group(kernel) => vec![selection::group(kernel)],
+            Kernel::Admit(kernel) => admit::admit(kernel),
             Kernel::SliceMax(kernel) => vec![sampling::slice_max(kernel)],
             Kernel::Sample(kernel) => vec![sampling::sample(kernel)],
             Kernel::Score(kernel) => vec![sampling::score(kernel)],

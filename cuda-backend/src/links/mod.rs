@@ -17,6 +17,7 @@ use laguna_compiler::plan::Family;
 use laguna_device::DeviceError;
 pub(crate) use mailboxes::PlanMailboxes;
 pub(crate) use nccl::{IF_IT_HANGS, Nccl};
+pub(crate) use near::pinned_near;
 pub(crate) use relay::Relay;
 pub(crate) use transfer::{Route, Transfer};
 pub use trial::{Timing, Trial};

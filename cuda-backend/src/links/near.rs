@@ -6,7 +6,7 @@ use crate::driver::Pinned;
 
 /// Zeroed words. Memory comes from the node of the thread that first touches it, so a thread that
 /// runs beside the card does, where the system says which processors those are.
-pub(super) fn pinned_near(card: &OpenCard, words: usize) -> Result<Pinned> {
+pub(crate) fn pinned_near(card: &OpenCard, words: usize) -> Result<Pinned> {
     let stream = &*card.stream;
     let list = format!("/sys/bus/pci/devices/{}/local_cpulist", stream.context.bus_id()?);
     let Ok(list) = std::fs::read_to_string(list) else { return Pinned::zeroed(stream, words) };

@@ -83,6 +83,10 @@ fn rows_by_expert(matmul: &Matmul, inputs: &Inputs) -> Vec<(u32, usize)> {
             }
         }
     }
+    if let Some(places) = matmul.experts.and_then(|experts| experts.places) {
+        let table: &[u32] = inputs.buffers.get(places.table);
+        experts.iter_mut().for_each(|expert| *expert = table[*expert as usize]);
+    }
     let mut rows: Vec<(u32, usize)> = experts.into_iter().zip(0..).collect();
     rows.sort_unstable();
     rows

@@ -25,7 +25,7 @@ use fearless_simd::Level;
 pub use instructions::Instructions;
 use laguna_compiler::plan::Rows;
 use laguna_compiler::step::StepView;
-pub(crate) use processor::Processor;
+pub(crate) use processor::{Processor, Stage};
 
 /// What a kernel may read.
 struct Inputs<'a> {

@@ -18,7 +18,7 @@ pub(crate) struct Processor {
 }
 
 /// A kernel that joins no others, with what can be made for it beforehand.
-pub(super) struct Stage {
+pub(crate) struct Stage {
     kernel: Kernel,
     written: Vec<BufferId>,
     /// For each part of a matmul's weights.
@@ -36,6 +36,10 @@ impl Processor {
         self.buffers.get_mut(buffer)
     }
 
+    pub(crate) fn read(&self, buffer: BufferId) -> &[u32] {
+        self.buffers.get(buffer)
+    }
+
     /// Takes some of `other`'s buffers, in place of its own.
     pub(crate) fn inherit(&mut self, other: Self, wanted: impl Fn(BufferId) -> bool) {
         self.buffers.inherit(other.buffers, wanted);
@@ -46,14 +50,14 @@ impl Processor {
     }
 
     /// The stages of one launch, in a step whose longest sequence has `context` positions.
-    pub(super) fn run(&mut self, stages: &[Stage], context: u32) {
+    pub(crate) fn run(&mut self, stages: &[Stage], context: u32) {
         let due = stages.iter().filter(|stage| stage.kernel.runs_at(context));
         due.for_each(|stage| stage.run(&mut self.buffers, self.level));
     }
 }
 
 impl Stage {
-    pub(super) fn all_of(kernel: &Kernel) -> Vec<Self> {
+    pub(crate) fn all_of(kernel: &Kernel) -> Vec<Self> {
         kernel.stages().unwrap_or_else(|| vec![kernel.clone()]).into_iter().map(Self::new).collect()
     }
 
@@ -85,6 +89,7 @@ impl Stage {
                 Kernel::Score(kernel) => sample::score(kernel, inputs, out),
                 Kernel::Nominate(kernel) => election::nominate(kernel, inputs, out),
                 Kernel::Elect(kernel) => election::elect(kernel, inputs, out),
+                Kernel::Admit(_) => unreachable!("the host admits experts between jobs"),
                 Kernel::Exchange(_) | Kernel::Sum(_) => unreachable!("one card exchanges nothing"),
             }
         });

@@ -18,6 +18,8 @@ use crate::{
 pub struct Rig {
     devices: Vec<Box<dyn Device>>,
     descriptions: Vec<Description>,
+    /// Each card's, with their sizes.
+    buffers: Vec<BTreeMap<BufferId, u64>>,
     plans: Vec<Prepared>,
     /// The jobs that have not ended, of which the first has been started. Or the failure that has
     /// left one half done.
@@ -37,16 +39,18 @@ impl Rig {
             let mut card = device.cards()[0].clone();
             // The host carries exchanges only, and one job at a time.
             (card.capabilities.sums, card.capabilities.overlaps_prefill) = (false, false);
+            card.capabilities.fast.fetches_experts = false;
             card
         };
         let descriptions = devices.iter().map(|device| describe(device.as_ref())).collect();
         let (plans, queue, unclaimed) = (Vec::new(), Ok(VecDeque::new()), BTreeMap::new());
-        Box::new(Self { devices, descriptions, plans, queue, ended: 0, unclaimed })
+        let buffers = vec![BTreeMap::new(); devices.len()];
+        Box::new(Self { devices, descriptions, buffers, plans, queue, ended: 0, unclaimed })
     }
 
     fn enqueue(&mut self, job: Job) -> Result<Ticket, DeviceError> {
         let queue = self.queue.as_mut().map_err(|failure| failure.clone())?;
-        let mut flight = Flight::new(job, self.devices.len());
+        let mut flight = Flight::new(job, &self.buffers);
         if queue.is_empty() {
             flight.start(&self.plans[job.plan.0], &mut self.devices)?;
         }
@@ -84,8 +88,9 @@ impl Device for Rig {
     fn allocate<'a>(&'a mut self, buffers: &'a [BTreeMap<BufferId, u64>]) -> Pending<'a, ()> {
         Box::pin(async move {
             self.plans.clear();
-            for (device, buffers) in self.devices.iter_mut().zip(buffers.chunks(1)) {
-                device.allocate(buffers).await?;
+            for (card, buffers) in buffers.chunks(1).enumerate() {
+                self.devices[card].allocate(buffers).await?;
+                self.buffers[card].clone_from(&buffers[0]);
             }
             Ok(())
         })
@@ -131,7 +136,7 @@ impl Device for Rig {
     }
 
     fn time<'a>(&'a mut self, job: Job<'a>, deadline: &'a Deadline) -> Pending<'a, Vec<Duration>> {
-        let flight = Flight::new(job, self.devices.len());
+        let flight = Flight::new(job, &self.buffers);
         Box::pin(flight.time(&self.plans[job.plan.0], &mut self.devices, deadline))
     }
 

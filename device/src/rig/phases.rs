@@ -1,5 +1,6 @@
 //! A plan cut at its exchanges, and a job's way through the pieces.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use laguna_compiler::plan::{BufferId, Exchange, Kernel, Launch, Plan};
@@ -72,12 +73,17 @@ pub(super) struct Flight {
 }
 
 impl Flight {
-    pub(super) fn new(job: Job, cards: usize) -> Self {
+    /// `buffers` are each card's.
+    pub(super) fn new(job: Job, buffers: &[BTreeMap<BufferId, u64>]) -> Self {
+        let own_writes = |buffers: &BTreeMap<_, _>| {
+            let own = job.writes.iter().filter(|(buffer, ..)| buffers.contains_key(buffer));
+            own.map(|&(buffer, offset, words)| (buffer, offset, words.to_vec())).collect()
+        };
         Self {
             plan: job.plan,
             context: job.context,
             reads: job.reads.to_vec(),
-            inbox: vec![job.owned_writes(); cards],
+            inbox: buffers.iter().map(own_writes).collect(),
             phase: 0,
             tickets: Vec::new(),
         }

@@ -98,7 +98,8 @@ impl Engine {
             }
             // A chunk ends where the drafter is to run, while the cache holds just its context.
             let stops = draft_at.iter().copied().filter(|&at| at > position);
-            let end = stops.fold(tokens.len().min(position + self.scheduler.chunk), usize::min);
+            let pending = stops.fold(tokens.len(), usize::min) - position;
+            let end = position + self.scheduler.segment(pending);
             let read = self
                 .pass(Role::Target, pages, position, tokens[position..end].into(), &wanted)
                 .await?;

@@ -60,7 +60,7 @@ impl Engine {
     /// From now on, a prompt goes in steps of so many rows, which a decode plan must have room for.
     #[doc(hidden)]
     pub fn set_chunk(&mut self, rows: usize) {
-        self.scheduler.chunk = rows;
+        self.scheduler.set_chunk(rows);
     }
 
     /// The same for a step that drafts and verifies `drafts` tokens.

@@ -7,6 +7,7 @@ mod inspect;
 mod load;
 mod look_up;
 mod measure;
+mod offload;
 mod policy;
 mod prefetch;
 mod request;
@@ -22,14 +23,13 @@ mod tracer;
 
 use cache::{Cache, SlidingSize};
 pub(crate) use fit::fit_checked;
-pub use fit::{Candidate, Fitting, Survey};
+pub use fit::{Advice, Candidate, Fitting, Survey};
 pub use inspect::Inspection;
-use laguna_compiler::Program;
 use laguna_compiler::format::Format;
-use laguna_compiler::human_bytes;
 use laguna_compiler::plan::{BufferId, Family};
 use laguna_compiler::step::{DECODE_ROWS, Edit, PAGE};
 use laguna_compiler::tensors::Role;
+use laguna_compiler::{Footprint, Program, human_bytes};
 pub use load::Progress;
 pub use measure::{DraftTiming, StepTiming};
 use policy::Policy;
@@ -59,6 +59,7 @@ pub struct Engine {
     policy: Policy,
     tracer: Tracer,
     planned_bytes: Vec<u64>,
+    planned_host_bytes: u64,
     next_id: u64,
 }
 
@@ -122,8 +123,10 @@ impl Engine {
         fill: impl FnOnce(&mut dyn Device, &Program) -> Result<(), DeviceError>,
     ) -> Result<Self, LoadError> {
         let Blueprint { config, .. } = blueprint;
-        let (OpenDevice { mut device, cards, .. }, options, mut program) =
+        let (open, options, mut program) =
             fit_checked(device, blueprint, formats, settings).await?;
+        let cards = open.cards.clone();
+        tracing::info!("placement: {}", offload::placement(blueprint, &options, &program));
         let footprint = program.footprint();
         let cache_tokens = options.pages[0].saturating_mul(PAGE).max(options.max_model_len);
         let sliding = SlidingSize::new(&options, blueprint, settings.prefix_caching);
@@ -143,10 +146,9 @@ impl Engine {
             .filter(|(id, _)| matches!(id, BufferId::Step | BufferId::PageTable(_)));
         let inputs = inputs.map(|(&id, &bytes)| (id, bytes)).collect();
         program.buffers.resize(cards.len(), inputs);
-        device.connect(&options.layout)?;
-        device.allocate(&program.buffers).await?;
+        let mut device = offload::allocate(open, &options, &program).await?;
         fill(device.as_mut(), &program)?;
-        let planned_bytes = program.buffers.iter().map(|buffers| buffers.values().sum()).collect();
+        let planned_bytes = program.buffers.iter().map(|it| Footprint::of(it).total()).collect();
 
         let runner = Runner::new(device, program.plans, program.encoder, settings.step_deadline);
         // Every running sequence must fit in one step, in the drafter's plans too.
@@ -162,7 +164,7 @@ impl Engine {
             options.max_sequences.min(decode_rows / (fixed_drafts.unwrap_or(0) as u32 + 1));
         let window = cache::widest_window(blueprint).unwrap_or(0);
         let cache = Cache::new(&options, sequences, window, settings.prefix_caching);
-        let prefill_shapes = runner.shapes(Role::Target, Family::Prefill).collect();
+        let prefill_shapes: Vec<_> = runner.shapes(Role::Target, Family::Prefill).collect();
         let limits = Limits {
             max_model_len: options.max_model_len as usize,
             vocab_size: config.vocab as usize,
@@ -173,6 +175,7 @@ impl Engine {
             drafts: limits.draft_width,
             decode_rows: decode_rows as usize,
             edits: Edit::budget(config.vocab) as usize,
+            streams: prefill_shapes.last().is_some_and(|it| it.rows > options.prefill_rows),
             prefill_shapes,
             chunk_steps: 1 + usize::from(options.overlapped),
         };
@@ -183,7 +186,8 @@ impl Engine {
         });
         let max_num_batched_tokens =
             (options.prefill_rows as usize) << u32::from(options.overlapped);
-        let settings = &Settings { max_num_batched_tokens, ..settings.clone() };
+        let max_num_seqs = options.max_sequences as usize;
+        let settings = &Settings { max_num_batched_tokens, max_num_seqs, ..settings.clone() };
         let tracer = Tracer::new(blueprint, names(&cards), settings, limits);
         let policy = Policy::default();
         Ok(Self {
@@ -195,6 +199,7 @@ impl Engine {
             policy,
             tracer,
             planned_bytes,
+            planned_host_bytes: footprint.host,
             next_id: 0,
         })
     }
@@ -202,7 +207,10 @@ impl Engine {
     /// Compiles every kernel now, so that no step has to. Without it, each is compiled at first use.
     pub async fn warm_up(&mut self) -> Result<(), DeviceError> {
         self.runner.warm_up(&mut self.scheduler.cache).await?;
-        self.choose_prefetching().await
+        let traffic = self.runner.experts.traffic;
+        self.choose_prefetching().await?;
+        self.runner.experts.traffic = traffic;
+        Ok(())
     }
 
     /// What requests it can take.
@@ -212,7 +220,13 @@ impl Engine {
 
     /// How busy it is.
     pub fn load(&self) -> Load {
-        self.scheduler.load()
+        let traffic = self.runner.experts.traffic;
+        Load {
+            expert_hits: traffic.hits,
+            expert_misses: traffic.misses,
+            expert_bytes_copied: traffic.copied_bytes,
+            ..self.scheduler.load()
+        }
     }
 
     /// The requests that have been given cache pages, oldest first. A step begins by admitting them.
@@ -235,6 +249,12 @@ impl Engine {
     #[doc(hidden)]
     pub fn planned_bytes(&self) -> &[u64] {
         &self.planned_bytes
+    }
+
+    /// Of the experts that live in host memory.
+    #[doc(hidden)]
+    pub fn planned_host_bytes(&self) -> u64 {
+        self.planned_host_bytes
     }
 
     /// Queues a request. Requests start in the order in which they came, but later ones may

@@ -279,6 +279,12 @@ pub struct Load {
     pub cache_usage: f64,
     /// How often a request has had to give its pages up, to be computed again later.
     pub preemptions: u64,
+    /// Where experts live in host memory: how often a step has needed one that was on the card.
+    pub expert_hits: u64,
+    /// And one that was not.
+    pub expert_misses: u64,
+    /// The bytes of experts that have been copied to the cards.
+    pub expert_bytes_copied: u64,
 }
 
 /// Why a request was refused.

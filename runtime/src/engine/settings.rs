@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use laguna_compiler::format::CacheElement;
-use laguna_compiler::{Capabilities, Layout, Options, Rounded};
+use laguna_compiler::{Capabilities, Layout, Offload, Options, Rounded};
 
 use super::cache::SlidingSize;
 use crate::{Blueprint, LoadError};
@@ -87,6 +87,21 @@ pub struct Settings {
     pub pipeline_parallel_size: Option<usize>,
     /// The share of each card's memory that weights, workspace and cache may take.
     pub gpu_memory_utilization: f64,
+    /// A card holds no more routed experts than if those of the first so many layers were left off
+    /// it. They then all live in host memory, and the card keeps the most used.
+    pub cpu_moe_layers: usize,
+    /// The same, as the bytes of experts to leave off each card.
+    pub cpu_offload_bytes: u64,
+    /// In decode on one card, the CPU computes the experts that the card lacks. It rounds otherwise,
+    /// so what the card happens to hold can change a token at a near tie.
+    pub cpu_computes_misses: bool,
+    /// The host's memory, in place of what is free.
+    pub host_memory: Option<u64>,
+    /// Whether `max_num_seqs` may fall, and `gpu_memory_utilization` rise, to make a model fit.
+    #[doc(hidden)]
+    pub may_lower_seqs: bool,
+    #[doc(hidden)]
+    pub may_raise_utilization: bool,
     /// Off, every op of the model is its own launch. That is slow, and for checking only.
     pub fuse: bool,
     /// Keeps what [`Engine::inspect`](super::Engine::inspect) reads, which takes more memory.
@@ -118,6 +133,12 @@ impl Default for Settings {
             tensor_parallel_size: None,
             pipeline_parallel_size: None,
             gpu_memory_utilization: 0.9,
+            cpu_moe_layers: 0,
+            cpu_offload_bytes: 0,
+            cpu_computes_misses: false,
+            host_memory: None,
+            may_lower_seqs: false,
+            may_raise_utilization: false,
             fuse: true,
             inspect: false,
             preferred_model_len: None,
@@ -196,6 +217,7 @@ impl Settings {
             overlapped: false,
             usual_drafts,
             inspect: self.inspect,
+            offload: Offload::default(),
         };
         Ok(with_cache(&options, blueprint, options.max_model_len, 0))
     }

@@ -68,13 +68,18 @@ impl Engine {
         seconds.draft = watch.lap() - self.tracer.take_overhead();
         self.choose_draft_counts(&mut parts, &situation, intent.as_mut());
         seconds.schedule += watch.lap();
+        let before = self.runner.experts.traffic;
+        self.tracer.note_residents(&self.runner.experts);
         let (target_rows, pass) = self.verify(family, &parts).await?;
+        let traffic = self.runner.experts.traffic - before;
+        self.tracer.note_traffic(traffic);
         seconds.verify = watch.lap() - self.tracer.take_overhead();
         let updates = self.accept(parts, pass);
         seconds.accept = watch.lap();
 
         if intent.is_some() && !follows_prefill {
             let rest = (seconds.total() - seconds.draft).into();
+            let rest = self.policy.misses.record(target_rows, traffic.misses, rest);
             self.policy.record(
                 &situation,
                 (drafter_rows, seconds.draft.into()),

@@ -6,15 +6,16 @@ use std::time::Duration;
 use laguna_compiler::config::Mlp;
 use laguna_compiler::plan::{Family, StepShape};
 use laguna_compiler::step::NOT_FINITE;
+use laguna_device::experts::Traffic;
 use web_time::Instant;
 
 use super::cache::Cache;
 use super::policy::{Draft, Evidence, Odds};
-use super::runner::{Drawn, Readback, Runner, Segment};
+use super::runner::{Drawn, Readback, Runner, Segment, Watch};
 use super::sequence::Sequence;
 use super::step::Part;
 use super::{Engine, Finish, Limits, Settings, Update};
-use crate::trace::{self, Choice, Ending, Header, History, Routes, Stage};
+use crate::trace::{self, Choice, Ending, ExpertCache, Header, History, Residents, Routes, Stage};
 use crate::{Blueprint, DeviceError};
 
 /// A long run of a prompt tells the experts of so many of its last rows.
@@ -51,6 +52,7 @@ impl Engine {
     #[doc(hidden)]
     pub fn set_tracing(&mut self, is_on: bool) {
         self.tracer.is_on = is_on;
+        self.runner.experts.wants_residents = is_on;
         self.tracer.audience += 1;
     }
 
@@ -135,6 +137,23 @@ impl Tracer {
         }
         step.passes.push(pass);
         Ok(())
+    }
+
+    /// Call it before the target's pass.
+    pub(super) fn note_residents(&mut self, watch: &Watch) {
+        let Some(step) = self.step.as_mut().filter(|_| watch.is_on()) else { return };
+        let all = vec![true; self.header.target.experts as usize];
+        let layers =
+            self.header.target.sparse_layers.iter().filter(|_| !watch.residents.is_empty());
+        let resident =
+            layers.map(|layer| Residents::of(watch.residents.get(layer).unwrap_or(&all)));
+        step.experts = Some(ExpertCache { resident: resident.collect(), ..ExpertCache::default() });
+    }
+
+    pub(super) fn note_traffic(&mut self, Traffic { hits, misses, copied_bytes }: Traffic) {
+        if let Some(cache) = self.step.as_mut().and_then(|step| step.experts.as_mut()) {
+            (cache.hits, cache.misses, cache.copied_bytes) = (hits, misses, copied_bytes);
+        }
     }
 
     pub(super) fn take_overhead(&mut self) -> f32 {

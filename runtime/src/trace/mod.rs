@@ -12,6 +12,6 @@ mod step;
 pub use header::{Drafter, Header, Launch, Model, Piece, Plan, VERSION};
 pub use lines::{Event, Lost, ReadError, Reader};
 pub use step::{
-    Candidate, Choice, Decision, Draft, Ending, History, Pass, Phases, Reason, Routes, Sequence,
-    Stage, Step,
+    Candidate, Choice, Decision, Draft, Ending, ExpertCache, History, Pass, Phases, Reason,
+    Residents, Routes, Sequence, Stage, Step,
 };

@@ -20,6 +20,42 @@ pub struct Step {
     pub passes: Vec<Pass>,
     /// Each sequence that had rows in it.
     pub sequences: Vec<Sequence>,
+    /// Only where experts live in host memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub experts: Option<ExpertCache>,
+}
+
+/// What the cards' caches of experts did in a step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ExpertCache {
+    /// Experts that the step needed and a card had.
+    pub hits: u64,
+    /// Those that it lacked.
+    pub misses: u64,
+    /// From host memory to the cards.
+    pub copied_bytes: u64,
+    /// For each sparse layer, as the step began. Empty on the first step after a reader has joined.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub resident: Vec<Residents>,
+}
+
+/// Which of a layer's experts are on the card: expert `e` is bit `e % 4` of hexadecimal digit `e / 4`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Residents(pub String);
+
+impl Residents {
+    /// From whether each expert is.
+    pub fn of(experts: &[bool]) -> Self {
+        let digit = |four: &[bool]| four.iter().rev().fold(0, |bits, &it| 2 * bits + u32::from(it));
+        Self(experts.chunks(4).filter_map(|four| char::from_digit(digit(four), 16)).collect())
+    }
+
+    /// `None` if it does not say.
+    pub fn has(&self, expert: usize) -> Option<bool> {
+        let digit = char::from(*self.0.as_bytes().get(expert / 4)?).to_digit(16)?;
+        Some(digit >> (expert % 4) & 1 == 1)
+    }
 }
 
 /// The two kinds of step.

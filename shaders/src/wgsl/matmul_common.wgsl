@@ -66,7 +66,13 @@ fn norm_scale(squares: f32) -> f32 { return inverseSqrt(fma(squares, 1.0 / {{ co
 // stack's from `first_row`; the workgroup's own start at `start`. No rows if it has no work.
 struct Part { source: u32, at: u32, first_row: u32, rows: u32, start: u32 }
 
+{% if places %}
+fn find_part(block: u32, picked: u32) -> Part {
+    // A spare row's expert is any number.
+    let expert = {{ places.name }}[min(picked, {{ places.last }}u)];
+{% else %}
 fn find_part(block: u32, expert: u32) -> Part {
+{% endif %}
 {% for part in parts %}
     if block - {{ part.first_block }}u < {{ part.blocks }}u && expert - {{ part.first_expert }}u < {{ part.experts }}u {
         let at = {{ part.at }}u + (expert - {{ part.first_expert }}u) * {{ part.expert_words }}u;

@@ -70,7 +70,7 @@ void write_report() {
         fputc(card.id() ? ',' : '[', file);
         char before = '{';
 #define REPORT(count) fprintf(file, "%c\"" #count "\": %zu", std::exchange(before, ','), card.count)
-        REPORT(bytes), REPORT(allocations), REPORT(kernels), REPORT(graph_launches), REPORT(nccl_calls);
+        REPORT(bytes), REPORT(pinned_bytes), REPORT(allocations), REPORT(kernels), REPORT(graph_launches), REPORT(nccl_calls);
         REPORT(link_bytes_read), REPORT(link_bytes_written), REPORT(link_polls);
         REPORT(uploaded_bytes), REPORT(downloaded_bytes), REPORT(prefetches), REPORT(mma);
         REPORT(work), REPORT(longest_path);

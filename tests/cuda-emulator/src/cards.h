@@ -47,7 +47,7 @@ struct Card {
     int napping_blocks = 0;
 
     // The report, which docs/internals/testing.md explains.
-    size_t bytes = 0, allocations = 0, kernels = 0, graph_launches = 0, nccl_calls = 0;
+    size_t bytes = 0, pinned_bytes = 0, allocations = 0, kernels = 0, graph_launches = 0, nccl_calls = 0;
     size_t link_bytes_read = 0, link_bytes_written = 0, link_polls = 0;
     size_t uploaded_bytes = 0, downloaded_bytes = 0, prefetches = 0, mma = 0, work = 0, longest_path = 0;
 

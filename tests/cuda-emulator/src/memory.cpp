@@ -60,10 +60,12 @@ unsigned char* map_guarded(size_t bytes, bool poisoned) {
 void* allocate(Card& card, Place place, size_t bytes, bool mapped) {
     if (bytes == 0) refuse(INVALID_VALUE, "an allocation of no bytes");
     if (place == Place::Card && bytes > CARD_BYTES - card.bytes) throw OUT_OF_MEMORY;
+    static const char* most_pinned = getenv("LAGUNA_EMULATOR_PINNED");
+    if (place != Place::Card && most_pinned && card.pinned_bytes + bytes > size_t(atoll(most_pinned))) throw OUT_OF_MEMORY;
     void* pointer = map_guarded(bytes, true);
     size_t start = reinterpret_cast<size_t>(pointer);
     allocations[start] = {&card, place, mapped, start, bytes};
-    card.bytes += place == Place::Card ? bytes : 0, card.allocations++;
+    (place == Place::Card ? card.bytes : card.pinned_bytes) += bytes, card.allocations++;
     write_report();
     return pointer;
 }
@@ -79,7 +81,7 @@ void release(void* pointer) {
         card->fail(ILLEGAL_ADDRESS, "a write out of bounds, before the start of a buffer");
     munmap(first - GUARD_BYTES, round_up(bytes, PAGE) + 2 * GUARD_BYTES);
     free(words), allocations.erase(found), last_found = nullptr;
-    card->bytes -= place == Place::Card ? bytes : 0;
+    (place == Place::Card ? card->bytes : card->pinned_bytes) -= bytes;
     write_report();
 }
 

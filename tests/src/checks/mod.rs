@@ -3,5 +3,6 @@
 pub mod golden;
 pub mod kernels;
 pub mod nans;
+pub mod offload;
 pub mod shaping;
 pub mod speculation;

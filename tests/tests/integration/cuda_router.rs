@@ -83,7 +83,7 @@ fn routers_of_each_type_and_shape_agree_with_the_cpu() {
         for (float, config, segments) in [
             (Float::Bf16, one_layer(3072, 256, 10), vec![0..1, 4..8]),
             // A thread takes two runs of columns, and the last is not whole.
-            (Float::F32, one_layer(4203, 7, 7), vec![3..4]),
+            (Float::F32, one_layer(4203, 7, 7), Vec::from_iter(Some(3..4))),
             // More rows than the last block has warps.
             (Float::F16, one_layer(77, 41, 3), vec![0..16, 2..18, 5..10]),
         ] {

@@ -8,7 +8,7 @@ use std::process::Command;
 use laguna_compiler::format::{CacheElement, Float, Format};
 use laguna_compiler::plan::{Family, Kernel, Plan};
 use laguna_compiler::tensors::Role;
-use laguna_compiler::{Layout, Options, compile_shapes};
+use laguna_compiler::{Layout, Offload, Options, compile_shapes};
 use laguna_cuda::kernels::{Card, Emitter, Source};
 use laguna_cuda::nvrtc;
 use laguna_runtime::{Blueprint, Settings};
@@ -124,6 +124,20 @@ fn every_kernel_compiles_for_sm_86_onto_tensor_cores_without_spills() {
 #[ignore = "needs NVRTC"]
 fn every_kernel_compiles_for_sm_90_onto_tensor_cores_without_spills() {
     check_machine_code(&H100, kernels(real_plans(&H100)), KINDS);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn experts_from_slots_compile_without_spills() {
+    let offload =
+        Offload { layers: 3, most_share: 1.0, slot_bytes: vec![u64::MAX], ..Offload::default() };
+    let q4_k = |module: &str| module.contains("expert").then_some(Format::Q4_K);
+    let plans = plans(&RTX_3090, ("xs-2.1", None), q4_k, |options| Options { offload, ..options });
+    let is_new = |kernel: &Kernel| match kernel {
+        Kernel::Matmul(matmul) => matmul.experts.is_some_and(|experts| experts.places.is_some()),
+        other => matches!(other, Kernel::Admit(_)),
+    };
+    check_machine_code(&RTX_3090, kernels(plans).filter(is_new), 5);
 }
 
 #[test]

@@ -24,6 +24,7 @@ mod gguf;
 mod golden;
 mod kernels;
 mod look_up;
+mod offload;
 mod plans;
 mod rounding;
 mod shaping;

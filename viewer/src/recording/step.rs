@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use laguna_chat::Section;
-use laguna_runtime::trace::{self, Model, Pass, Phases, Routes, Sequence, Stage};
+use laguna_runtime::trace::{self, ExpertCache, Model, Pass, Phases, Routes, Sequence, Stage};
 
 use super::sums::Sums;
 
@@ -201,6 +201,7 @@ pub(crate) struct RecordedStep {
     pub(crate) seconds: Phases,
     pub(crate) passes: Vec<Pass>,
     pub(crate) parts: Vec<Part>,
+    pub(crate) cache: Option<ExpertCache>,
     /// Of all earlier steps.
     pub(crate) before: Sums,
     pub(crate) sums: Sums,
@@ -214,9 +215,9 @@ impl RecordedStep {
         grid: Grid,
         before: Sums,
     ) -> Self {
-        let trace::Step { index, stage, seconds, passes, .. } = event;
+        let trace::Step { index, stage, seconds, passes, experts: cache, .. } = event;
         let sums = Sums::default();
-        let mut step = Self { number, index, stage, seconds, passes, parts, before, sums };
+        let mut step = Self { number, index, stage, seconds, passes, parts, cache, before, sums };
         if stage == Stage::Decode {
             step.sums = step.parts.iter().map(Part::sums).fold(sums, |all, one| all + one);
             step.sums.seconds = seconds.total().into();
@@ -245,6 +246,11 @@ impl RecordedStep {
         uses
     }
 
+    /// Whether a cell's expert was on the card as the step began, if experts live in host memory.
+    pub(crate) fn was_resident(&self, grid: Grid, cell: usize) -> Option<bool> {
+        self.cache.as_ref()?.resident.get(cell / grid.experts)?.has(cell % grid.experts)
+    }
+
     /// The passes whose launches were timed.
     pub(crate) fn timed_passes(&self) -> impl Iterator<Item = &Pass> {
         self.passes.iter().filter(|pass| !pass.launch_seconds.is_empty())
@@ -253,6 +259,8 @@ impl RecordedStep {
     pub(super) fn bytes(&self) -> usize {
         let pass = |pass: &Pass| size_of::<Pass>() + 4 * pass.launch_seconds.capacity();
         let passes: usize = self.passes.iter().map(pass).sum();
-        size_of::<Self>() + passes + self.parts.iter().map(Part::bytes).sum::<usize>()
+        let layers = self.cache.iter().flat_map(|cache| &cache.resident);
+        let residents: usize = layers.map(|it| size_of_val(it) + it.0.capacity()).sum();
+        size_of::<Self>() + passes + residents + self.parts.iter().map(Part::bytes).sum::<usize>()
     }
 }

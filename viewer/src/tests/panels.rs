@@ -1,6 +1,6 @@
 use eframe::egui::{Key, Theme};
 use egui_kittest::kittest::Queryable;
-use laguna_runtime::trace::{Event, Header, Model, Reader, Step};
+use laguna_runtime::trace::{Event, ExpertCache, Header, Model, Reader, Residents, Step};
 
 use super::{Window, small_run, viewer_of};
 
@@ -49,6 +49,26 @@ fn each_panel_shows_the_numbers_of_the_trace() {
     window.0.get_by_label("Filter").type_text("attention");
     window.settle();
     assert!(!window.has("experts in layers.1.mlp"));
+}
+
+#[test]
+fn the_heat_map_tells_which_experts_were_on_the_card() {
+    let offloaded = version_1().map(|mut event| {
+        if let Event::Step(step) = &mut event {
+            let resident = vec![Residents::of(&[true, false, true, true])];
+            step.experts = Some(ExpertCache { hits: 3, misses: 1, copied_bytes: 64, resident });
+        }
+        event
+    });
+    let mut window = Window::open(&viewer_of(offloaded));
+    window.click("Next step");
+    window.expect("in host memory: 1 of 4");
+    let map = window.0.get_by_label("Heat map").rect();
+    for (across, text) in [(0.1, "was on the card as"), (0.4, "was only in host memory")] {
+        window.0.hover_at(map.lerp_inside([across, 0.1]));
+        window.0.run_steps(100);
+        window.expect(text);
+    }
 }
 
 #[test]

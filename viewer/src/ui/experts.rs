@@ -2,6 +2,8 @@
 
 use eframe::egui::{Align2, Color32, Mesh, Pos2, Rect, Role, Sense, Stroke, Ui, vec2};
 
+use laguna_runtime::trace::ExpertCache;
+
 use super::charts::{self, Column, Series};
 use super::theme::small;
 use super::view::View;
@@ -11,6 +13,8 @@ use crate::recording::{Grid, Part, Sums, Use, token_label};
 
 /// In the map of all steps, an expert with this many times an even share has the full colour.
 const HOTTEST_SHARE: f32 = 3.0;
+/// An expert that is on the card and idle is only tinted.
+const RESIDENT_STRENGTH: f32 = 0.35;
 
 #[derive(Default)]
 pub(super) struct HeatMap {
@@ -66,7 +70,11 @@ impl HeatMap {
             _ if self.is_cumulative => {
                 shade(palette.blue, view.totals.experts[cell] as f32 / even_share / HOTTEST_SHARE)
             }
+            Use { rows: 0, .. } if view.step.was_resident(grid, cell) == Some(true) => {
+                shade(palette.weak, RESIDENT_STRENGTH)
+            }
             Use { rows: 0, .. } => palette.well,
+            _ if view.step.was_resident(grid, cell) == Some(false) => palette.text,
             Use { rows, is_needed } => {
                 let (colour, least) =
                     if is_needed { (palette.blue, 0.55) } else { (palette.orange, 0.45) };
@@ -92,6 +100,11 @@ impl HeatMap {
                 counted(total as usize, "row"),
                 total as f32 / even_share,
             );
+            text += match view.step.was_resident(grid, cell) {
+                Some(true) => "\nIt was on the card as the step began",
+                Some(false) => "\nIt was only in host memory as the step began",
+                None => "",
+            };
             let mut picks = selected.iter().flat_map(|(part, row)| part.routing.picks(*row, layer));
             if let Some((_, weight)) = picks.find(|&(picked, _)| picked == expert) {
                 text += &format!("\nWeight for the selected token: {weight:.2}");
@@ -113,6 +126,13 @@ impl HeatMap {
             let help = "The stronger the colour, the more rows.";
             swatch(ui, palette.blue, "needed for the text").on_hover_text(help);
             swatch(ui, palette.orange, "read only for refused drafts").on_hover_text(help);
+            if let Some(ExpertCache { hits, misses, copied_bytes, .. }) = &view.step.cache {
+                let idle = palette.well.lerp_to_gamma(palette.weak, RESIDENT_STRENGTH);
+                swatch(ui, idle, "on the card, unused");
+                let (all, copied) = (hits.saturating_add(*misses), *copied_bytes as f64 / 1e6);
+                swatch(ui, palette.text, &format!("in host memory: {misses} of {all}"))
+                    .on_hover_text(format!("{} MB were copied to the card.", number(copied)));
+            }
         }
         if let Some(choice) = selected.and_then(|part| part.event.choices.get(column)) {
             let label = token_label(choice.token, &view.recording.header.vocabulary);

@@ -190,3 +190,19 @@ fn a_long_prompt_fits_and_an_edit_reuses_it_up_to_the_last_landmark() {
     prompt[20 << 10] = 5;
     assert_eq!(cached(&ask(&prompt)), 16 << 10);
 }
+
+#[test]
+fn experts_in_host_memory_give_the_same_answer_and_are_counted() {
+    let servers = ["", " -ot exps=CPU", " -ngl 0"]
+        .map(|flags| serve_small(&format!("--max-model-len 96 --device-memory 1GiB{flags}")));
+    let request = json!({ "prompt": noise(1, 20), "max_tokens": 8 });
+    let answers =
+        servers.each_ref().map(|server| first_choice(server, request.clone())["token_ids"].take());
+    assert!(answers[0].is_array() && answers.iter().all(|answer| *answer == answers[0]));
+    let [resident, least, some] = servers.each_ref().map(|server| {
+        ["hits", "misses", "copied_bytes"]
+            .map(|name| server.metric(&format!("expert_cache_{name}_total")))
+    });
+    assert_eq!(resident, [0.0; 3]);
+    assert!(least[1] > 0.0 && least[2] > least[1] && some[0] + some[1] == least[0] + least[1]);
+}

@@ -17,6 +17,7 @@ pub(super) fn tiling(
     shape: StepShape,
     context: Context,
 ) -> Result<(Vec<AttentionBlock>, u32), CompileError> {
+    let shape = context.options.model_shape(shape);
     let layers = graph.nodes.iter().filter_map(|node| match node.op {
         Op::Attention(cache) => Some((node, &context.resources.caches[cache.0])),
         _ => None,
@@ -152,8 +153,11 @@ impl Lowering<'_> {
         let Capabilities { blocking, fast, .. } = &self.context.cards[self.card];
         let (shape, tile_rows) = (self.shape, self.schedule.attention_rows);
         // At worst, every segment leaves a tile with one row.
-        let tiles =
-            rows.capacity.min((rows.capacity + shape.segments * (tile_rows - 1)) / tile_rows);
+        let tiles_of = |StepShape { rows, segments, .. }| {
+            rows.min((rows + segments * (tile_rows - 1)) / tile_rows)
+        };
+        let shape = self.context.options.model_shape(shape);
+        let tiles = tiles_of(shape);
         let (heads, group) = (queries.width / layer.head_dim, group_size(node, layer));
         let (max_model_len, block) = (self.context.options.max_model_len, self.blocks[self.card]);
         let work = Work { layer, group, shape, tile_rows, tiles, max_model_len, blocking, block };
@@ -166,7 +170,7 @@ impl Lowering<'_> {
             queries,
             group,
             window: layer.window,
-            tiles,
+            tiles: tiles_of(self.shape),
             tile_rows,
             workgroup_rows,
             key_block,

@@ -41,7 +41,8 @@ impl Lowering<'_> {
     pub(super) fn route(&mut self, id: NodeId, route: Route) -> Vec<Kernel> {
         let Route { rows, top_k, out: routing, .. } = route;
         let routed = route.scores.width;
-        let tiles = |source| ExpertTiles { routed, top_k, input_is_pairs: false, source };
+        let tiles =
+            |source| ExpertTiles { routed, top_k, input_is_pairs: false, source, places: None };
         if rows.capacity == 1 && self.shape.family == Family::Decode {
             self.tiles.insert(id, tiles(TileSource::Routing(routing)));
             return vec![Kernel::Route(route)];

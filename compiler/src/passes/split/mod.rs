@@ -37,11 +37,24 @@ pub(super) fn split(
     for Task { launch: Launch { card, scope, ops, kernel }, stack } in tasks {
         let limits = &context.cards[card];
         let kernels = match kernel {
+            Kernel::Matmul(mut matmul)
+                if let Some(ExpertTiles { routed, places: Some(_), .. }) = matmul.experts =>
+            {
+                // It has its slots already, and its stack is the shared expert or nothing.
+                let mut parts = std::mem::take(&mut matmul.weights.parts);
+                if !stack.is_empty() {
+                    let shared = placement.place_stack(card, &stack, matmul.paired, context);
+                    let experts = routed..routed + 1;
+                    parts.extend(
+                        shared.into_iter().map(|it| Part { experts: experts.clone(), ..it }),
+                    );
+                }
+                within_limits(&Kernel::Matmul(matmul), parts, limits)
+            }
             Kernel::Embed(_) | Kernel::Matmul(_) => {
                 let paired = matches!(&kernel, Kernel::Matmul(matmul) if matmul.paired);
                 let parts = placement.place_stack(card, &stack, paired, context);
-                let kernels = by_source(&kernel, parts, limits).into_iter();
-                kernels.flat_map(|kernel| by_work(kernel, limits.longest_submission)).collect()
+                within_limits(&kernel, parts, limits)
             }
             Kernel::Spans(spans) => spans_by_binding(spans, card, context, placement)?,
             Kernel::Attention(attention) => {
@@ -55,6 +68,11 @@ pub(super) fn split(
         launches.extend(kernels.into_iter().map(launch));
     }
     Ok(launches)
+}
+
+fn within_limits(kernel: &Kernel, parts: Vec<Part>, card: &Capabilities) -> Vec<Kernel> {
+    let kernels = by_source(kernel, parts, card).into_iter();
+    kernels.flat_map(|kernel| by_work(kernel, card.longest_submission)).collect()
 }
 
 fn with_parts(kernel: &Kernel, parts: Vec<Part>) -> Kernel {
@@ -82,9 +100,9 @@ fn by_source(kernel: &Kernel, parts: Vec<Part>, card: &Capabilities) -> Vec<Kern
 
 /// Cuts a matmul by rows of its weights until each piece fits in one submission.
 fn by_work(kernel: Kernel, submission: Cost) -> Vec<Kernel> {
-    let Kernel::Matmul(Matmul { weights, .. }) = &kernel else { return vec![kernel] };
+    let Kernel::Matmul(matmul @ Matmul { weights, .. }) = &kernel else { return vec![kernel] };
     let can_halve = weights.parts.iter().any(|part| part.rows.len() > 128);
-    if kernel.cost(0).within(submission) || !can_halve {
+    if matmul.cost().within(submission) || !can_halve {
         return vec![kernel];
     }
     let (mut low, mut high) = (Vec::new(), Vec::new());

@@ -89,6 +89,7 @@ impl Bench {
             overlapped: false,
             usual_drafts: 0,
             inspect: true,
+            offload: Default::default(),
         };
         let (model, format) =
             (Model { resources, target, draft: None }, Format::Float(Float::Bf16));

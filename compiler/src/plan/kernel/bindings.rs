@@ -17,6 +17,15 @@ impl Kernel {
         {
             bindings.push((BufferId::Grids, Access::Read));
         }
+        if let Self::Matmul(Matmul { experts: Some(experts), .. }) = self {
+            bindings.extend(experts.places.map(|places| (places.table, Access::Read)));
+        }
+        if let Self::Admit(admit) = self {
+            bindings.extend([BufferId::Ledger, admit.table].map(|id| (id, Access::Write)));
+            for layer in [&admit.layer].into_iter().chain(&admit.ahead) {
+                bindings.extend([(layer.buffer, Access::Read), (layer.bank.buffer, Access::Write)]);
+            }
+        }
         for (&mut buffer, access) in self.clone().buffers_mut() {
             if !bindings.contains(&(buffer, access)) {
                 bindings.push((buffer, access));
@@ -56,7 +65,7 @@ impl Kernel {
         }
     }
 
-    /// Every mention of a buffer.
+    /// Every mention of a buffer that a pass may rename.
     pub(crate) fn buffers_mut(&mut self) -> Uses<'_> {
         use Access::{Read, Write};
         let mut uses = Uses::new();
@@ -133,6 +142,7 @@ impl Kernel {
             Self::Group(Group { routing, out, .. }) => {
                 uses.extend([(&mut routing.buffer, Read), (&mut out.buffer, Write)]);
             }
+            Self::Admit(admit) => uses.push((&mut admit.routing.buffer, Read)),
             Self::SliceMax(Slices { logits, shaped, maxima, .. }) => {
                 uses.push((&mut logits.buffer, Read));
                 uses.extend([(&mut shaped.buffer, Write), (&mut maxima.buffer, Write)]);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Group, Kernel, Map, MapSource, Norm, Route, Rows};
+use super::{Group, Kernel, Map, MapSource, Norm, Places, Route, Rows};
 use crate::format::Format;
 use crate::plan::{BufferId, Epilogue, Family, View};
 
@@ -110,6 +110,8 @@ pub struct ExpertTiles {
     /// The input has a row for each pair, not for each token.
     pub input_is_pairs: bool,
     pub source: TileSource,
+    /// If the routed experts live in host memory.
+    pub places: Option<Places>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,6 +1,7 @@
 //! The kernels that a backend must provide. The CPU device's are the reference for each.
 
 mod across;
+mod admit;
 mod attention;
 mod bindings;
 mod election;
@@ -8,6 +9,7 @@ mod matmul;
 mod narrowed;
 
 pub use across::{Exchange, Piece, Sum, Term};
+pub use admit::{Admit, Bank, Hosted, HostedMatrix, Ledger, Places};
 pub use attention::Attention;
 pub use election::{Candidate, Elect, Nominate, Nomination};
 pub use matmul::*;
@@ -25,6 +27,7 @@ pub enum Kernel {
     Attention(Attention),
     Route(Route),
     Group(Group),
+    Admit(Box<Admit>),
     SliceMax(Slices),
     Sample(Sample),
     Score(Score),

@@ -1,9 +1,10 @@
     // The part that has the tile's expert and the block `row_block` of its rows, and how tokens come and go.
+    const unsigned expert = counts_as(tile.expert);
     Part part = {};
 {% for part in parts %}
-    if (const unsigned start = (row_block - {{ part.first_block }}) * block_rows; start < {{ part.rows }} && tile.expert - {{ part.first_expert }} < {{ part.experts }}) {
+    if (const unsigned start = (row_block - {{ part.first_block }}) * block_rows; start < {{ part.rows }} && expert - {{ part.first_expert }} < {{ part.experts }}) {
         const RowLayout layout = layout{{ part.format }};
-        const unsigned at = {{ part.offset }} + (tile.expert - {{ part.first_expert }}) * {{ part.expert_stride }} + start * layout.bytes();
+        const unsigned at = {{ part.offset }} + (expert - {{ part.first_expert }}) * {{ part.expert_stride }} + start * layout.bytes();
         part = {{ "{" }}{{ part.buffer }} + at, {{ part.format }}, {{ part.first_row }} + start, {{ part.rows }} - start, layout};
     }
 {% endfor %}

@@ -36,6 +36,7 @@ pub(super) fn options(case: &Case) -> Options {
         overlapped: false,
         usual_drafts: 0,
         inspect: false,
+        offload: Default::default(),
     }
 }
 

@@ -115,6 +115,7 @@ impl Probe {
             overlapped: false,
             usual_drafts: 0,
             inspect: false,
+            offload: Default::default(),
         };
         let shape = options.step_shape(Role::Target, family, rows);
         let mut program = compile_shapes(&model, &formats, &[card], &options, &[shape])

@@ -43,7 +43,7 @@ impl SlidingSize {
         let ahead =
             blueprint.drafter.as_ref().map_or(0, |drafter| drafter.block_size).max(DECODE_ROWS);
         let each = options.table_len().min(window.div_ceil(PAGE) + ahead.div_ceil(PAGE) + 1);
-        let (step, sequences) = (options.prefill_rows.div_ceil(PAGE), options.max_sequences);
+        let (step, sequences) = (options.longest_step().div_ceil(PAGE), options.max_sequences);
         let least = (sequences * each + step).min(sequences * options.table_len());
         Self { least, each, step, keeps_windows, page_bytes }
     }

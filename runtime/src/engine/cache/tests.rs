@@ -20,6 +20,7 @@ fn cache(pages: [u32; 2]) -> Cache {
         overlapped: false,
         usual_drafts: 0,
         inspect: false,
+        offload: Default::default(),
     };
     Cache::new(&options, 2, WINDOW as u32, true)
 }

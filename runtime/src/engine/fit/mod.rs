@@ -2,17 +2,21 @@
 //! size of the cache. What fits here runs.
 #![allow(missing_docs, reason = "internal to laguna-rt")]
 
+mod advice;
 mod candidate;
 mod checked;
+mod ladder;
 mod room;
+mod slots;
 mod survey;
 
+pub use advice::Advice;
 pub use candidate::Candidate;
+use candidate::Speeds;
 pub(crate) use checked::fit_checked;
 use laguna_compiler::format::Format;
-use laguna_compiler::human_bytes;
 use laguna_compiler::step::PAGE;
-use laguna_compiler::{Capabilities, CompileError, Footprint, Layout, Options, Program, compile};
+use laguna_compiler::{Capabilities, CompileError, Layout, Options, Program, compile};
 use room::Room;
 pub use survey::Survey;
 
@@ -30,11 +34,18 @@ const MODEST_CACHE: u32 = 16 << 10;
 const SHORTEST_CONTEXT: u32 = 512;
 
 /// A model, the cards that it may use, and what is asked of it.
+#[derive(Clone)]
 pub struct Fitting<'a> {
     blueprint: &'a Blueprint,
     formats: &'a [Format],
     cards: &'a [Description],
-    settings: &'a Settings,
+    /// As they were given, and as this [rung](ladder) has them.
+    asked: &'a Settings,
+    settings: Settings,
+    /// The cache holds one context and the running sequences' windows, and no more.
+    is_lean: bool,
+    /// Of the experts that live in host memory.
+    hosted_bytes: u64,
     /// The longest context and the largest cache that would be taken, with memory to spare.
     wanted: Options,
     shortest_context: u32,
@@ -46,6 +57,15 @@ impl<'a> Fitting<'a> {
         formats: &'a [Format],
         cards: &'a [Description],
         settings: &'a Settings,
+    ) -> Result<Self, LoadError> {
+        Self::on_rung(blueprint, formats, cards, (settings, settings.clone()))
+    }
+
+    fn on_rung(
+        blueprint: &'a Blueprint,
+        formats: &'a [Format],
+        cards: &'a [Description],
+        (given, settings): (&'a Settings, Settings),
     ) -> Result<Self, LoadError> {
         let asked = settings.options(blueprint)?;
         let dedicated = cards.iter().all(|card| matches!(card.memory, Memory::Dedicated { .. }));
@@ -67,41 +87,62 @@ impl<'a> Fitting<'a> {
         let usual = usual.min(asked.max_sequences * context.div_ceil(PAGE));
         let pages = tokens.map_or(usual, |tokens| tokens.div_ceil(PAGE));
         let wanted = with_cache(&asked, blueprint, context, pages);
-        Ok(Self { blueprint, formats, cards, settings, wanted, shortest_context })
-    }
-
-    /// What the context would be, with memory to spare.
-    pub fn longest_context(&self) -> u32 {
-        self.wanted.max_model_len
+        Ok(Self {
+            blueprint,
+            formats,
+            cards,
+            asked: given,
+            settings,
+            is_lean: false,
+            hosted_bytes: 0,
+            wanted,
+            shortest_context,
+        })
     }
 
     /// Compiles the model in the layout that was asked for, or else the best.
     pub(super) fn best(&self) -> Result<(Options, Program), LoadError> {
-        if self.cards.len() == 1
-            && self.settings.tensor_parallel_size.max(self.settings.pipeline_parallel_size)
-                <= Some(1)
-        {
+        let sizes = [self.settings.tensor_parallel_size, self.settings.pipeline_parallel_size];
+        if self.cards.len() == 1 && sizes.into_iter().all(|size| size <= Some(1)) {
             self.check_sizes()?;
-            return self.compile_in(Layout::one_card());
+            let rung = match &self.rungs()?[..] {
+                [only] => only.clone(),
+                _ => self.climb(|rung| rung.plan(Layout::one_card(), Speeds::Plain), |it| it)?.0,
+            };
+            return rung.compile_in(Layout::one_card());
         }
-        let chosen = self.choose()?;
-        let Layout { tensor, stage_layers, .. } = &chosen.layout;
+        let (rung, chosen, fits_alone) = self.choose()?;
+        let Layout { tensor, stage_layers, .. } = &chosen;
         tracing::info!(
             "layout: {tensor} tensor x {} pipeline, with {stage_layers:?} layers a stage",
             stage_layers.len()
         );
-        self.compile_in(chosen.layout.clone())
-            .map_err(|error| self.with_drafter_advice(error, &chosen))
+        rung.compile_in(chosen.clone())
+            .map_err(|error| self.with_drafter_advice(error, &chosen, fits_alone))
     }
 
     fn wanted_in(&self, layout: Layout) -> Options {
         let cards = self.capabilities(&layout);
-        self.settings.in_layout(&self.wanted, layout, &cards)
+        let mut options = self.settings.in_layout(&self.wanted, layout, &cards);
+        if options.offload.layers > 0 {
+            // Two steps at once would evict each other's experts.
+            options.overlapped = false;
+            options.offload.cpu_computes &= cards.len() == 1;
+            if !self.is_lean {
+                options.offload.slot_bytes = vec![u64::MAX; cards.len()];
+                options.offload.streamed_rows =
+                    self.streamed_rows(&options, options.offload.most_share);
+            }
+        }
+        options
     }
 
     fn usable(&self, card: usize) -> u64 {
+        let memory = self.cards[card].memory;
         // No rig has this much, and sums of it cannot overflow.
-        self.cards[card].memory.usable(self.settings.gpu_memory_utilization).unwrap_or(1 << 50)
+        let usable = memory.usable(self.settings.gpu_memory_utilization).unwrap_or(1 << 50);
+        let hosted = if matches!(memory, Memory::Host(_)) { self.hosted_bytes } else { 0 };
+        usable.saturating_sub(hosted / self.cards.len() as u64)
     }
 
     fn capabilities(&self, layout: &Layout) -> Vec<Capabilities> {
@@ -120,7 +161,7 @@ impl<'a> Fitting<'a> {
     }
 
     fn sliding_size(&self, options: &Options) -> SlidingSize {
-        SlidingSize::new(options, self.blueprint, self.settings.prefix_caching)
+        SlidingSize::new(options, self.blueprint, self.settings.prefix_caching && !self.is_lean)
     }
 
     /// Each round gives up what the last was short of: first the windows beyond their share, then
@@ -141,11 +182,13 @@ impl<'a> Fitting<'a> {
             let is_least = is_shortest && options.pages[1] == sliding.least;
             let fewer = match compile(&self.blueprint.model, self.formats, &cards, &options) {
                 Ok(program) => match self.room(&program, &options) {
-                    Some(room) if room.holds(options.pages) => return Ok((options, program)),
-                    room if is_least => {
-                        let most = room.map_or(0, |room| room.most_full_pages(sliding));
-                        return Err(self.too_big(&program, &name, context, most.into()));
+                    Some(room) if room.holds(options.pages) => {
+                        let filled = self.fill_with_slots((options, program), |options| {
+                            compile(&self.blueprint.model, self.formats, &cards, options)
+                        });
+                        return filled.map_err(|error| LoadError(format!("{name}: {error}")));
                     }
+                    _ if is_least => return Err(self.too_big(&program, &name, &options)),
                     Some(room) => {
                         let needed = self.shortest_context.div_ceil(PAGE);
                         let fewer = pages.min(self.full_pages(Some(&room), &options)).max(needed);
@@ -175,43 +218,5 @@ impl<'a> Fitting<'a> {
             pages = fewer;
             context = context.min(pages.saturating_mul(PAGE)).max(self.shortest_context);
         }
-    }
-
-    fn too_big(
-        &self,
-        program: &Program,
-        name: &str,
-        context: u32,
-        room_for_pages: u64,
-    ) -> LoadError {
-        let footprints = program.buffers.iter().map(Footprint::of);
-        let needed = footprints.clone().map(|footprint| footprint.cache).max().unwrap_or(0);
-        if let Some(given) = self.settings.cache_bytes.filter(|&given| given < needed) {
-            let [given, needed] = [given, needed].map(human_bytes);
-            return LoadError(format!(
-                "--kv-cache-memory-bytes is {given}, but a context of {context} tokens needs {needed}; \
-                 raise it, or lower --max-model-len or --max-num-seqs"
-            ));
-        }
-        let fullest = footprints
-            .enumerate()
-            .max_by_key(|&(card, footprint)| footprint.total().saturating_sub(self.usable(card)));
-        let (card, footprint) = fullest.unwrap_or_default();
-        let usable = self.usable(card);
-        let advice = match room_for_pages * u64::from(PAGE) {
-            0 if footprint.weights < usable => {
-                "lower --max-num-seqs or --max-num-batched-tokens, or raise --gpu-memory-utilization".into()
-            }
-            0 => "use a quantised checkpoint, --quantize int8, or more cards".into(),
-            tokens => format!("--max-model-len {tokens} would fit"),
-        };
-        let on = if program.buffers.len() > 1 { format!("on card {card} ") } else { String::new() };
-        let Footprint { weights, cache, workspace } = footprint;
-        let [total, weights, cache, workspace, usable] =
-            [footprint.total(), weights, cache, workspace, usable].map(human_bytes);
-        LoadError(format!(
-            "the model does not fit on {name}: {on}it needs {total} of memory ({weights} of weights, {cache} of \
-             cache for {context} tokens, {workspace} of workspace) and {usable} can be used; {advice}",
-        ))
     }
 }

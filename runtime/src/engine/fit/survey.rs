@@ -5,9 +5,10 @@
 
 use std::cmp::Reverse;
 
-use laguna_compiler::predict::{Assumptions, Turn};
+use laguna_compiler::predict::{Assumptions, CardModel, Turn};
 use laguna_compiler::step::PAGE;
 use laguna_compiler::{Layout, Model};
+use laguna_device::Description;
 use rayon::prelude::*;
 
 use super::candidate::{Candidate, Speeds};
@@ -24,6 +25,8 @@ const DRAFTER_ADVICE: &str = "the automatic layout takes no account of the draft
 pub struct Survey {
     pub candidates: Vec<Candidate>,
     chosen: usize,
+    /// What the context would be, with memory to spare.
+    pub longest_context: u32,
 }
 
 impl Survey {
@@ -50,52 +53,64 @@ impl Fitting<'_> {
     /// and fits, only those on as many cards, which it is compared with.
     pub fn survey(&self) -> Result<Survey, LoadError> {
         if self.counts_drafter() {
-            return self.compare(Speeds::AlsoDrafting);
+            return Ok(self.climb(|rung| rung.compare(Speeds::AlsoDrafting), Survey::chosen)?.1);
         }
         let alone = self.compare_without_drafter()?;
-        let with_drafter =
-            |alone: &Candidate| self.candidate(alone.layout.clone(), Speeds::AlsoDrafting);
-        let planned: Vec<_> = alone.candidates.par_iter().map(with_drafter).collect();
-        let chosen = match &planned[alone.chosen] {
-            Ok(chosen) => chosen,
-            Err(error) => return Err(self.with_drafter_advice(error, alone.chosen())),
+        let Candidate { layout, fits, .. } = alone.chosen();
+        let with_drafter = |rung: &Self| {
+            let plan =
+                |alone: &Candidate| rung.candidate(alone.layout.clone(), Speeds::AlsoDrafting);
+            let planned: Vec<_> = alone.candidates.par_iter().map(plan).collect();
+            if let Err(error) = &planned[alone.chosen] {
+                return Err(self.with_drafter_advice(error, layout, *fits));
+            }
+            let chosen = planned[..alone.chosen].iter().flatten().count();
+            let candidates = planned.into_iter().flatten().collect();
+            Ok(Survey { candidates, chosen, longest_context: rung.wanted.max_model_len })
         };
-        if alone.chosen().fits && !chosen.fits {
+        let (_, survey) = self.climb(with_drafter, Survey::chosen)?;
+        if *fits && !survey.chosen().fits {
             tracing::warn!(
                 "{}",
-                self.with_drafter_advice("the drafter does not fit", alone.chosen())
+                self.with_drafter_advice("the drafter does not fit", layout, true)
             );
         }
-        let chosen = planned[..alone.chosen].iter().flatten().count();
-        Ok(Survey { candidates: planned.into_iter().flatten().collect(), chosen })
+        Ok(survey)
     }
 
-    /// The chosen layout, with no more planning than the choice needs.
-    pub(super) fn choose(&self) -> Result<Candidate, LoadError> {
-        let mut survey = match self.counts_drafter() {
-            true => self.compare(Speeds::Plain)?,
-            false => self.compare_without_drafter()?,
-        };
-        Ok(survey.candidates.swap_remove(survey.chosen))
+    /// The rung and the layout, with no more planning than the choice needs; and whether the target
+    /// alone fits.
+    pub(super) fn choose(&self) -> Result<(Self, Layout, bool), LoadError> {
+        if self.counts_drafter() {
+            let (rung, survey) = self.climb(|rung| rung.compare(Speeds::Plain), Survey::chosen)?;
+            return Ok((rung, survey.chosen().layout.clone(), survey.chosen().fits));
+        }
+        let alone = self.compare_without_drafter()?;
+        let Candidate { layout, fits, .. } = alone.chosen();
+        let climbed = self.climb(|rung| rung.plan(layout.clone(), Speeds::Plain), |it| it);
+        let (rung, _) = climbed.map_err(|error| self.with_drafter_advice(error, layout, *fits))?;
+        Ok((rung, layout.clone(), *fits))
     }
 
     /// For a problem with the layout that was `chosen`.
     pub(super) fn with_drafter_advice(
         &self,
         problem: impl ToString,
-        chosen: &Candidate,
+        chosen: &Layout,
+        fits_alone: bool,
     ) -> LoadError {
         let problem = problem.to_string();
-        if self.blueprint.drafter.is_none() || self.named_size().is_some() || !chosen.fits {
+        if self.blueprint.drafter.is_none() || self.named_size().is_some() || !fits_alone {
             return LoadError(problem);
         }
-        LoadError(format!("in the layout {}, {problem}; {DRAFTER_ADVICE}", chosen.name()))
+        LoadError(format!("in the layout {chosen}, {problem}; {DRAFTER_ADVICE}"))
     }
 
     /// Of a named layout, only the dealing of layers is left to choose. Among cards of one kind that
     /// changes no bit, so there it may make room for the drafter.
     fn counts_drafter(&self) -> bool {
         self.blueprint.drafter.is_none()
+            || self.cards.len() == 1
             || (self.named_size().is_some() && !self.cards_differ(self.cards.len()))
     }
 
@@ -105,13 +120,15 @@ impl Fitting<'_> {
         // The target's matrices come first.
         let formats = &self.formats[..model.tensors().matrices.len()];
         let blueprint = Blueprint { config, drafter: None, model };
-        let settings = Settings { num_speculative_tokens: None, ..self.settings.clone() };
-        Fitting::new(&blueprint, formats, self.cards, &settings)?.compare(Speeds::Plain)
+        let settings = Settings { num_speculative_tokens: None, ..self.asked.clone() };
+        let alone = Fitting::new(&blueprint, formats, self.cards, &settings)?;
+        Ok(alone.climb(|rung| rung.compare(Speeds::Plain), Survey::chosen)?.1)
     }
 
     fn compare(&self, speeds: Speeds) -> Result<Survey, LoadError> {
         let candidates = self.candidates(speeds)?;
-        Ok(Survey { chosen: self.pick(&candidates), candidates })
+        let longest_context = self.wanted.max_model_len;
+        Ok(Survey { chosen: self.pick(&candidates), candidates, longest_context })
     }
 
     /// At least one of them is allowed.
@@ -161,18 +178,23 @@ impl Fitting<'_> {
         self.named_size().is_none_or(|named| named == (layout.tensor as usize, layout.pipeline()))
     }
 
-    /// What layouts are ranked by. No timing goes into it, or the choice could change from one
-    /// start to the next.
-    pub fn yardstick(&self) -> (Turn, Assumptions) {
-        let card = &self.cards[0];
-        (Turn::within(self.longest_context()), Assumptions::new(&card.name, &card.capabilities))
+    /// The card that predictions go by: the slowest that is listed, or else the first.
+    pub fn slowest_card(&self) -> &Description {
+        let rates = self
+            .cards
+            .iter()
+            .filter_map(|it| Some((it, CardModel::find(&it.name)?.bytes_per_second)));
+        let slowest = rates.min_by(|a, b| a.1.total_cmp(&b.1));
+        slowest.map_or(&self.cards[0], |(card, _)| card)
     }
 
     /// The best is the fastest of those whose cache is nearly the largest that is of use.
     fn pick(&self, candidates: &[Candidate]) -> usize {
         let useful = u64::from(self.wanted.pages[0].max(1)) * u64::from(PAGE);
         let cache = |index: usize| candidates[index].kv_tokens.min(useful);
-        let (turn, assumed) = self.yardstick();
+        // No timing goes into this, or the choice could change from one start to the next.
+        let (turn, card) = (Turn::within(self.wanted.max_model_len), self.slowest_card());
+        let assumed = Assumptions::new(&card.name, &card.capabilities);
         let seconds = |index: usize| turn.seconds(&assumed, &candidates[index].workload);
         let is_allowed = |&index: &usize| self.allows(&candidates[index].layout);
 

@@ -10,11 +10,13 @@
 //! The policy reads no clock; it is told what each step took.
 
 mod costs;
+mod misses;
 mod odds;
 
 use std::collections::{HashMap, VecDeque};
 
 use costs::{Costs, Pass};
+use misses::Misses;
 pub(super) use odds::{Bets, Draft, Evidence, Odds};
 
 use super::PerRow;
@@ -85,6 +87,7 @@ struct Prospect {
 
 pub(super) struct Policy {
     pub odds: Odds,
+    pub misses: Misses,
     costs: HashMap<(usize, u32), Costs>,
     /// The confidences of recent blocks, newest first, each with the step that made it.
     recent: VecDeque<(u64, PerRow<f32>)>,
@@ -97,6 +100,7 @@ impl Default for Policy {
     fn default() -> Self {
         Self {
             odds: Odds::default(),
+            misses: Misses::default(),
             costs: HashMap::new(),
             recent: VecDeque::new(),
             steps: 0,
@@ -118,7 +122,12 @@ impl Policy {
     pub(super) fn intend(&mut self, situation: &Situation) -> Intent {
         self.steps += 1;
         let costs = self.costs.entry(situation.load()).or_default();
-        let verify = costs.verify_curve(situation.target_rows, situation.verify_room);
+        let mut verify = costs.verify_curve(situation.target_rows, situation.verify_room);
+        for (seconds, rows) in
+            verify.iter_mut().zip(situation.target_rows..).filter(|it| *it.0 > 0.0)
+        {
+            *seconds += rows as f64 * self.misses.seconds_per_row();
+        }
         let deepest = situation.rooms.iter().copied().max().unwrap_or(0);
         let mut depths: Vec<usize> = DEPTHS.iter().map(|&depth| depth.min(deepest)).collect();
         depths.insert(0, 0);
@@ -244,7 +253,7 @@ impl Policy {
             costs.record(Pass::Draft, draft.0, draft.1);
         }
         costs.record(Pass::Verify, verify.0, verify.1);
-        self.seconds_without_drafts += verify.1;
+        self.seconds_without_drafts += verify.1 + verify.0 as f64 * self.misses.seconds_per_row();
     }
 
     /// Steps as they might be: recent blocks, dealt out to the free sequences.

@@ -31,6 +31,8 @@ const LAVAPIPE: Curves = Curves {
     verify: &[(1, 5.09), (2, 7.13), (4, 8.64), (5, 9.87), (8, 10.67), (9, 12.23), (16, 16.77)],
 };
 
+/// An expert of S in Q4_K, at 25 GB/s.
+const MISS_SECONDS: f64 = 212e-6;
 const CURVES: [Curves; 3] = [GPU, CPU, LAVAPIPE];
 
 fn cost(curve: &[(usize, f64)], rows: usize) -> f64 {
@@ -55,6 +57,8 @@ struct Simulation<'a> {
     rng: Rng,
     /// By which every cost is multiplied.
     slowdown: f64,
+    /// Experts that a row lacks on average, each of which takes [`MISS_SECONDS`].
+    misses_per_row: f64,
     drafting_steps: usize,
 }
 
@@ -66,6 +70,7 @@ impl<'a> Simulation<'a> {
             sequences: (0..sequences).map(|index| (17 * index, Bets::default())).collect(),
             rng: Rng::with_seed(1),
             slowdown: 1.0,
+            misses_per_row: 0.0,
             drafting_steps: 0,
         }
     }
@@ -111,11 +116,18 @@ impl<'a> Simulation<'a> {
         self.drafting_steps += usize::from(depth > 0);
         let rows = [situation.drafter_rows_at(depth), count + verified.iter().sum::<usize>()];
         let draft = if depth > 0 { cost(self.curves.draft, rows[0]) } else { 0.0 };
-        let seconds = [draft, cost(self.curves.verify, rows[1])].map(|cost| cost * self.slowdown);
+        let mut seconds =
+            [draft, cost(self.curves.verify, rows[1])].map(|cost| cost * self.slowdown);
+        let mut misses = 0;
+        if self.misses_per_row > 0.0 {
+            misses = (2.0 * self.rng.f64() * self.misses_per_row * rows[1] as f64) as u64;
+            seconds[1] += misses as f64 * MISS_SECONDS;
+        }
         // As a clock would see them: with jitter, and now and then a stall.
         let [draft, verify] = seconds.map(|seconds| {
             seconds * if self.rng.u8(..50) == 0 { 5.0 } else { 0.9 + 0.2 * self.rng.f64() }
         });
+        let verify = self.policy.misses.record(rows[1], misses, verify);
         self.policy.record(&situation, (rows[0], draft), (rows[1], verify));
         (gained, seconds[0] + seconds[1])
     }
@@ -142,6 +154,22 @@ fn from_a_cold_start_it_comes_within_5_percent_of_the_best_fixed_count() {
             let share = adaptive / best_fixed(curves, sequences, text);
             println!("{}, {sequences} sequences, text {index}: {share:.3}", curves.name);
             assert!(share >= 0.95);
+        }
+    }
+}
+
+#[test]
+fn it_learns_what_a_miss_costs_and_drafting_does_not_lose() {
+    for misses_per_row in [10.0, 120.0] {
+        for text in [PREDICTABLE, UNPREDICTABLE, SURE_AND_WRONG, MIXED] {
+            let simulation = || Simulation { misses_per_row, ..Simulation::new(&GPU, 1) };
+            let mut adaptive = simulation();
+            let share = adaptive.run(text, None, 6000) / simulation().run(text, Some(0), 6000);
+            let learnt = adaptive.policy.misses.seconds_per_row() / (misses_per_row * MISS_SECONDS);
+            println!(
+                "{misses_per_row} misses a row: {share:.3} of plain, {learnt:.2} of their cost"
+            );
+            assert!(share >= 0.95 && (0.6..1.4).contains(&learnt));
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Runs one pass of a model over some segments: picks the plan, submits the job, reads back.
 
+mod experts;
 mod input;
 mod segment;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+pub(super) use experts::Watch;
 use input::Input;
 use laguna_compiler::plan::{Family, Nomination, Output, Plan, StepShape, View};
 use laguna_compiler::step::{Encoder, NOT_FINITE};
@@ -21,6 +23,9 @@ pub(super) struct Runner {
     /// By size.
     plans: Vec<Runnable>,
     pub encoder: Encoder,
+    pub experts: Watch,
+    /// A plan with no launches, once one has been needed.
+    idle: Option<PlanId>,
     /// Jobs with no reads that the device may still be at work on, oldest first, each with its
     /// plan's patience.
     in_flight: VecDeque<(Ticket, Duration)>,
@@ -50,8 +55,9 @@ impl Runner {
             let patience = patience.or(needed).expect("there is a card");
             Runnable { plan, id: None, gathering_id: None, patience }
         };
+        let experts = Watch::new(&plans);
         let plans = plans.into_iter().map(runnable).collect();
-        Self { device, plans, encoder, in_flight: VecDeque::new() }
+        Self { device, plans, encoder, experts, idle: None, in_flight: VecDeque::new() }
     }
 
     /// The shapes of a role's plans in one family, smallest first.
@@ -160,7 +166,9 @@ impl Runner {
         let reads = views
             .iter()
             .map(|&((card, view), rows)| (card, view.buffer, rows * view.stride as usize));
-        let reads: Vec<_> = reads.filter(|&(.., words)| words > 0).collect();
+        let mut reads: Vec<_> = reads.filter(|&(.., words)| words > 0).collect();
+        let watches = self.experts.is_on() && shape.role == Role::Target && !reads.is_empty();
+        reads.extend(self.experts.reads().filter(|_| watches));
         let writes = input.writes(&mut self.encoder);
         let mut job = Job { writes: &writes, plan, context: input.step.context(), reads: &reads };
         if let Some(gathering) = gathering {
@@ -168,7 +176,7 @@ impl Runner {
             job = Job { writes: &[], plan: gathering, ..job };
         }
         let ticket = self.device.submit(job)?;
-        let read = if reads.is_empty() {
+        let mut read = if reads.is_empty() {
             // The next job will make as many as the device can work on.
             self.in_flight.push_back((ticket, patience));
             self.leave_in_flight(self.device.jobs_at_once() - 1).await?;
@@ -179,6 +187,9 @@ impl Runner {
             self.leave_in_flight(0).await?;
             read
         };
+        if watches {
+            self.experts.traffic = self.experts.take(&mut read) + self.experts.traffic;
+        }
         let mut read = read.into_iter();
         let readback = |((_, view), rows)| {
             let words = if rows > 0 { read.next() } else { None };
@@ -199,7 +210,24 @@ impl Runner {
         let input = Input::new(self.plan(shape), segments, cache.take_updates());
         let writes = input.writes(&mut self.encoder);
         let job = Job { writes: &writes, plan, context: input.step.context(), reads: &[] };
-        self.device.time(job, &Deadline::after(patience)).await
+        let times = self.device.time(job, &Deadline::after(patience)).await?;
+        if self.experts.is_on() {
+            self.pass_over_traffic().await?;
+        }
+        Ok(times)
+    }
+
+    /// What the cards have done since their ledgers were last read served no request.
+    async fn pass_over_traffic(&mut self) -> Result<(), DeviceError> {
+        let plan = match self.idle {
+            Some(plan) => plan,
+            None => *self.idle.insert(self.device.prepare(&Plan::of(Vec::new())).await?),
+        };
+        let reads: Vec<_> = self.experts.reads().collect();
+        let mut read =
+            self.device.complete(Job { writes: &[], plan, context: 1, reads: &reads }).await?;
+        self.experts.take(&mut read);
+        Ok(())
     }
 
     pub(super) fn plan(&self, shape: StepShape) -> &Plan {

@@ -45,6 +45,8 @@ pub(super) struct Room {
     pub edits: usize,
     /// Smallest first.
     pub prefill_shapes: Vec<StepShape>,
+    /// The last of those is a multiple of a chunk.
+    pub streams: bool,
     /// Prefill steps that make a chunk. They overlap on the device, so no decode step parts them.
     pub chunk_steps: usize,
 }
@@ -86,6 +88,10 @@ impl Scheduler {
         }
     }
 
+    pub(super) fn set_chunk(&mut self, rows: usize) {
+        (self.chunk, self.room.streams) = (rows, false);
+    }
+
     pub(super) fn add(&mut self, sequence: Sequence) {
         self.waiting.push_back(sequence);
         self.may_admit = true;
@@ -101,7 +107,8 @@ impl Scheduler {
 
     pub(super) fn load(&self) -> Load {
         let (running, waiting) = (self.running.len(), self.waiting.len());
-        Load { running, waiting, cache_usage: self.cache.usage(), preemptions: self.preemptions }
+        let (cache_usage, preemptions) = (self.cache.usage(), self.preemptions);
+        Load { running, waiting, cache_usage, preemptions, ..Load::default() }
     }
 
     /// The next step, with pages for all its rows. It has no shares only if there is no request.
@@ -126,6 +133,23 @@ impl Scheduler {
             }
             self.preempt_newest();
         }
+    }
+
+    /// How many of a sequence's `pending` tokens go in its next step. A plan that is larger than a
+    /// chunk takes only tokens that would else go through the chunk's plan, so that no bit changes.
+    pub(super) fn segment(&self, pending: usize) -> usize {
+        let sizes = self.room.prefill_shapes.iter().map(|shape| shape.rows as usize);
+        let Some(streamed) = sizes.clone().next_back().filter(|_| self.room.streams) else {
+            return pending.min(self.chunk);
+        };
+        if pending <= self.chunk {
+            return pending;
+        }
+        let shorter =
+            sizes.filter(|&rows| rows < self.chunk).fold(DECODE_ROWS as usize, usize::max);
+        let tokens = pending.min(streamed);
+        let rest = tokens % self.chunk;
+        if rest <= shorter { tokens - rest } else { tokens }
     }
 
     fn is_within_chunk(&self) -> bool {
@@ -163,7 +187,7 @@ impl Scheduler {
             edits <= self.room.edits
         });
         fitting.filter_map(move |(index, sequence)| {
-            let tokens = sequence.pending().len().min(self.chunk);
+            let tokens = self.segment(sequence.pending().len());
             let drafts = match sequence.fixed_drafts {
                 _ if !sequence.is_generating() => 0,
                 Some(fixed) => fixed.min(sequence.room()),

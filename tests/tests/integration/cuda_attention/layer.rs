@@ -68,7 +68,8 @@ impl Layer {
         }
         let folder = tempfile::tempdir().expect("a temporary folder");
         std::fs::write(folder.path().join("config.json"), config.to_string()).expect("room for it");
-        let (blueprint, formats) = Blueprint::from_configs(folder.path(), None).expect("it is valid");
+        let (blueprint, formats) =
+            Blueprint::from_configs(folder.path(), None).expect("it is valid");
         let options = Options {
             cache_element: CacheElement::F16,
             round_inputs: self.rounds,
