@@ -11,6 +11,7 @@ mod device;
 mod digests;
 mod doctor;
 mod dump;
+mod ending;
 mod inspect;
 mod links;
 mod model;
@@ -75,15 +76,21 @@ fn main() -> ExitCode {
         log::flush();
         error.exit()
     });
-    if !matches!(cli.command, Command::Serve(_)) {
+    let serves = matches!(cli.command, Command::Serve(_));
+    if !serves {
         log::write_directly();
     }
+    #[cfg(unix)]
+    ending::explain_unreadable_mappings();
     let status = run(cli.command);
     log::flush();
-    status
+    if serves {
+        ending::exit_at_once(status);
+    }
+    status.into()
 }
 
-fn run(command: Command) -> ExitCode {
+fn run(command: Command) -> u8 {
     let result = match command {
         Command::Serve(args) => serve::main(*args),
         Command::Run(args) => run::main(args),
@@ -99,11 +106,11 @@ fn run(command: Command) -> ExitCode {
         Command::Doctor(args) => doctor::main(args),
         Command::Links(args) => links::main(args),
     };
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    let Err(error) = result else { return 0 };
     // A reader such as `head` has seen enough.
     if error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
+        return 0;
     }
     eprintln!("error: {}", laguna_chat::visible(&format!("{error:#}")));
-    ExitCode::FAILURE
+    1
 }

@@ -2,7 +2,6 @@
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -13,8 +12,6 @@ use laguna_server::{BoxError, ModelSource, ReasoningField, Server, ServerOptions
 use crate::model::EngineArgs;
 use crate::offload::ForeignPlacement;
 use crate::sampling::SamplingArgs;
-
-const EXIT_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, ValueEnum)]
 enum ReasoningFieldName {
@@ -117,13 +114,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     if let Some(method) = &args.quantization {
         check_quantization(&args.engine.files()?, method)?;
     }
-    let result = server.run(args.engine.with_foreign(args.ctx_size, args.placement), options);
-    // A hung driver can also block in its exit handler, and then no supervisor would restart us.
-    thread::spawn(|| {
-        thread::sleep(EXIT_PATIENCE);
-        std::process::abort();
-    });
-    Ok(result?)
+    Ok(server.run(args.engine.with_foreign(args.ctx_size, args.placement), options)?)
 }
 
 fn generation_config(source: &Path) -> anyhow::Result<Option<String>> {

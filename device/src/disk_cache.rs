@@ -3,6 +3,7 @@
 //! A file is a checksum and the contents, and appears whole or not at all. One that is damaged or
 //! stale reads as missing, and one that cannot be written is made again the next time.
 
+use std::fs::{File, TryLockError};
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -12,6 +13,8 @@ use sha2::{Digest, Sha256};
 pub struct DiskCache {
     folder: Option<PathBuf>,
 }
+
+pub(crate) struct HeldByAnother;
 
 impl DiskCache {
     /// In the folder that `variable` names, or else in `laguna-rt/{name}` of the user's caches.
@@ -33,16 +36,42 @@ impl DiskCache {
     }
 
     pub fn write(&self, name: &str, version: &str, contents: &[u8]) {
+        self.store(name, version, contents, |_| Ok(()));
+    }
+
+    /// The file is on the disk when this returns, for a step that may hang the machine.
+    pub(crate) fn write_durably(&self, name: &str, version: &str, contents: &[u8]) {
+        self.store(name, version, contents, File::sync_all);
+    }
+
+    /// Keeps other processes out until the file is dropped or this process ends. It is `Ok(None)`
+    /// where there can be no lock, as in a folder that is read-only.
+    pub(crate) fn lock(&self, name: &str) -> Result<Option<File>, HeldByAnother> {
+        let file = self.folder.as_ref().and_then(|folder| {
+            std::fs::create_dir_all(folder).and_then(|()| File::create(folder.join(name))).ok()
+        });
+        match file.as_ref().map(File::try_lock) {
+            Some(Err(TryLockError::WouldBlock)) => Err(HeldByAnother),
+            _ => Ok(file),
+        }
+    }
+
+    fn store(
+        &self,
+        name: &str,
+        version: &str,
+        contents: &[u8],
+        finish: fn(&File) -> std::io::Result<()>,
+    ) {
         let write = || -> std::io::Result<()> {
             let Some(folder) = &self.folder else { return Ok(()) };
             std::fs::create_dir_all(folder)?;
             // With the usual permissions, so that a cache can be shared.
-            let create = |path: &_| std::fs::File::create_new(path);
+            let create = |path: &_| File::create_new(path);
             let mut file = tempfile::Builder::new().make_in(folder, create)?;
             file.write_all(&checksum(name, version, contents))?;
             file.write_all(contents)?;
-            file.persist(folder.join(name))?;
-            Ok(())
+            finish(&file.persist(folder.join(name))?)
         };
         if let Err(error) = write() {
             tracing::debug!("{name} is not cached: {error}");

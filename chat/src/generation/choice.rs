@@ -137,7 +137,8 @@ impl Choice {
         let end = match (finish, stop_token) {
             (None, _) => return Ok(event),
             (Some(Finish::NotFinite), _) => {
-                let message = "The model produced a logit that is NaN or infinite.";
+                let message = "The model produced a logit that is NaN or infinite. If a key or a value was too \
+                               large for the cache, --kv-cache-dtype f32 holds it.";
                 tracing::error!("{message}");
                 return Err(message.to_owned());
             }

@@ -142,8 +142,9 @@ impl PlannedCards {
                     (gpu::desktop(Tiling::GPU), Some(Tiling::GPU));
             }
             if matches!(kind, Kind::Apple) {
-                // What the system and other programs are taken to leave free.
-                description.memory = Memory::Host(total / 6 * 5);
+                // Metal's usual limit.
+                description.memory =
+                    Memory::Host(if total > 32 << 30 { total / 4 * 3 } else { total / 3 * 2 });
             }
             Ok(description)
         };

@@ -4,6 +4,8 @@
 mod commands;
 mod cuda;
 mod defaults;
+#[cfg(target_os = "linux")]
+mod drivers;
 mod gguf;
 mod hub;
 mod launch_flags;
@@ -12,5 +14,7 @@ mod predictions;
 mod rigs;
 mod serve;
 mod server_process;
+#[cfg(target_os = "linux")]
+mod start_up;
 #[cfg(unix)]
 mod terminal;

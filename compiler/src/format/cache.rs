@@ -6,12 +6,13 @@ use crate::step::PAGE;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CacheElement {
     F32,
-    /// It saturates.
+    /// A value beyond its range is stored as NaN, so that its request fails.
     F16,
     /// `(code - 128) * scale`, with an f32 scale for each head's key and value at each position.
     ///
     /// A scale has four significant bits and lies within [`INT8_SCALES`](Self::INT8_SCALES). So every
-    /// product is exact in f16, and tensor cores can take it as they would an f16 cache's.
+    /// product is exact in f16, and tensor cores can take it as they would an f16 cache's. Where
+    /// the largest scale is too small, the scale is NaN.
     Int8,
 }
 

@@ -73,7 +73,7 @@ impl fmt::Display for Float {
     }
 }
 
-/// FP8 with four bits of exponent. No quantiser writes its NaN, which reads as ±480 on every device.
+/// FP8 with four bits of exponent. Its NaN would read as ±480, and is refused at load.
 pub(super) fn widen_e4m3(byte: u8) -> f32 {
     let bits = u32::from(byte);
     let magnitude = match bits & 0x7f {

@@ -51,8 +51,9 @@ impl Entry<'_> {
                 words.for_each(|(at, word)| page[at].copy_from_slice(cast_slice(word)));
             }
             CacheElement::F16 => words.for_each(|(at, word)| {
-                let within: [f32; 8] =
-                    std::array::from_fn(|at| word[at].clamp(-F16_LARGEST, F16_LARGEST));
+                let within: [f32; 8] = std::array::from_fn(|at| {
+                    if word[at].abs() <= F16_LARGEST { word[at] } else { f32::NAN }
+                });
                 let stored = cast_slice_mut::<u8, u16>(&mut page[at]);
                 stored.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&within);
             }),
@@ -89,7 +90,7 @@ impl Entry<'_> {
     }
 }
 
-/// The least scale whose codes reach every channel. A NaN stays one, so that its request fails.
+/// The least scale whose codes reach every channel. If there is none, NaN fails the request.
 fn int8_scale(channels: &[f32]) -> f32 {
     /// The bits of an f32 below the four significant ones.
     const DROPPED: u32 = (1 << 20) - 1;
@@ -97,7 +98,11 @@ fn int8_scale(channels: &[f32]) -> f32 {
     let peak = f32::from_bits(channels.iter().map(|x| x.abs().to_bits()).max().unwrap_or(0));
     let [least, largest] = CacheElement::INT8_SCALES;
     let scale = (peak * (1.0 / 127.0)).clamp(least, largest);
-    if peak.is_nan() { f32::NAN } else { f32::from_bits((scale.to_bits() + DROPPED) & !DROPPED) }
+    if peak <= 127.0 * largest {
+        f32::from_bits((scale.to_bits() + DROPPED) & !DROPPED)
+    } else {
+        f32::NAN
+    }
 }
 
 #[cfg(test)]
@@ -138,9 +143,10 @@ mod tests {
     }
 
     #[test]
-    fn int8_saturates_and_keeps_zeros_and_nan() {
+    fn int8_keeps_zeros_and_nan_and_gives_nan_beyond_its_range() {
         assert_eq!(through_int8([0.0; 16]), [0.0; 16]);
-        assert_eq!(through_int8([-1e9; 16]), [-127.0 * 512.0; 16]);
+        assert_eq!(through_int8([-65_024.0; 16]), [-65_024.0; 16]);
+        assert!(through_int8([-65_025.0; 16]).iter().all(|value| value.is_nan()));
         let mut channels = [1.0; 16];
         channels[3] = f32::NAN;
         assert!(through_int8(channels)[3].is_nan());

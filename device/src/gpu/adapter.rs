@@ -5,9 +5,9 @@ use wgpu::Features;
 
 use super::Gpu;
 use super::capabilities::{Kind, capabilities, webgpu};
-use crate::{Description, DeviceError, Memory};
+use crate::{Description, DeviceError};
 
-pub struct Adapter(wgpu::Adapter);
+pub struct Adapter(pub(super) wgpu::Adapter);
 
 const MATRIX_FEATURES: Features =
     Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
@@ -33,6 +33,14 @@ pub async fn adapters() -> Vec<Adapter> {
         (adapter.kind(), adapter.0.get_info().backend == wgpu::Backend::Dx12)
     });
     adapters
+}
+
+/// The fewest and the most threads. wgpu gives one range for all Metal devices, Intel's and AMD's too.
+fn subgroup_sizes(info: &wgpu::AdapterInfo) -> [u32; 2] {
+    if info.backend == wgpu::Backend::Metal && info.name.starts_with("Apple M") {
+        return [32; 2];
+    }
+    [info.subgroup_min_size, info.subgroup_max_size]
 }
 
 impl Adapter {
@@ -63,7 +71,7 @@ impl Adapter {
         use wgpu::CooperativeScalarType::{F16, F32};
         let usable = self.0.features().contains(MATRIX_FEATURES)
             && self.0.limits().max_compute_workgroup_storage_size >= 32 << 10
-            && self.0.get_info().subgroup_max_size <= 128;
+            && self.subgroup_sizes()[1] <= 128;
         let shapes = self.0.cooperative_matrix_properties();
         [16, 8].into_iter().filter(|_| usable).find(|&size| {
             shapes.iter().any(|shape| {
@@ -75,15 +83,16 @@ impl Adapter {
 
     /// The fewest threads that a subgroup may have, if there are subgroups.
     pub fn subgroup_size(&self) -> Option<u32> {
-        self.0.features().contains(Features::SUBGROUP).then(|| self.0.get_info().subgroup_min_size)
+        self.0.features().contains(Features::SUBGROUP).then(|| self.subgroup_sizes()[0])
+    }
+
+    fn subgroup_sizes(&self) -> [u32; 2] {
+        subgroup_sizes(&self.0.get_info())
     }
 
     /// The tile sizes that suit the adapter's kind.
     pub fn tiling(&self, portable: bool) -> Tiling {
-        let gpu = Tiling {
-            largest_subgroup: self.0.get_info().subgroup_max_size.min(128),
-            ..Tiling::GPU
-        };
+        let gpu = Tiling { largest_subgroup: self.subgroup_sizes()[1].min(128), ..Tiling::GPU };
         match self.subgroup_size() {
             _ if self.kind() == Kind::Software => Tiling::SOFTWARE,
             // Below 16 lanes, too few threads would share a row to fill the card.
@@ -137,10 +146,7 @@ impl Adapter {
         let opened = self.0.request_device(&descriptor).await;
         let (device, queue) =
             opened.map_err(|error| DeviceError::new(format!("cannot open {name}: {error}")))?;
-        let memory = match self.kind() {
-            Kind::Integrated | Kind::Software => Memory::of_host(),
-            Kind::Discrete | Kind::Other => self.largest_heap().unwrap_or(Memory::Unknown),
-        };
+        let memory = self.memory();
         let least_flops_per_second = self.kind().least_flops_per_second();
         let description = Description {
             name,
@@ -151,39 +157,24 @@ impl Adapter {
         };
         Ok(Gpu::new(device, queue, description, tiling))
     }
+}
 
-    /// wgpu does not report memory, but Vulkan does.
-    #[cfg(all(feature = "native", any(target_os = "linux", target_os = "windows")))]
-    #[expect(unsafe_code)]
-    fn largest_heap(&self) -> Option<Memory> {
-        use ash::{ext, vk};
-        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-        // SAFETY: the handles are only queried, while the guard keeps the adapter alive, and the
-        // extension's structure is asked for only where the device has it and the instance is 1.1.
-        let properties = unsafe {
-            let adapter = self.0.as_hal::<wgpu::hal::api::Vulkan>()?;
-            let (instance, device) = (adapter.shared_instance(), adapter.raw_physical_device());
-            if adapter.physical_device_capabilities().supports_extension(ext::memory_budget::NAME)
-                && instance.instance_api_version() >= vk::API_VERSION_1_1
-            {
-                let mut query =
-                    vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
-                instance.raw_instance().get_physical_device_memory_properties2(device, &mut query);
-            }
-            instance.raw_instance().get_physical_device_memory_properties(device)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_apples_own_gpus_are_known_to_have_subgroups_of_32() {
+        let sizes = |name: &str| {
+            subgroup_sizes(&wgpu::AdapterInfo {
+                name: name.into(),
+                subgroup_min_size: 4,
+                subgroup_max_size: 64,
+                ..wgpu::AdapterInfo::new(wgpu::DeviceType::IntegratedGpu, wgpu::Backend::Metal)
+            })
         };
-        let heaps = properties.memory_heaps_as_slice().iter().zip(budget.heap_budget);
-        let local =
-            heaps.filter(|(heap, _)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-        let (heap, budget) = local.max_by_key(|(heap, _)| heap.size)?;
-        Some(Memory::Dedicated {
-            total: heap.size,
-            free: if budget == 0 { heap.size } else { budget },
-        })
-    }
-
-    #[cfg(not(all(feature = "native", any(target_os = "linux", target_os = "windows"))))]
-    fn largest_heap(&self) -> Option<Memory> {
-        None
+        assert_eq!(sizes("Apple M3 Max"), [32, 32]);
+        assert_eq!(sizes("Intel(R) Iris(TM) Plus Graphics"), [4, 64]);
+        assert_eq!(sizes("Apple Paravirtual device"), [4, 64]);
     }
 }

@@ -2,8 +2,11 @@
 
 mod adapter;
 mod capabilities;
+mod memory;
+mod panics;
 mod pipelines;
 mod staging;
+mod tally;
 #[cfg(feature = "native")]
 pub mod tuning;
 
@@ -18,6 +21,7 @@ use laguna_compiler::plan::{BufferId, Plan};
 use laguna_shaders::Tiling;
 use pipelines::{Bound, Pipelines};
 use staging::{Lent, Staging};
+use tally::Tally;
 use web_time::Instant;
 use wgpu::{BufferUsages, PollError, PollType, SubmissionIndex};
 
@@ -37,6 +41,7 @@ pub struct Gpu {
     /// The first error that wgpu reported. After it, nothing that the device computes is trusted.
     fault: Arc<OnceLock<String>>,
     pipelines: Pipelines,
+    tally: Tally,
     buffers: HashMap<BufferId, wgpu::Buffer>,
     plans: Vec<(Plan, Vec<Bound>)>,
     /// What no job is using. There is more of it whenever more jobs are in flight.
@@ -46,6 +51,7 @@ pub struct Gpu {
     submitted: u64,
     /// The last wait ended at its deadline.
     is_overdue: bool,
+    /// Given to the queue since its last submission.
     unflushed_bytes: u64,
     counters: Counters,
 }
@@ -67,6 +73,7 @@ impl Gpu {
         });
         Self {
             pipelines: Pipelines::new(tiling),
+            tally: Tally::new(&device),
             staging: Vec::new(),
             in_flight: BTreeMap::new(),
             submitted: 0,
@@ -111,17 +118,34 @@ impl Gpu {
         self.counters.waits += 1;
         let polled = deadline.wait(|timeout| {
             let (submission_index, timeout) = (submission_index.clone(), Some(timeout));
-            let polled = self.device.poll(PollType::Wait { submission_index, timeout });
-            Some(polled).filter(|polled| !matches!(polled, Err(PollError::Timeout)))
+            let polled =
+                panics::catch(|| self.device.poll(PollType::Wait { submission_index, timeout }));
+            Some(polled).filter(|polled| !matches!(polled, Ok(Err(PollError::Timeout))))
         });
         self.is_overdue = polled.is_none();
         let polled = polled.ok_or_else(|| DeviceError::overdue(&self.description.name))?;
+        let polled = polled.map_err(|cause| self.error(format!("the device was lost: {cause}")))?;
         polled.map_err(|error| self.error(error)).and_then(|_| self.healthy())
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {
-        self.unflushed_bytes = 0;
         self.poll(None, &Deadline::usual())
+    }
+
+    /// The encoder must have a pass of the tally's.
+    fn send(&mut self, encoder: wgpu::CommandEncoder) -> SubmissionIndex {
+        if std::mem::take(&mut self.unflushed_bytes) > 0 {
+            self.tally.mark_writes(&self.queue);
+        }
+        self.queue.submit([encoder.finish()])
+    }
+
+    /// Submits the queue's writes and the encoder's copies, and waits for them.
+    fn flush(&mut self, mut encoder: wgpu::CommandEncoder) -> Result<(), DeviceError> {
+        self.tally.mark_copies(&mut encoder);
+        self.tally.pass(&mut encoder, |_| {});
+        self.send(encoder);
+        self.drain()
     }
 
     /// With room to write and to read so many bytes.
@@ -145,27 +169,32 @@ impl Gpu {
             .record_writes(job, &self.buffers, &mut encoder)
             .map_err(|error| self.error(error))?;
 
-        let (_, launches) = &self.plans[job.plan.0];
-        for (index, batch) in
-            batches.iter().flat_map(|batch| batch.chunks(LAUNCHES_PER_SUBMISSION)).enumerate()
-        {
+        self.tally.mark_copies(&mut encoder);
+
+        let mut passes = batches.iter().flat_map(|batch| batch.chunks(LAUNCHES_PER_SUBMISSION));
+        // A job with no launch is counted too.
+        let first = passes.next().unwrap_or_default();
+        for (index, batch) in [first].into_iter().chain(passes).enumerate() {
             if index > 0 {
-                self.queue.submit([std::mem::replace(&mut encoder, self.encoder()).finish()]);
+                let next = self.encoder();
+                self.send(std::mem::replace(&mut encoder, next));
             }
-            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-            for Bound { pipeline, bind_group, workgroups: [x, y, z] } in
-                batch.iter().map(|&launch| &launches[launch])
-            {
-                pass.set_pipeline(pipeline);
-                pass.set_bind_group(0, bind_group, &[]);
-                pass.dispatch_workgroups(*x, *y, *z);
-            }
+            let (_, launches) = &self.plans[job.plan.0];
+            self.tally.pass(&mut encoder, |pass| {
+                for Bound { pipeline, bind_group, workgroups: [x, y, z] } in
+                    batch.iter().map(|&launch| &launches[launch])
+                {
+                    pass.set_pipeline(pipeline);
+                    pass.set_bind_group(0, bind_group, &[]);
+                    pass.dispatch_workgroups(*x, *y, *z);
+                }
+            });
         }
 
-        staging.record_reads(job, &self.buffers, &mut encoder);
-        let submission = self.queue.submit([encoder.finish()]);
+        staging.record_reads(job, &self.buffers, &self.tally.buffer, &mut encoder);
+        let submission = self.send(encoder);
         self.submitted += 1;
-        self.in_flight.insert(self.submitted, (submission, staging.lend(job)));
+        self.in_flight.insert(self.submitted, (submission, staging.lend(job, self.tally.expected)));
         Ok(Ticket(self.submitted))
     }
 
@@ -200,6 +229,10 @@ impl Device for Gpu {
         let buffers = &buffers[0];
         Box::pin(async move {
             self.plans.clear();
+            // Writes that still wait would go to buffers that are gone.
+            if self.unflushed_bytes > 0 {
+                self.flush(self.encoder())?;
+            }
             self.buffers.drain().for_each(|(_, buffer)| buffer.destroy());
             self.drain()?;
 
@@ -243,8 +276,7 @@ impl Device for Gpu {
         self.counters.objects += 1;
         self.unflushed_bytes += bytes.len() as u64;
         if self.unflushed_bytes >= LOAD_STAGING_BYTES {
-            self.queue.submit([]);
-            self.drain()?;
+            self.flush(self.encoder())?;
         }
         self.healthy()
     }
@@ -272,9 +304,8 @@ impl Device for Gpu {
             encoder.copy_buffer_to_buffer(buffer, from + done, &between, 0, piece);
             encoder.copy_buffer_to_buffer(&between, 0, buffer, to + done, piece);
         }
-        self.queue.submit([encoder.finish()]);
         self.counters.objects += 1;
-        self.drain()
+        self.flush(encoder)
     }
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {
@@ -337,8 +368,7 @@ impl Device for Gpu {
                 (0..count).for_each(|_| {
                     encoder.copy_buffer_to_buffer(&self.buffers[&a], 0, &self.buffers[&b], 0, bytes)
                 });
-                self.queue.submit([encoder.finish()]);
-                self.drain().map(|()| started.elapsed())
+                self.flush(encoder).map(|()| started.elapsed())
             };
             copies(1).and_then(|_| copies(times))
         })

@@ -11,6 +11,9 @@ use crate::{Counters, Job, Reads};
 
 type Error = Box<dyn std::error::Error>;
 
+/// The [tally](super::tally) comes first in `download`.
+const TALLY_BYTES: u64 = 4;
+
 /// Between jobs, `upload` is mapped and `download` is not.
 pub(super) struct Staging {
     upload: wgpu::Buffer,
@@ -23,6 +26,7 @@ pub(super) struct Lent {
     mappings: [oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>; 2],
     /// The words of each read. They lie one after another.
     reads: Vec<usize>,
+    expected_tally: u32,
 }
 
 fn buffer(device: &wgpu::Device, size: u64, mode: MapMode) -> wgpu::Buffer {
@@ -53,6 +57,7 @@ impl Staging {
         [written, read]: [u64; 2],
         counters: &mut Counters,
     ) {
+        let read = TALLY_BYTES + read;
         for (own, bytes, mode) in
             [(&mut self.upload, written, MapMode::Write), (&mut self.download, read, MapMode::Read)]
         {
@@ -86,9 +91,11 @@ impl Staging {
         &self,
         job: Job,
         buffers: &HashMap<BufferId, wgpu::Buffer>,
+        tally: &wgpu::Buffer,
         encoder: &mut wgpu::CommandEncoder,
     ) {
-        let mut at = 0;
+        encoder.copy_buffer_to_buffer(tally, 0, &self.download, 0, TALLY_BYTES);
+        let mut at = TALLY_BYTES;
         for &(_, buffer, words) in job.reads {
             let bytes = 4 * words as u64;
             encoder.copy_buffer_to_buffer(&buffers[&buffer], 0, &self.download, at, bytes);
@@ -97,7 +104,7 @@ impl Staging {
     }
 
     /// Asks for both buffers back, once what was recorded has been submitted.
-    pub(super) fn lend(self, job: Job) -> Lent {
+    pub(super) fn lend(self, job: Job, expected_tally: u32) -> Lent {
         let map = |(buffer, mode): (&wgpu::Buffer, _)| {
             let (sender, receiver) = oneshot::channel();
             buffer.map_async(mode, .., |result| _ = sender.send(result));
@@ -108,6 +115,7 @@ impl Staging {
             staging: self,
             mappings,
             reads: job.reads.iter().map(|&(.., words)| words).collect(),
+            expected_tally,
         }
     }
 }
@@ -119,7 +127,14 @@ impl Lent {
             mapping.await??;
         }
         let mapped = self.staging.download.get_mapped_range(..)?;
-        let mut unread: &[u8] = &mapped;
+        let (tally, mut unread) = mapped.split_at(TALLY_BYTES as usize);
+        if tally != self.expected_tally.to_le_bytes() {
+            return Err(
+                "the driver dropped some of its work, as it may when memory runs out; close other \
+                        programs that use the GPU, or lower --gpu-memory-utilization"
+                    .into(),
+            );
+        }
         let take = |words: usize| unread.split_off(..4 * words).map(pod_collect_to_vec);
         let reads = self.reads.into_iter().filter_map(take).collect();
         drop(mapped);

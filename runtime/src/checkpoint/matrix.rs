@@ -50,6 +50,22 @@ impl<'a> StoredMatrix<'a> {
         std::iter::once(self.codes).chain(self.others.iter().copied())
     }
 
+    /// No kernel spends instructions on FP8's NaN, so it would be taken for a number.
+    pub(crate) fn refuse_nan(&self, shard: &Shard) -> Result<(), LoadError> {
+        let [start, end] =
+            [shard.rows.start, shard.rows.end].map(|row| self.first_row + row as usize);
+        // Unlike `any`, this becomes vector instructions.
+        let largest = self
+            .source
+            .fp8_numbers(start..end)
+            .iter()
+            .fold(0, |most, byte| (byte & 0x7f).max(most));
+        if largest == 0x7f {
+            return Err(self.codes.error("has a NaN among its FP8 weights or scales; the file is damaged, or was badly quantised"));
+        }
+        Ok(())
+    }
+
     /// Writes a shard's rows in the device's layout, each into the next of `out`, which are zeroed.
     pub(crate) fn pack<'b>(&self, shard: &Shard, out: impl Iterator<Item = &'b mut [u8]>) {
         if let Some(head) = self.interleaved_head {

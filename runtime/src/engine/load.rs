@@ -9,6 +9,7 @@ use laguna_compiler::tensors::{Shard, Tensors, VectorId};
 use laguna_compiler::{Program, Upload};
 use rayon::prelude::*;
 
+use crate::LoadError;
 use crate::checkpoint::Weights;
 use laguna_device::random_row;
 use laguna_device::{Device, DeviceError};
@@ -85,14 +86,17 @@ impl<'a> Piece<'a> {
         })
     }
 
-    fn pack(&self, weights: &Weights, out: &mut [u8]) {
+    fn pack(&self, weights: &Weights, out: &mut [u8]) -> Result<(), LoadError> {
         let (layout, turns) = (layout(self.upload), self.upload.shards.len());
         out.fill(0);
         for (turn, shard) in self.shards().enumerate() {
             let own_rows = out.chunks_mut(layout.bytes as usize).skip(turn).step_by(turns);
-            weights.matrices[shard.matrix.0 as usize].pack(&shard, own_rows);
+            let matrix = &weights.matrices[shard.matrix.0 as usize];
+            matrix.refuse_nan(&shard)?;
+            matrix.pack(&shard, own_rows);
         }
         layout.bundle(out);
+        Ok(())
     }
 
     fn is_followed_by(&self, next: &Self) -> bool {
@@ -106,7 +110,7 @@ pub(super) fn upload(
     program: &Program,
     weights: &Weights,
     mut report: impl FnMut(Progress),
-) -> Result<(), DeviceError> {
+) -> Result<(), LoadError> {
     upload_vectors(device, program, |id| &weights.vectors[id.0 as usize])?;
     let mut progress =
         Progress { loaded_bytes: 0, total_bytes: program.uploads.iter().map(bytes).sum() };
@@ -126,7 +130,7 @@ pub(super) fn upload(
         let mut rest = &mut staging[..length];
         let claim = |piece: &Piece| rest.split_off_mut(..(piece.at.end - piece.at.start) as usize);
         let places: Vec<&mut [u8]> = batch.iter().filter_map(claim).collect();
-        batch.par_iter().zip(places).for_each(|(piece, out)| piece.pack(weights, out));
+        batch.par_iter().zip(places).try_for_each(|(piece, out)| piece.pack(weights, out))?;
         device.write(*card, *buffer, at.start, &staging[..length])?;
 
         for own in batch.chunk_by(|a, b| std::ptr::eq(a.upload, b.upload)) {
@@ -148,7 +152,7 @@ pub(super) fn fill_randomly(
     program: &Program,
     tensors: &Tensors,
     mut report: impl FnMut(Progress),
-) -> Result<(), DeviceError> {
+) -> Result<(), LoadError> {
     /// More than a router has, so that no two experts score alike; and a prime number, so that no two
     /// matrices start alike.
     const DISTINCT_BUNDLES: u32 = 131;

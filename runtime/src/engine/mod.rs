@@ -20,6 +20,7 @@ mod step;
 #[cfg(test)]
 mod tests;
 mod tracer;
+mod widths;
 
 use cache::{Cache, SlidingSize};
 pub(crate) use fit::fit_checked;
@@ -120,14 +121,24 @@ impl Engine {
         blueprint: &Blueprint,
         formats: &[Format],
         settings: &Settings,
-        fill: impl FnOnce(&mut dyn Device, &Program) -> Result<(), DeviceError>,
+        fill: impl FnOnce(&mut dyn Device, &Program) -> Result<(), LoadError>,
     ) -> Result<Self, LoadError> {
         let Blueprint { config, .. } = blueprint;
         let (open, options, mut program) =
             fit_checked(device, blueprint, formats, settings).await?;
         let cards = open.cards.clone();
+        // Where the CPU computes misses, the state of the experts' cache changes bits anyway.
+        let checks_widths = open.needs_check
+            && cards.iter().any(|card| card.tiling.is_some())
+            && !options.offload.cpu_computes;
         tracing::info!("placement: {}", offload::placement(blueprint, &options, &program));
         let footprint = program.footprint();
+        if footprint.host == 0 && (settings.cpu_moe_layers > 0 || settings.cpu_offload_bytes > 0) {
+            tracing::warn!(
+                "no experts were moved to host memory: the device is the CPU, those layers have none, or \
+                 RAM has no room for them"
+            );
+        }
         let cache_tokens = options.pages[0].saturating_mul(PAGE).max(options.max_model_len);
         let sliding = SlidingSize::new(&options, blueprint, settings.prefix_caching);
         let windows = sliding.conversations(options.pages[1]);
@@ -190,7 +201,7 @@ impl Engine {
         let settings = &Settings { max_num_batched_tokens, max_num_seqs, ..settings.clone() };
         let tracer = Tracer::new(blueprint, names(&cards), settings, limits);
         let policy = Policy::default();
-        Ok(Self {
+        let mut engine = Self {
             runner,
             scheduler,
             limits,
@@ -201,7 +212,11 @@ impl Engine {
             planned_bytes,
             planned_host_bytes: footprint.host,
             next_id: 0,
-        })
+        };
+        if checks_widths {
+            engine.keep_widths_alike().await?;
+        }
+        Ok(engine)
     }
 
     /// Compiles every kernel now, so that no step has to. Without it, each is compiled at first use.

@@ -8,6 +8,8 @@ mod rounding;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 pub(crate) use ggml::Ggml;
 use laguna_compiler::format::{Float, Format, RowWriter, read_bits};
 use laguna_compiler::tensors::Shard;
@@ -75,6 +77,16 @@ impl Source<'_> {
             Encoding::Int { .. } => 4 * bits.div_ceil(32),
             _ => bits.div_ceil(8),
         }
+    }
+
+    /// The FP8 numbers of these rows: their codes, their scales, or none.
+    pub(crate) fn fp8_numbers(&self, rows: Range<usize>) -> &[u8] {
+        let (numbers, per_row) = match self.encoding {
+            Encoding::Fp8 { .. } => (self.codes, self.row_bytes()),
+            Encoding::Nvfp4 { scales, .. } => (scales, self.columns.div_ceil(16) as usize),
+            _ => return &[],
+        };
+        &numbers[rows.start * per_row..rows.end * per_row]
     }
 
     /// Writes a shard's rows, which count from `first_row`, each into the next of `out`. Those are zeroed.

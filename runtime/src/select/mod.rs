@@ -127,7 +127,7 @@ impl DeviceSettings {
             {
                 Ok((Some(cuda), "CUDA passed its start-up check"))
             }
-            Backend::Auto => Ok(self.sound_gpu(trial, failed).await),
+            Backend::Auto => self.sound_gpu(trial, failed).await,
         }
     }
 
@@ -144,11 +144,21 @@ impl DeviceSettings {
         Ok(None)
     }
 
-    /// A hardware GPU on wgpu, if one passes.
-    async fn sound_gpu(&self, trial: Trial, failed: &[String]) -> Choice {
+    /// A hardware GPU on wgpu, if one passes. The error is for ids that name none.
+    async fn sound_gpu(&self, trial: Trial, failed: &[String]) -> Result<Choice, DeviceError> {
         let adapters = &gpu::adapters().await;
         let hardware =
             adapters.iter().take_while(|adapter| adapter.kind() != Kind::Software).count();
+        // A count of cards alone, on a machine that has no GPU, is a layout for the CPU.
+        let named = if hardware == 0 { self.device_ids.clone() } else { self.asked_ids() };
+        // CUDA cards that exist have failed their check, which the log has told.
+        let are_cudas = || !self.portable && matches!(cuda::ids(self), Ok(Ok(_)));
+        if let Some(id) = named.into_iter().find(|&id| id >= hardware && !are_cudas()) {
+            return Err(DeviceError::new(format!(
+                "there is no GPU {id}: CUDA is not in use, and wgpu found {hardware}; `laguna-rt doctor` \
+                 lists the ids for --device-ids, which may repeat, and --backend cpu needs no GPU"
+            )));
+        }
         let choices: Vec<Vec<usize>> = match self.asked_ids() {
             ids if ids.is_empty() || hardware == 0 => (0..hardware).map(|id| vec![id]).collect(),
             ids => vec![ids],
@@ -158,10 +168,10 @@ impl DeviceSettings {
             (name, async move || self.open_adapters(&adapters[..hardware], ids).await)
         });
         let untried = gpus.filter(|(name, _)| !failed.contains(name)).collect();
-        match first_that_passes(untried, !adapters.is_empty(), trial).await {
+        Ok(match first_that_passes(untried, !adapters.is_empty(), trial).await {
             (None, _) if !failed.is_empty() => (None, NONE_PASSED),
             choice => choice,
-        }
+        })
     }
 
     fn adopt_or_take_cpus(&self, gpu: Option<Box<dyn Device>>) -> Result<OpenDevice, DeviceError> {

@@ -6,7 +6,7 @@ use laguna_compiler::plan::{BufferId, Family, Kernel, Matmul, Plan};
 
 use super::*;
 use crate::engine::fit_checked;
-use crate::{Blueprint, LoadError, Settings};
+use crate::{Blueprint, Engine, LoadError, Request, Settings};
 use laguna_device::{Counters, Deadline, Job, Pending, PlanId, Reads, Ticket};
 
 /// The CPU under another name, with a fault if the name is one.
@@ -62,6 +62,11 @@ impl Device for Pretend {
                 }
                 ("selects badly", Kernel::Matmul(Matmul { select: Some(select), .. })) => {
                     select.route.scale *= 1.01;
+                }
+                ("rounds one row otherwise", Kernel::Matmul(Matmul { norm: Some(norm), .. }))
+                    if plan.shape.rows == 1 =>
+                {
+                    norm.eps *= 1.5;
                 }
                 _ => {}
             }
@@ -155,6 +160,33 @@ fn a_plain_kernel_of_the_model_that_fails_is_an_error_unless_the_choice_was_auto
     assert!(of_prefill.contains("attention") && of_prefill.contains("(prefill)"), "{of_prefill}");
     assert!(error(&["sound", "forgets norms"]).contains("on card 1"));
     assert_ne!(fit(faulty, Backend::Auto).unwrap().name(), "pretend");
+}
+
+#[test]
+fn a_driver_whose_bits_depend_on_a_steps_width_gets_one_width() {
+    let logprobs = |fault, needs_check| {
+        let mut open = DeviceSettings::default().adopt(pretend(fault));
+        (open.needs_check, open.cards[0].tiling) =
+            (needs_check, Some(laguna_shaders::Tiling::SOFTWARE));
+        open.cards[0].capabilities.fast = FastPaths::NONE;
+        let (blueprint, formats) = Blueprint::from_names("builtin", None, None, None).unwrap();
+        let settings = Settings { max_model_len: Some(64), ..Settings::default() };
+        let engine = Engine::with_dummy_weights(open, &blueprint, &formats, &settings, |_| {});
+        let mut engine = pollster::block_on(engine).unwrap();
+        let mut request = Request::new(vec![1, 2, 3], 8);
+        (request.logprobs, request.draft_width) = (Some(5), Some(0));
+        engine.submit(request).unwrap();
+        let mut found = Vec::new();
+        while !engine.is_idle() {
+            let updates = pollster::block_on(engine.step()).unwrap();
+            found.extend(updates.into_iter().flat_map(|update| update.logprobs));
+        }
+        assert_eq!(found.len(), 8);
+        found
+    };
+    let sound = logprobs("sound", true);
+    assert_ne!(logprobs("rounds one row otherwise", false), sound);
+    assert_eq!(logprobs("rounds one row otherwise", true), sound);
 }
 
 #[test]

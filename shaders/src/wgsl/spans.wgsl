@@ -76,7 +76,7 @@ fn job{{ j }}(row: u32, span: u32, thread: u32) {
 {% if int8 %}
     if lane == 0u {
         let scale_at = head_at + {{ page // 2 }}u * SPAN + {{ 0 if job.keys else page }}u + slot;
-        store{{ j }}(page, scale_at, select(step_bits, 0x7fc00000u, peak.y != 0.0));
+        store{{ j }}(page, scale_at, select(step_bits, 0x7fc00000u, peak.y != 0.0 || peak.x > 127.0 * {{ job.cache.int8_scales[1] }}));
     }
 {% endif %}
     for (var column = {{ per_word }}u * lane; column < SPAN; column += {{ per_word }}u * LANES) {
@@ -91,8 +91,8 @@ fn job{{ j }}(row: u32, span: u32, thread: u32) {
         let word = codes.x | (codes.y << 8u) | (codes.z << 16u) | (codes.w << 24u);
 {% elif per_word == 2 %}
         let pair = vec2(value{{ j }}(row, at, scale, column), value{{ j }}(row, at, scale, column + 1u));
-        // A NaN stays one, so that its request fails. Neither clamp nor packing promises that.
-        let nans = select(vec2(0u), vec2(0x7e00u, 0x7e000000u), (bitcast<vec2<u32>>(pair) & vec2(0x7fffffffu)) > vec2(0x7f800000u));
+        // A NaN, or a value above 65504, is stored as NaN, so that its request fails. Packing does not promise that.
+        let nans = select(vec2(0u), vec2(0x7e00u, 0x7e000000u), (bitcast<vec2<u32>>(pair) & vec2(0x7fffffffu)) > vec2(0x477fe000u));
         let word = pack2x16float(clamp(pair, vec2(-65504.0), vec2(65504.0))) | nans.x | nans.y;
 {% else %}
         let word = bitcast<u32>(value{{ j }}(row, at, scale, column));

@@ -68,3 +68,28 @@ fn check_with_one_cache(setup: Setup) {
     assert_eq!((drafts[0], plain.tokens.len()), (CURSED, 4), "{setup:?}");
     assert_eq!(tokens, plain.tokens, "{setup:?}");
 }
+
+/// Keys alone, and then values alone, are far beyond what f16 and int8 hold.
+pub fn check_cache_overflow(setup: Setup) {
+    let folder = golden("f16-overflow");
+    for tensor in ["k_norm", "v_proj"] {
+        let huge = rewrite_tensors(&folder, |tensors| {
+            let weight = tensors.0.get_mut(&format!("model.layers.0.self_attn.{tensor}.weight"));
+            let (dtype, _, bytes) = weight.expect("the layer has the tensor");
+            assert_eq!(*dtype, safetensors::Dtype::BF16);
+            for bits in bytes.as_chunks_mut().0 {
+                let value = f32::from_bits(u32::from(u16::from_le_bytes(*bits)) << 16);
+                *bits = (((value * (1 << 24) as f32).to_bits() >> 16) as u16).to_le_bytes();
+            }
+        });
+        for (cache, expected) in [
+            (CacheType::F16, Finish::NotFinite),
+            (CacheType::Int8, Finish::NotFinite),
+            (CacheType::F32, Finish::Length),
+        ] {
+            let mut engine = Setup { cache, ..setup }.engine(huge.path(), None, |_| {});
+            let found = generate(&mut engine, [Request::new(vec![5], 2)]).remove(0);
+            assert_eq!(found.finish, Some(expected), "{tensor}, {cache:?}, {setup:?}");
+        }
+    }
+}

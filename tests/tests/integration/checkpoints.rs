@@ -4,8 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use laguna_compiler::format::Format;
-use laguna_runtime::{Blueprint, Checkpoint, ModelFiles, Summary};
-use laguna_tests::{Gguf, copy_of, golden, logits, max_difference, published, rewrite_tensors};
+use laguna_runtime::{
+    Blueprint, Checkpoint, DeviceSettings, Engine, ModelFiles, Settings, Summary,
+};
+use laguna_tests::{
+    Gguf, Setup, copy_of, golden, logits, max_difference, published, rewrite_tensors,
+};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 use tempfile::tempdir;
@@ -340,4 +344,29 @@ fn granite_loads_under_transformers_own_names_and_misses_a_tensor_by_its_publish
     let damaged = rewrite_tensors(&published, |tensors| drop(tensors.0.remove(DOWN)));
     let error = Checkpoint::open(damaged.path()).err().unwrap().to_string();
     assert!(error.contains(&format!("{DOWN} is missing")), "{error}");
+}
+
+#[test]
+fn a_nan_among_fp8_weights_or_scales_is_refused_at_load() {
+    for (case, nan) in [("fp8-block", 0x7f), ("nvfp4", 0xff)] {
+        let mut module = String::new();
+        let broken = rewrite_tensors(&golden(case), |tensors| {
+            let mut all = tensors.0.iter_mut();
+            let (name, (.., bytes)) =
+                all.find(|(_, (dtype, ..))| *dtype == Dtype::F8_E4M3).unwrap();
+            *bytes.last_mut().unwrap() = nan;
+            module = name.rsplit_once('.').unwrap().0.to_owned();
+        });
+        let checkpoint = Checkpoint::open(broken.path()).unwrap();
+        let device = DeviceSettings::default().adopt(Setup::CPU.device());
+        let loaded = pollster::block_on(Engine::new(
+            device,
+            &checkpoint,
+            None,
+            &Settings::default(),
+            |_| {},
+        ));
+        let error = loaded.err().expect("the model is refused").to_string();
+        assert!(error.contains(&module) && error.contains("NaN"), "{error}");
+    }
 }

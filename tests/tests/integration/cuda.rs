@@ -6,7 +6,7 @@ use laguna_tests::checks::golden::{
     CASES, Fusion, LARGER_CASES, check_exact, check_f16_cache, check_int8_cache, check_long_prompts,
 };
 use laguna_tests::checks::kernels::check_random_shapes;
-use laguna_tests::checks::nans::check_nans;
+use laguna_tests::checks::nans::{check_cache_overflow, check_nans};
 use laguna_tests::checks::shaping::{check_logprobs, check_shaping};
 use laguna_tests::checks::speculation::{
     EVERY_COUNT, ODD, S, check_acceptance, check_draft_logits, check_same_bits, check_same_tokens,
@@ -56,6 +56,12 @@ fn int8_cache() {
 #[ignore = "needs the CUDA emulator"]
 fn a_nan_spoils_no_earlier_position() {
     on_emulator(&[], || check_nans(CUDA));
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn a_key_or_value_that_the_cache_cannot_hold_fails_its_request() {
+    on_emulator(&[], || check_cache_overflow(CUDA));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Scheduling, the cache, the sampler, and what a step asks of the device.
 
 use laguna_runtime::{Finish, Request, Sampling};
-use laguna_tests::checks::nans::check_nans;
+use laguna_tests::checks::nans::{check_cache_overflow, check_nans};
 use laguna_tests::{Setup, Tensors, generate, golden, rewrite_tensors};
 use pollster::block_on;
 
@@ -171,6 +171,12 @@ fn a_nan_fails_its_own_request_and_its_pages_spoil_no_later_one() {
 #[ignore = "needs a wgpu adapter"]
 fn a_nan_spoils_no_earlier_position() {
     [Setup::CPU, Setup::GPU_TILES].into_iter().for_each(check_nans);
+}
+
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn a_key_or_value_that_the_cache_cannot_hold_fails_its_request() {
+    [Setup::CPU, Setup::WGPU].into_iter().for_each(check_cache_overflow);
 }
 
 #[test]

@@ -51,7 +51,7 @@ fn portable_split() {
 #[test]
 #[ignore = "needs a wgpu adapter"]
 fn tiles_of_a_real_gpu() {
-    check_exact(Setup::GPU_TILES, Fusion::On, &["w4a16-asym"]);
+    check_exact(Setup::GPU_TILES, Fusion::On, CASES);
 }
 
 #[test]

@@ -31,5 +31,6 @@ mod shaping;
 mod sharding;
 mod sharing;
 mod speculation;
+mod tint;
 mod trace;
 mod tuning;

@@ -68,6 +68,12 @@ fn wgpu_drafting_changes_no_token() {
 }
 
 #[test]
+#[ignore = "needs a wgpu adapter"]
+fn drafting_changes_no_token_with_the_tiles_of_a_real_gpu() {
+    check_same_tokens(Setup::GPU_TILES, &[ODD], &[3, 11], 3, Precision::Fast);
+}
+
+#[test]
 fn cpu_a_decode_row_has_the_same_bits_in_a_step_of_any_size() {
     check_same_bits(Setup::CPU, &[3, 7, 16]);
 }

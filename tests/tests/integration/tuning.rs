@@ -48,7 +48,8 @@ fn tuning_is_done_once_and_again_if_its_file_is_damaged() {
     let folder = tempfile::tempdir().unwrap();
     let tuned = || block_on(adapter.tuned(false, &DiskCache::at(folder.path())));
     let first = tuned();
-    let file = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+    let mut files = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let file = files.find(|path| path.extension().unwrap() == "tiles").unwrap();
     let written = || file.metadata().unwrap().modified().unwrap();
     let first_written = written();
     assert_eq!((tuned(), written()), (first, first_written));

@@ -1,8 +1,8 @@
 // Norms, rotations and cache writes, of one span of a row.
 
-// Comparisons keep a NaN, which fminf would turn into a number.
-__device__ __forceinline__ float saturate_f16(float value) {
-    return value > 65504.0f ? 65504.0f : value < -65504.0f ? -65504.0f : value;
+// What f16 cannot hold is cached as NaN, so that its request fails.
+__device__ __forceinline__ float within_f16(float value) {
+    return value >= -65504.0f && value <= 65504.0f ? value : __uint_as_float(0x7fc00000u);
 }
 
 // Adding 1.5 * 2^23 rounds a float to an integer, and leaves that in its low bits.
@@ -80,7 +80,7 @@ template <bool NORM, bool ROTATES> struct Span {
         for (unsigned i = 0; i < 2 * WORDS; i++) values[i / 2][i % 2] = value(i / 2 * 8 + first + i % 2);
     }
 
-    // The least scale of four significant bits whose int8 codes reach every value, or NaN if one is.
+    // The least scale of four significant bits whose int8 codes reach every value, or NaN if there is none.
     __device__ __forceinline__ float int8_scale() const {
         unsigned peak = 0;
 #pragma unroll 4
@@ -89,7 +89,7 @@ template <bool NORM, bool ROTATES> struct Span {
         }
         peak = warp_max(peak);
         const unsigned least = min(max(__float_as_uint(mul(__uint_as_float(peak), 1.0f / 127.0f)), {{ int8_scales[0] }}u), {{ int8_scales[1] }}u);
-        return __uint_as_float(peak > 0x7f800000u ? peak : (least + 0xfffffu) & 0xfff00000u);
+        return __uint_as_float(peak > __float_as_uint(127.0f * __uint_as_float({{ int8_scales[1] }}u)) ? 0x7fc00000u : (least + 0xfffffu) & 0xfff00000u);
     }
 
     // A warp writes the span as a key or a value, at a position, in one head's page of BYTES a channel.
@@ -109,7 +109,7 @@ template <bool NORM, bool ROTATES> struct Span {
                 const unsigned later = int8_code(value(column + 2), unit) | int8_code(value(column + 3), unit) << 8;
                 store4(at, int8_code(x, unit) | int8_code(y, unit) << 8 | later << 16);
             } else if (BYTES == 2) {
-                store4(at, pack_f16(saturate_f16(x), saturate_f16(y)));
+                store4(at, pack_f16(within_f16(x), within_f16(y)));
             } else {
                 store8(at, uint2{__float_as_uint(x), __float_as_uint(y)});
             }

@@ -3,12 +3,14 @@
 //! No choice changes a bit of any result, except that of cooperative matrices, which prefill alone
 //! uses. So the sizes that set the order of a sum (`lanes`, `key_block`, `splits`) are not tuned.
 
+mod marks;
 mod probe;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use laguna_shaders::Tiling;
+use marks::Marks;
 use probe::Probe;
 
 use super::{Adapter, Gpu};
@@ -96,12 +98,16 @@ impl Files {
         }
     }
 
+    fn name(&self, extension: &str) -> String {
+        format!("{}.{extension}", self.stem)
+    }
+
     pub(super) fn read(&self, extension: &str) -> Option<Vec<u8>> {
-        self.cache.read(&format!("{}.{extension}", self.stem), &self.version)
+        self.cache.read(&self.name(extension), &self.version)
     }
 
     pub(super) fn write(&self, extension: &str, contents: &[u8]) {
-        self.cache.write(&format!("{}.{extension}", self.stem), &self.version, contents);
+        self.cache.write(&self.name(extension), &self.version, contents);
     }
 }
 
@@ -121,13 +127,30 @@ impl Adapter {
     pub async fn tuned(&self, portable: bool, cache: &DiskCache) -> Tiling {
         let (usual, files) = (self.tiling(portable), Files::new(cache, self, portable));
         let knobs = knobs(usual, self.matrix_size().filter(|_| !portable));
+        let lock = cache.lock(&files.name("lock"));
+        let marks = Marks::read(&files);
+        // The mark of a process that is still tuning says nothing, and its work would spoil timings.
+        for name in marks.left().filter(|_| lock.is_ok()) {
+            tracing::warn!(
+                "{name} is not tuned, since a start ended while it was tried; to try again, delete the \
+                 wgpu cache (see LAGUNA_WGPU_CACHE)"
+            );
+        }
         if let Some(tiling) = files.read("tiles").and_then(|file| restore(&file, usual, &knobs)) {
             return tiling;
         }
+        let Ok(_lock) = lock else {
+            tracing::info!(
+                "another process is tuning {}, so this one has the usual tiles",
+                self.name()
+            );
+            return usual;
+        };
 
         let (started, mut tiling, mut device) = (Instant::now(), usual, None);
-        for knob in knobs.iter().take_while(|_| started.elapsed() < PATIENCE) {
-            match self.turn(knob, tiling, portable, &mut device).await {
+        let unmarked = knobs.iter().filter(|knob| marks.left().all(|name| name != knob.name));
+        for knob in unmarked.take_while(|_| started.elapsed() < PATIENCE) {
+            match marks.during(knob.name, self.turn(knob, tiling, portable, &mut device)).await {
                 Ok(best) => tiling = best,
                 Err(error) => tracing::warn!("{} is not tuned: {error}", knob.name),
             }

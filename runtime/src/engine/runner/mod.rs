@@ -24,6 +24,8 @@ pub(super) struct Runner {
     plans: Vec<Runnable>,
     pub encoder: Encoder,
     pub experts: Watch,
+    /// The target's plans of fewer rows are not used.
+    pub fewest_rows: u32,
     /// A plan with no launches, once one has been needed.
     idle: Option<PlanId>,
     /// Jobs with no reads that the device may still be at work on, oldest first, each with its
@@ -57,7 +59,15 @@ impl Runner {
         };
         let experts = Watch::new(&plans);
         let plans = plans.into_iter().map(runnable).collect();
-        Self { device, plans, encoder, experts, idle: None, in_flight: VecDeque::new() }
+        Self {
+            device,
+            plans,
+            encoder,
+            experts,
+            fewest_rows: 1,
+            idle: None,
+            in_flight: VecDeque::new(),
+        }
     }
 
     /// The shapes of a role's plans in one family, smallest first.
@@ -65,6 +75,7 @@ impl Runner {
         self.plans()
             .map(|plan| plan.shape)
             .filter(move |shape| (shape.role, shape.family) == (role, family))
+            .filter(|shape| shape.role == Role::Drafter || shape.rows >= self.fewest_rows)
     }
 
     /// The smallest plan that takes `rows` rows.
