@@ -117,3 +117,13 @@ fn auto_takes_cuda_if_it_passes_its_check_and_says_why_if_not() {
     let faulty = log(&[("LAGUNA_EMULATOR_FAIL", "1:3")]);
     assert!(faulty.contains("not using CUDA") && faulty.contains("running on 2 x CPU"), "{faulty}");
 }
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn a_sound_card_keeps_fast_prefill_for_weights_in_bf16() {
+    let mut run = emulated_command(env!("CARGO_BIN_EXE_laguna-rt"));
+    run.arg("run").arg(golden("f16-overflow")).args(["--backend", "cuda", "--device-ids", "0"]);
+    run.args(["--max-model-len", "256", "--prompt", "hi", "--max-tokens", "1"]);
+    let log = String::from_utf8(run.env_remove("RUST_LOG").output().unwrap().stderr).unwrap();
+    assert!(log.contains("rounds_prefill") && !log.contains("turned off"), "{log}");
+}

@@ -46,12 +46,25 @@ pub(super) fn floats(expected: &[u32], found: &[u32], tolerance: f32) -> Result<
     if let Some(at) = expected.iter().zip(found).position(is_other_id) {
         return Err(format!("the id at word {at} is {}, not {}", found[at], expected[at]));
     }
-    within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS)
+    within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS, mean_size)
 }
 
 /// The results of a paired matmul.
 pub(super) fn products(expected: &[u32], found: &[u32], tolerance: f32) -> Result<f32, String> {
-    within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS_OF_A_PRODUCT)
+    let size = if tolerance == ROUNDED_BF16_TOLERANCE { size_by_peak } else { mean_size };
+    within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS_OF_A_PRODUCT, size)
+}
+
+fn mean_size(near: &[f32]) -> f32 {
+    let values = near.iter().copied().filter(is_value);
+    let (count, sum) = values.fold((0.0, 0.0), |(count, sum), x| (count + 1.0, sum + x.abs()));
+    sum / count
+}
+
+/// For factors of size s in bf16, the worst of a million products is off by about 0.02 s². Their mean
+/// size is 0.3 s², which would allow only 0.008 s². The peak of the neighbours is about 5 s².
+fn size_by_peak(near: &[f32]) -> f32 {
+    peak(cast_slice(near)) / 3.0
 }
 
 pub(super) fn cached(expected: &[u32], found: &[u32], cache: &CacheView) -> Result<f32, String> {
@@ -60,7 +73,9 @@ pub(super) fn cached(expected: &[u32], found: &[u32], cache: &CacheView) -> Resu
     };
     match cache.element {
         CacheElement::F32 => floats(expected, found, F32_TOLERANCE),
-        CacheElement::F16 => within(&widen(expected), &widen(found), F16_TOLERANCE, NEIGHBOURS),
+        CacheElement::F16 => {
+            within(&widen(expected), &widen(found), F16_TOLERANCE, NEIGHBOURS, mean_size)
+        }
         CacheElement::Int8 => int8_pages(cast_slice(expected), cast_slice(found), cache),
     }
 }
@@ -113,6 +128,7 @@ fn within(
     found: &[f32],
     tolerance: f32,
     neighbours: usize,
+    size: fn(&[f32]) -> f32,
 ) -> Result<f32, String> {
     let mut worst: f32 = 0.0;
     for (at, (&wanted, &got)) in expected.iter().zip(found).enumerate() {
@@ -121,12 +137,7 @@ fn within(
         }
         let near =
             &expected[at.saturating_sub(neighbours / 2)..expected.len().min(at + neighbours / 2)];
-        let (count, sum) = near
-            .iter()
-            .copied()
-            .filter(is_value)
-            .fold((0.0, 0.0), |(count, sum), x| (count + 1.0, sum + x.abs()));
-        let share = (wanted - got).abs() / (tolerance * (wanted.abs() + sum / count) + 1e-30);
+        let share = (wanted - got).abs() / (tolerance * (wanted.abs() + size(near)) + 1e-30);
         if share.is_nan() || share > 1.0 {
             return Err(format!("element {at} is {got}, not {wanted}"));
         }
@@ -166,5 +177,28 @@ mod tests {
         assert!(with(0, POISON).is_err(), "a value not written");
         assert!(with(2, 0).is_err(), "a write out of place");
         assert!(with(3, 8).is_err(), "another expert");
+    }
+
+    #[test]
+    fn products_of_rounded_inputs_pass_and_a_missing_term_does_not() {
+        const TERMS: usize = 256;
+        let mut rng = fastrand::Rng::with_seed(0);
+        let mut row = || -> [f32; TERMS] { std::array::from_fn(|_| 20.0 * rng.f32() - 10.0) };
+        let inputs: Vec<_> = (0..100).map(|_| row()).collect();
+        let pairs: Vec<_> = (0..1000).map(|_| [row(), row()]).collect();
+        let results = |read: fn(f32) -> f32, terms: usize| -> Vec<u32> {
+            let of_input = |input: &[f32; TERMS]| {
+                let input = input.map(read);
+                let dot =
+                    move |row: &[f32; TERMS]| (0..terms).map(|at| row[at] * input[at]).sum::<f32>();
+                pairs.iter().map(move |[gate, up]| (dot(gate).max(0.0) * dot(up)).to_bits())
+            };
+            inputs.iter().flat_map(of_input).collect()
+        };
+        let rounded = |x| half::bf16::from_f32(x).to_f32();
+        let expected = results(|x| x, TERMS);
+        let compare = |terms| products(&expected, &results(rounded, terms), ROUNDED_BF16_TOLERANCE);
+        assert!(compare(TERMS).is_ok(), "{:?}", compare(TERMS));
+        assert!(compare(TERMS - 1).is_err());
     }
 }
