@@ -21,6 +21,8 @@ pub struct Case {
     pub rounded: Rounded,
     /// Some rows of weights are so small that scales in f16 are subnormal, which a driver may flush.
     pub subnormal_scales: bool,
+    /// Multiplies the tolerance of attention in f16.
+    pub attention_margin: f32,
     /// The model is cut across so many cards, and the first one's launches are compared.
     pub tensor: u32,
     /// Cuts weights and the cache at this size, if the device's limit is higher.
@@ -65,6 +67,7 @@ impl Case {
             rounds: false,
             rounded: Rounded::Neither,
             subnormal_scales: false,
+            attention_margin: 1.0,
             tensor: 1,
             split_bytes: u64::MAX,
             submission_flops: u64::MAX,

@@ -22,10 +22,10 @@ const NEIGHBOURS: usize = 32;
 /// Such products are mostly near 0 and now and then huge, so it takes more of them to tell that size.
 const NEIGHBOURS_OF_A_PRODUCT: usize = 512;
 
-pub(super) fn tolerance(kernel: &Kernel) -> f32 {
+pub(super) fn tolerance(kernel: &Kernel, attention_margin: f32) -> f32 {
     match kernel {
         _ if !kernel.is_rounded() => F32_TOLERANCE,
-        Kernel::Attention(_) => ROUNDED_F16_TOLERANCE,
+        Kernel::Attention(_) => attention_margin * ROUNDED_F16_TOLERANCE,
         _ => ROUNDED_BF16_TOLERANCE,
     }
 }

@@ -138,7 +138,7 @@ async fn compare_launches<'a>(
         }
         state.launch(launch);
         findings.extend(
-            results.into_iter().map(|(found, launch)| judge(&launch, &written, found, state)),
+            results.into_iter().map(|(found, launch)| judge(case, &launch, &written, found, state)),
         );
         last_written = written;
     }
@@ -213,6 +213,7 @@ fn written_cache(spans: &Spans, buffer: BufferId) -> Option<&CacheView> {
 }
 
 fn judge(
+    case: &Case,
     launch: &Launch,
     written: &[BufferId],
     found: Vec<Vec<u32>>,
@@ -220,7 +221,7 @@ fn judge(
 ) -> Finding {
     let (mut outcome, mut peak) = (Ok(0.0_f32), 0.0_f32);
     let stages = launch.kernel.stages().unwrap_or_else(|| vec![launch.kernel.clone()]);
-    let tolerance = compare::tolerance(&launch.kernel);
+    let tolerance = compare::tolerance(&launch.kernel, case.attention_margin);
     let results = written.iter().zip(found);
     for (&buffer, mut found) in results.filter(|(id, _)| !launch.kernel.workspaces().contains(id)) {
         let expected = state.words(buffer);
