@@ -38,6 +38,12 @@ pub(crate) fn under_ulimit(limit: &str, command: &Command) -> Command {
     shell
 }
 
+#[cfg(unix)]
+pub(crate) fn signal(child: &Child, name: &str) {
+    let kill = format!("kill -{name} {}", child.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+}
+
 /// Waits for the process to end. One that hangs is killed, and has no code.
 #[cfg(unix)]
 pub(crate) fn exit_code(child: &mut Child) -> Option<i32> {
@@ -97,8 +103,7 @@ impl ServerProcess {
     /// Sends SIGTERM, and gives the exit code.
     #[cfg(unix)]
     pub(crate) fn terminate(&mut self) -> Option<i32> {
-        let kill = format!("kill {}", self.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        signal(&self.child, "TERM");
         exit_code(&mut self.child)
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use laguna_tests::{copy_of, exhaustive, golden};
 
-use crate::server_process::exit_code;
+use crate::server_process::{exit_code, signal};
 
 /// A server with empty caches, once its log has had a line with `text`; and the rest of that log.
 fn start_until(
@@ -38,8 +38,7 @@ fn a_signal_at_any_moment_ends_it_cleanly() {
             start_until("listening on", &golden("w4a16-asym"), caches.path(), true);
         // In its first second, it loads the driver and has it compile candidates.
         sleep(Duration::from_secs_f64(rng.f64()));
-        let kill = format!("kill -{} {}", ["TERM", "INT"][round % 2], child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        signal(&child, ["TERM", "INT"][round % 2]);
         assert_eq!(exit_code(&mut child), Some(0), "round {round}");
     }
 }

@@ -21,8 +21,8 @@ pub struct Case {
     pub rounded: Rounded,
     /// Some rows of weights are so small that scales in f16 are subnormal, which a driver may flush.
     pub subnormal_scales: bool,
-    /// Multiplies the tolerance of attention in f16.
-    pub attention_margin: f32,
+    /// Kernels that round to 16 bits get wider bounds, since a false alarm would turn a fast path off.
+    pub spares_rounding: bool,
     /// The model is cut across so many cards, and the first one's launches are compared.
     pub tensor: u32,
     /// Cuts weights and the cache at this size, if the device's limit is higher.
@@ -67,7 +67,7 @@ impl Case {
             rounds: false,
             rounded: Rounded::Neither,
             subnormal_scales: false,
-            attention_margin: 1.0,
+            spares_rounding: false,
             tensor: 1,
             split_bytes: u64::MAX,
             submission_flops: u64::MAX,

@@ -22,10 +22,15 @@ const NEIGHBOURS: usize = 32;
 /// Such products are mostly near 0 and now and then huge, so it takes more of them to tell that size.
 const NEIGHBOURS_OF_A_PRODUCT: usize = 512;
 
-pub(super) fn tolerance(kernel: &Kernel, attention_margin: f32) -> f32 {
+/// At Laguna's widths, the worst of a sound kernel's thousands of heads comes to 0.4 to 1.0 of the
+/// tolerance.
+const ATTENTION_MARGIN: f32 = 2.0;
+
+pub(super) fn tolerance(kernel: &Kernel, is_spared: bool) -> f32 {
     match kernel {
         _ if !kernel.is_rounded() => F32_TOLERANCE,
-        Kernel::Attention(_) => attention_margin * ROUNDED_F16_TOLERANCE,
+        Kernel::Attention(_) if is_spared => ATTENTION_MARGIN * ROUNDED_F16_TOLERANCE,
+        Kernel::Attention(_) => ROUNDED_F16_TOLERANCE,
         _ => ROUNDED_BF16_TOLERANCE,
     }
 }
@@ -50,8 +55,13 @@ pub(super) fn floats(expected: &[u32], found: &[u32], tolerance: f32) -> Result<
 }
 
 /// The results of a paired matmul.
-pub(super) fn products(expected: &[u32], found: &[u32], tolerance: f32) -> Result<f32, String> {
-    let size = if tolerance == ROUNDED_BF16_TOLERANCE { size_by_peak } else { mean_size };
+pub(super) fn products(
+    expected: &[u32],
+    found: &[u32],
+    tolerance: f32,
+    is_spared: bool,
+) -> Result<f32, String> {
+    let size = if is_spared { size_by_peak } else { mean_size };
     within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS_OF_A_PRODUCT, size)
 }
 
@@ -197,7 +207,8 @@ mod tests {
         };
         let rounded = |x| half::bf16::from_f32(x).to_f32();
         let expected = results(|x| x, TERMS);
-        let compare = |terms| products(&expected, &results(rounded, terms), ROUNDED_BF16_TOLERANCE);
+        let compare =
+            |terms| products(&expected, &results(rounded, terms), ROUNDED_BF16_TOLERANCE, true);
         assert!(compare(TERMS).is_ok(), "{:?}", compare(TERMS));
         assert!(compare(TERMS - 1).is_err());
     }

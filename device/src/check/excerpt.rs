@@ -26,9 +26,6 @@ const WIDTH_UNIT: u32 = 256;
 const MOST_PREFILL_ROWS: u32 = 1024;
 const ACTIVE_PREFILL_ROWS: u32 = 40;
 const LONGEST_HISTORY: u32 = 1024;
-/// At Laguna's widths, the worst of a sound kernel's thousands of heads comes to 0.4 to 1.0 of the
-/// tolerance. A false alarm would cost every request its speed.
-const ATTENTION_MARGIN: f32 = 2.0;
 
 /// A model that is about to be loaded, and how it was compiled.
 #[derive(Clone, Copy)]
@@ -146,7 +143,7 @@ impl Loading<'_> {
                 rounded: self.options.rounded,
                 tensor: self.options.layout.tensor,
                 subnormal_scales: true,
-                attention_margin: ATTENTION_MARGIN,
+                spares_rounding: true,
                 rows,
                 ..Case::of(name, config.clone(), family, segments)
             }

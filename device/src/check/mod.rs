@@ -221,7 +221,8 @@ fn judge(
 ) -> Finding {
     let (mut outcome, mut peak) = (Ok(0.0_f32), 0.0_f32);
     let stages = launch.kernel.stages().unwrap_or_else(|| vec![launch.kernel.clone()]);
-    let tolerance = compare::tolerance(&launch.kernel, case.attention_margin);
+    let is_spared = case.spares_rounding && launch.kernel.is_rounded();
+    let tolerance = compare::tolerance(&launch.kernel, is_spared);
     let results = written.iter().zip(found);
     for (&buffer, mut found) in results.filter(|(id, _)| !launch.kernel.workspaces().contains(id)) {
         let expected = state.words(buffer);
@@ -240,7 +241,7 @@ fn judge(
                 peak = peak.max(compare::peak(expected));
                 let paired = matches!(writer, Some(Kernel::Matmul(matmul)) if matmul.paired);
                 if paired {
-                    compare::products(expected, &found, tolerance)
+                    compare::products(expected, &found, tolerance, is_spared)
                 } else {
                     compare::floats(expected, &found, tolerance)
                 }

@@ -104,7 +104,7 @@ impl Engine {
     }
 
     /// The pages of a sequence that has `cached` positions and is about to have `context`.
-    fn pages_up_to(&mut self, cached: usize, context: usize) -> Option<Pages> {
+    pub(super) fn pages_up_to(&mut self, cached: usize, context: usize) -> Option<Pages> {
         let cache = &mut self.scheduler.cache;
         let mut pages = cache.open_empty()?;
         cache.slide(&mut pages, cached);

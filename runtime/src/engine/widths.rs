@@ -42,9 +42,8 @@ impl Engine {
         let (count, vocab) = (TOKENS.min(self.limits.max_model_len), self.limits.vocab_size as u32);
         let mut rng = fastrand::Rng::with_seed(0);
         let tokens: Vec<u32> = (0..count).map(|_| rng.u32(..vocab)).collect();
+        let pages = self.pages_up_to(0, count).expect("an idle engine holds any one sequence");
         let cache = &mut self.scheduler.cache;
-        let mut pages = cache.open_empty().expect("an idle engine has a free page table");
-        assert!(cache.grow(&mut pages, count), "the cache holds any one sequence");
         let (mut bits, rows) = (Vec::new(), shape.rows as usize);
         for (position, chunk) in (0..).step_by(rows).zip(tokens.chunks(rows)) {
             let mut segment =

@@ -7,16 +7,12 @@ use serde_json::{Value, json};
 
 use super::agents::MESSAGES;
 use super::{CHAT, COMPLETIONS, chat, completion, read_all, refusal, serve_small};
+#[cfg(unix)]
+use crate::server_process::signal;
 use crate::server_process::{ServerProcess, command};
 
 fn endless() -> Value {
     completion(json!({"max_tokens": 30000, "ignore_eos": true, "stream": true}))
-}
-
-#[cfg(unix)]
-fn signal(server: &ServerProcess, name: &str) {
-    let kill = format!("kill -{name} {}", server.child.id());
-    assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
 #[cfg(unix)]
@@ -27,7 +23,7 @@ fn sigterm_lets_a_request_run_to_its_end() {
     let head = format!("POST {COMPLETIONS} HTTP/1.1\r\ncontent-length: {}", body.len());
     let mut connection = server.send(&format!("{head}\r\nexpect: 100-continue"), "");
     connection.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()]).unwrap();
-    signal(&server, "TERM");
+    signal(&server.child, "TERM");
     server.wait_for_log("draining");
 
     connection.write_all(body.as_bytes()).unwrap();
@@ -44,7 +40,7 @@ fn ctrl_c_a_second_signal_and_the_timeout_cut_requests_short() {
         let connection = server.open(COMPLETIONS, &endless());
         server.wait_for_metric("generation_tokens_total", |tokens| tokens > 0.0);
         for name in signals {
-            signal(&server, name);
+            signal(&server.child, name);
             server.wait_for_log(if *name == "TERM" { "draining" } else { "shutting down" });
         }
         let reply = read_all(connection);
