@@ -38,7 +38,7 @@ enum QuantizeName {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum PrecisionName {
-    /// Keys and values are cached as f16, a drafter is held in 8 bits, and the CPU multiplies quantised weights in integers
+    /// Keys and values are cached as f16, a drafter is held in 8 bits, and inputs may be rounded to 8 or 16 bits
     Fast,
     /// Everything but the stored weights is f32
     Exact,

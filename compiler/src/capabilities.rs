@@ -27,6 +27,11 @@ pub struct Capabilities {
     /// It can round a matmul's input to 8 bits and multiply integers, given weights that are
     /// [interleaved](crate::format::Order::Interleaved).
     pub integer_products: bool,
+    /// A decode matmul of several rows reads quantised weights faster if its input has been
+    /// [arranged](crate::plan::ArrangedRow).
+    pub arranges_inputs: bool,
+    /// Attention passes each block of keys and values through workgroup memory, if that has room.
+    pub stages_keys: bool,
     pub fast: FastPaths,
     pub blocking: Blocking,
 }
@@ -36,6 +41,8 @@ pub struct Capabilities {
 pub struct FastPaths {
     /// In decode, attention makes its queries, writes the cache and merges its splits.
     pub joins_attention: bool,
+    /// In a step of one row, attention does the first two of those.
+    pub joins_spans: bool,
     /// In decode, a router's launch picks the experts and groups the rows.
     pub joins_router: bool,
     /// In decode, the experts' last launch adds up their slots, however many rows it has.
@@ -44,6 +51,8 @@ pub struct FastPaths {
     pub rounds_attention: bool,
     /// Where inputs may be rounded, a prefill matmul takes one product of 16-bit numbers.
     pub rounds_prefill: bool,
+    /// Where inputs may be rounded, any other matmul multiplies quantised weights by 8-bit integers.
+    pub integer_dots: bool,
     /// Logits stay on the cards that made them.
     pub samples_slices: bool,
     /// Launches that leave memory idle ask for the next weights.
@@ -55,23 +64,27 @@ pub struct FastPaths {
 impl FastPaths {
     pub const NONE: Self = Self {
         joins_attention: false,
+        joins_spans: false,
         joins_router: false,
         joins_combine: false,
         rounds_attention: false,
         rounds_prefill: false,
+        integer_dots: false,
         samples_slices: false,
         prefetches: false,
         fetches_experts: false,
     };
 
     /// Each with its name.
-    pub fn each_mut(&mut self) -> [(&'static str, &mut bool); 8] {
+    pub fn each_mut(&mut self) -> [(&'static str, &mut bool); 10] {
         [
             ("joins_attention", &mut self.joins_attention),
+            ("joins_spans", &mut self.joins_spans),
             ("joins_router", &mut self.joins_router),
             ("joins_combine", &mut self.joins_combine),
             ("rounds_attention", &mut self.rounds_attention),
             ("rounds_prefill", &mut self.rounds_prefill),
+            ("integer_dots", &mut self.integer_dots),
             ("samples_slices", &mut self.samples_slices),
             ("prefetches", &mut self.prefetches),
             ("fetches_experts", &mut self.fetches_experts),
@@ -95,6 +108,8 @@ impl Capabilities {
             sums: false,
             overlaps_prefill: false,
             integer_products: false,
+            arranges_inputs: false,
+            stages_keys: false,
             fast: FastPaths::NONE,
             blocking,
         }

@@ -1,18 +1,18 @@
-//! For each kernel that reads no weights, its template, parameters and grid.
+//! For each kernel that works row by row, its template, parameters and grid.
 
+use laguna_compiler::format::CacheElement;
 use laguna_compiler::plan::Access::{Read, Write};
 use laguna_compiler::plan::{
-    Access, Attention, BufferId, CacheHalf, Group, Map, MapSource, Route, Sample, Score, Sink,
-    Slices, Spans, View,
+    Access, CacheHalf, Group, Map, MapSource, Route, Sample, Score, Sink, Slices, Spans, View,
 };
 use serde_json::{Value, json};
 
 use crate::Tiling;
-use crate::parameters::{Binder, F32, F32X4, Specialised, U32, U32X4, float};
+use crate::parameters::{Binder, F32, Specialised, U32, U32X4, float};
 
 /// The most threads that WebGPU promises a workgroup, for kernels that have just one for a row.
 /// The sampler needs exactly this many: one for each value of a byte.
-const WIDE: u32 = 256;
+pub(crate) const WIDE: u32 = 256;
 
 pub(crate) fn map(map: &Map, tiling: &Tiling) -> Specialised {
     let mut binder = Binder::new();
@@ -42,13 +42,25 @@ pub(crate) fn combine(binder: &mut Binder, pairs: View, access: Access, routing:
 }
 
 pub(crate) fn spans(spans: &Spans, tiling: &Tiling) -> Specialised {
+    let mut binder = Binder::new();
+    let (values, blocks) = span_jobs(&mut binder, spans, None, tiling);
+    binder.finish("spans", spans.rows, tiling.threads, [blocks, spans.rows.total(), 1], values)
+}
+
+/// What the template `span_jobs` needs, and the workgroups that a row takes in a launch of their own.
+/// What goes to `kept` stays in workgroup memory.
+pub(crate) fn span_jobs(
+    binder: &mut Binder,
+    spans: &Spans,
+    kept: Option<View>,
+    tiling: &Tiling,
+) -> (Value, u32) {
     let widest = spans.jobs.iter().map(|job| job.span).max().unwrap_or(1);
     // Few enough loop iterations for every driver, even with a tiling of one lane.
     let lanes = tiling
         .lanes
         .min(widest.next_power_of_two())
         .max(widest.div_ceil(1 << 14).next_power_of_two());
-    let mut binder = Binder::new();
     let (mut jobs, mut total_blocks) = (Vec::new(), 0);
     for job in &spans.jobs {
         let count = job.input.width / job.span;
@@ -64,48 +76,20 @@ pub(crate) fn spans(spans: &Spans, tiling: &Tiling) -> Specialised {
             "blocks": blocks,
         });
         match &job.sink {
+            Sink::View(out) if Some(*out) == kept => values["is_kept"] = true.into(),
             Sink::View(out) => values["out"] = binder.view("out", *out, Write, F32),
             Sink::Cache(cache, half) => {
-                values["cache"] = binder.cache(cache, Write, U32);
+                let word = if cache.element == CacheElement::Int8 { U32 } else { U32X4 };
+                values["cache"] = binder.cache(cache, Write, word);
+                values["cache_word"] = word.into();
                 values["keys"] = (*half == CacheHalf::Keys).into();
             }
         }
         jobs.push(values);
         total_blocks += blocks;
     }
-    let values = json!({ "jobs": jobs, "lanes": lanes, "subgroups": tiling.subgroups && lanes <= tiling.lanes });
-    binder.finish(
-        "spans",
-        spans.rows,
-        tiling.threads,
-        [total_blocks, spans.rows.total(), 1],
-        values,
-    )
-}
-
-pub(crate) fn attention(attention: &Attention) -> Specialised {
-    let cache = &attention.cache;
-    let mut binder = Binder::new();
-    binder.bind("page_table", BufferId::PageTable(cache.pool), Read, U32);
-    let values = json!({
-        "queries": binder.view("queries", attention.queries, Read, F32X4),
-        "cache": binder.cache(cache, Read, U32X4),
-        "partials": binder.view("partials", attention.partials, Write, F32X4),
-        "first_head": cache.heads.start,
-        "heads": cache.heads.len(),
-        "head_dim": cache.head_dim,
-        "scale": float((cache.head_dim as f32).sqrt().recip()),
-        "group": attention.group,
-        "window": attention.window,
-        "tile_rows": attention.workgroup_rows,
-        "splits": attention.splits,
-    });
-    let workgroups =
-        [attention.splits * attention.parts_of_a_tile(), attention.tiles, cache.heads.len() as u32];
-    Specialised {
-        uniform: Some([attention.keys.start, attention.keys.end]),
-        ..binder.finish("attention", attention.rows, attention.key_block, workgroups, values)
-    }
+    let subgroups = tiling.subgroups && lanes <= tiling.lanes;
+    (json!({ "jobs": jobs, "lanes": lanes, "subgroups": subgroups }), total_blocks)
 }
 
 /// What the template `routing` needs.

@@ -5,11 +5,14 @@
 //!
 //! This crate is internal to laguna-rt: its items are public for the sibling crates only.
 
+mod attention;
+mod decode;
 mod kernels;
 mod matmul;
 mod parameters;
 pub mod templates;
 mod tiling;
+mod weights;
 
 use laguna_compiler::plan::{Access, BufferId, Kernel};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
@@ -23,19 +26,29 @@ macro_rules! templates {
 
 /// Each is a name and its text.
 pub const TEMPLATES: &[(&str, &str)] = &templates![
+    "arrange",
+    "arranged",
     "attention",
+    "attention_cache",
     "combine",
+    "decode_inputs",
+    "decode_sums",
     "embed",
     "epilogue",
     "formats",
     "group",
+    "inputs",
+    "integers",
     "lanes",
     "map",
     "matmul_common",
     "matmul_cooperative",
     "matmul_decode",
+    "matmul_integer",
     "matmul_prefill",
+    "narrow",
     "prelude",
+    "rounding",
     "route",
     "routing",
     "sample",
@@ -43,10 +56,13 @@ pub const TEMPLATES: &[(&str, &str)] = &templates![
     "shaping",
     "slice_max",
     "sortable",
-    "spans"
+    "span_jobs",
+    "spans",
+    "squares",
+    "zip"
 ];
 
-/// One launch, as a backend needs it. The entry point is `main`, and all bindings are in group 0.
+/// One dispatch of a launch, as a backend needs it. The entry point is `main`, and all bindings are in group 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dispatch {
     /// An index into [`Emitter::shaders`].
@@ -76,8 +92,12 @@ impl Emitter {
         Self { templates: Templates::new(TEMPLATES), tiling }
     }
 
-    pub fn emit(&mut self, kernel: &Kernel) -> Dispatch {
-        let specialised = specialise(kernel, &self.tiling);
+    /// A launch's dispatches run in order.
+    pub fn emit(&mut self, kernel: &Kernel) -> Vec<Dispatch> {
+        specialise(kernel, &self.tiling).into_iter().map(|it| self.dispatch(it)).collect()
+    }
+
+    fn dispatch(&mut self, specialised: Specialised) -> Dispatch {
         let name = specialised.template;
         let shader =
             self.templates.render(name, &specialised.values, |source| Shader { name, source });
@@ -110,13 +130,13 @@ impl Shader {
     }
 }
 
-fn specialise(kernel: &Kernel, tiling: &Tiling) -> Specialised {
-    match kernel {
-        Kernel::Embed(kernel) => matmul::embed(kernel, tiling),
-        Kernel::Matmul(kernel) => matmul::matmul(kernel, tiling),
+fn specialise(kernel: &Kernel, tiling: &Tiling) -> Vec<Specialised> {
+    vec![match kernel {
+        Kernel::Matmul(kernel) => return matmul::matmul(kernel, tiling),
+        Kernel::Embed(kernel) => weights::embed(kernel, tiling),
         Kernel::Map(kernel) => kernels::map(kernel, tiling),
         Kernel::Spans(kernel) => kernels::spans(kernel, tiling),
-        Kernel::Attention(kernel) => kernels::attention(kernel),
+        Kernel::Attention(kernel) => attention::attention(kernel, tiling),
         Kernel::Route(kernel) => kernels::route(kernel),
         Kernel::Group(kernel) => kernels::group(kernel),
         Kernel::SliceMax(kernel) => kernels::slice_max(kernel, tiling),
@@ -125,5 +145,5 @@ fn specialise(kernel: &Kernel, tiling: &Tiling) -> Specialised {
         Kernel::Admit(_) => unreachable!("the host admits experts"),
         Kernel::Nominate(_) | Kernel::Elect(_) => unreachable!("no adapter offers that fast path"),
         Kernel::Exchange(_) | Kernel::Sum(_) => unreachable!("an exchange is copies, not a shader"),
-    }
+    }]
 }

@@ -1,51 +1,63 @@
-//! The parameters of the kernels that read weights.
+//! A matmul's dispatches: one that multiplies, perhaps after one that makes its input ready.
 
-use std::ops::Range;
-
-use laguna_compiler::format::{COLUMN_ALIGNMENT, Format, Quantised};
+use laguna_compiler::format::{COLUMN_ALIGNMENT, Float, Format};
 use laguna_compiler::plan::Access::{Read, Write};
-use laguna_compiler::plan::{BufferId, Embed, Family, Matmul, TileSource, Weights};
+use laguna_compiler::plan::{
+    ArrangedRow, BufferId, Family, Matmul, NarrowedRow, Part, TileSource, Weights,
+};
 use serde_json::{Value, json};
 
-use crate::Tiling;
 use crate::kernels::{combine, routing};
-use crate::parameters::{Binder, F32, F32X4, Specialised, U32, U32X4};
-use crate::templates;
+use crate::parameters::{Binder, F32X4, Specialised, U32, U32X2, U32X4};
+use crate::weights::weights;
+use crate::{Tiling, decode};
 
 /// The prefill templates are written for 16 x 8 threads and 64 rows of weights.
 const PREFILL_THREADS: u32 = 128;
 const PREFILL_BLOCK: u32 = 64;
-/// In a matmul that adds up its slots, about a subgroup takes each. Were it the whole workgroup,
-/// there would be too few of those to fill a card.
-const TEAM_THREADS: u32 = 32;
 
-pub(crate) fn embed(embed: &Embed, tiling: &Tiling) -> Specialised {
-    let mut binder = Binder::new();
-    let (mut values, _) = weights(&mut binder, &embed.weights, 1);
-    values["out"] = binder.view("out", embed.out, Write, F32);
-    let blocks = embed.weights.columns.div_ceil(4 * tiling.threads);
-    binder.finish("embed", embed.rows, tiling.threads, [blocks, embed.rows.total(), 1], values)
+pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Vec<Specialised> {
+    let prefill = |template, matmul: &Matmul| {
+        let (binder, mut values, workgroups) = operands(matmul, PREFILL_BLOCK, tiling);
+        values["matrix_size"] = tiling.matrix_size.into();
+        values["matrix_subgroups"] = (PREFILL_THREADS / tiling.largest_subgroup.max(32)).into();
+        binder.finish(template, matmul.rows, PREFILL_THREADS, workgroups, values)
+    };
+    let arranged = |matmul: &Matmul| matmul.arranged.map(|room| arrange(matmul, room, tiling));
+    if matmul.family == Family::Decode {
+        return arranged(matmul).into_iter().chain([decode::matmul(matmul, tiling)]).collect();
+    }
+    if let Some(room) = matmul.narrowed {
+        return vec![narrow(matmul, room, tiling), prefill("matmul_cooperative", matmul)];
+    }
+    let is_rounded = |part: &Part| matmul.integers && part.format.takes_integers();
+    let (rounded, plain): (Vec<_>, _) = matmul.weights.parts.iter().cloned().partition(is_rounded);
+    let with = |parts| Matmul { weights: Weights { parts, ..matmul.weights }, ..matmul.clone() };
+    let mut dispatches = Vec::new();
+    if !rounded.is_empty() {
+        let matmul = with(rounded);
+        dispatches.extend(arranged(&matmul));
+        dispatches.push(prefill("matmul_integer", &matmul));
+    }
+    if !plain.is_empty() {
+        dispatches.push(prefill("matmul_prefill", &Matmul { arranged: None, ..with(plain) }));
+    }
+    dispatches
 }
 
-pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
-    let Weights { columns, parts } = &matmul.weights;
-    // This sets the order of a dot product's sum, so it must not depend on the number of rows.
-    let chunks = parts.iter().map(|part| columns.div_ceil(chunk_columns(part.format)));
-    let lanes = tiling.lanes.min(chunks.max().unwrap_or(1).next_power_of_two());
-    let teams =
-        matmul.combine.as_ref().map_or(1, |_| tiling.threads.div_ceil(TEAM_THREADS.max(lanes)));
-    let (template, threads, block) = match matmul.family {
-        Family::Decode => ("matmul_decode", tiling.threads, 4 * tiling.threads / teams / lanes),
-        Family::Prefill if tiling.matrix_size != 0 => {
-            ("matmul_cooperative", PREFILL_THREADS, PREFILL_BLOCK)
-        }
-        Family::Prefill => ("matmul_prefill", PREFILL_THREADS, PREFILL_BLOCK),
-    };
-
+/// What every kernel that multiplies needs, and its grid, where a workgroup has `block` rows of weights.
+pub(crate) fn operands(matmul: &Matmul, block: u32, tiling: &Tiling) -> (Binder, Value, [u32; 3]) {
     let mut binder = Binder::new();
-    let (mut values, blocks) = weights(&mut binder, &matmul.weights, block);
-    values["input"] = binder.view("input", matmul.input, Read, F32X4);
-    values["norm"] = binder.norm(matmul.norm, F32X4);
+    let (mut values, blocks) = weights(&mut binder, &matmul.weights, block, matmul.integers);
+    if let Some(room) = matmul.arranged.or(matmul.narrowed) {
+        let name = if matmul.arranged.is_some() { "arranged" } else { "narrowed" };
+        binder.bind(name, room, Read, U32X4);
+        values[name] =
+            if matmul.arranged.is_some() { arranged_row(matmul) } else { narrowed_row(matmul) };
+        values["norm"] = matmul.norm.is_some().into();
+    } else {
+        input(&mut binder, matmul, tiling, &mut values);
+    }
     let tiles = match matmul.experts.map(|experts| experts.source) {
         Some(TileSource::Routing(view)) => {
             match &matmul.route {
@@ -56,7 +68,6 @@ pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
                 Some(combined) => {
                     values["combine"] = combine(&mut binder, matmul.epilogue.out, Write, view);
                     values["combined"] = binder.epilogue(&combined.epilogue);
-                    values["teams"] = teams.into();
                     1
                 }
                 None => matmul.rows.total(),
@@ -75,97 +86,69 @@ pub(crate) fn matmul(matmul: &Matmul, tiling: &Tiling) -> Specialised {
         values["places"] = json!({ "name": name, "last": experts.routed });
     }
     values["epilogue"] = binder.epilogue(&matmul.epilogue);
-    let input_is_pairs = matmul.experts.is_some_and(|experts| experts.input_is_pairs);
-    values["pairs_per_input"] = if input_is_pairs { 1 } else { matmul.rows.slots }.into();
-    // An expert's tile is seldom full, so its rows are skipped one by one. A dense tile is mostly
-    // full, as the smallest plan that fits is used, and runs without branches.
-    let guarded = if matmul.experts.is_some() { 1..matmul.tile_rows } else { 0..0 };
-    values["guarded_rows"] = guarded.collect();
-    values["select_outputs"] = matmul.select_outputs.into();
+    values["pairs_per_input"] = (matmul.rows.slots / matmul.input_rows().slots).into();
+    values["in_order"] = is_in_order(matmul).into();
     values["paired"] = matmul.paired.into();
     values["tile_rows"] = matmul.tile_rows.into();
     values["block"] = block.into();
-    values["unroll"] = (tiling.unroll / matmul.tile_rows.next_power_of_two()).max(1).into();
-    values["prefetch"] = (tiling.prefetch && lanes == 1).into();
-    values["matrix_size"] = tiling.matrix_size.into();
-    values["matrix_subgroups"] = (PREFILL_THREADS / tiling.largest_subgroup.max(32)).into();
-    values["lanes"] = lanes.into();
-    values["subgroups"] = tiling.subgroups.into();
-    binder.finish(template, matmul.rows, threads, [blocks, tiles, 1], values)
+    (binder, values, [blocks, tiles, 1])
 }
 
-/// The columns that a thread loads at once: a 16-byte word of wide codes, or 32 narrow ones.
-fn chunk_columns(format: Format) -> u32 {
-    if format.bits() < 8 { COLUMN_ALIGNMENT } else { 128 / format.bits() }
+/// What the templates `inputs` and `squares` need.
+fn input(binder: &mut Binder, matmul: &Matmul, tiling: &Tiling, values: &mut Value) {
+    values["input"] = binder.view("input", matmul.input, Read, F32X4);
+    values["norm"] = binder.norm(matmul.norm, F32X4);
+    values["select_outputs"] = matmul.select_outputs.into();
+    values["norm_lanes"] = tiling.norm_lanes().into();
+    values["normed_rows"] = 1.into();
 }
 
-/// The `sources` and `parts` of the templates, and how many blocks of `block` rows they make.
-/// Parts that hold the same rows of different experts share their blocks.
-fn weights(binder: &mut Binder, weights: &Weights, block: u32) -> (Value, u32) {
-    let mut sources = Vec::new();
-    let mut first_blocks: Vec<(&Range<u32>, u32)> = Vec::new();
-    let (mut parts, mut total_blocks) = (Vec::new(), 0);
-    for part in &weights.parts {
-        if part.format.has_grid() {
-            binder.bind("grids", BufferId::Grids, Read, U32);
-        }
-        let source =
-            source(binder.bind("weights", part.buffer, Read, U32X4), part.format, weights.columns);
-        let source = sources.iter().position(|known| *known == source).unwrap_or_else(|| {
-            sources.push(source);
-            sources.len() - 1
-        });
-        let blocks = (part.rows.len() as u32).div_ceil(block);
-        let known =
-            first_blocks.iter().find(|(rows, _)| **rows == part.rows).map(|&(_, first)| first);
-        let first_block = known.unwrap_or_else(|| {
-            first_blocks.push((&part.rows, total_blocks));
-            total_blocks += blocks;
-            total_blocks - blocks
-        });
-        parts.push(json!({
-            "source": source,
-            "at": part.offset / 16,
-            "expert_words": part.expert_stride / 16,
-            "first_expert": part.experts.start,
-            "experts": part.experts.len(),
-            "first_row": part.rows.start,
-            "rows": part.rows.len(),
-            "first_block": first_block,
-            "blocks": blocks,
-        }));
-    }
-    (json!({ "columns": weights.columns, "sources": sources, "parts": parts }), total_blocks)
+fn formats(matmul: &Matmul) -> impl Iterator<Item = Format> {
+    matmul.weights.parts.iter().map(|part| part.format)
 }
 
-fn source(name: String, format: Format, columns: u32) -> Value {
-    let layout = format.row_layout(columns);
+/// Whether integer inputs keep the order of their columns, as only codes of 8 bits do.
+fn is_in_order(matmul: &Matmul) -> bool {
+    formats(matmul).filter(|format| format.takes_integers()).all(|format| format.bits() == 8)
+}
+
+fn arranged_row(matmul: &Matmul) -> Value {
+    let row = ArrangedRow::new(matmul.weights.columns, matmul.integers, formats(matmul));
     json!({
-        "name": name,
-        "format": format.to_string(),
-        "bits": format.bits(),
-        "quads": chunk_columns(format) / 4,
-        "chunks": columns.div_ceil(chunk_columns(format)),
-        "code_words": layout.code_bytes / 16,
-        "high_at": layout.high_at / 4,
-        "side_quarters": layout.side_bytes / 4,
-        "extras_bit": layout.extras_at * 8,
-        "quantised": match format {
-            Format::Float(_) => Value::Null,
-            Format::Quantised(quantised) => describe(quantised),
-        },
+        "has_floats": row.has_floats,
+        "has_integers": row.has_integers,
+        "run": if matmul.family == Family::Decode { ArrangedRow::RUN } else { 1 },
+        "integers_at": row.integers_at(),
+        "scale_at": row.scale_at(),
+        "words": row.words(),
     })
 }
 
-fn describe(quantised: Quantised) -> Value {
-    let mut values = templates::describe(quantised);
-    if let Some(codebook) = quantised.codebook() {
-        // The levels become codes of 8 bits, four to a word.
-        let (levels, step) = codebook.levels();
-        let codes = levels.map(|level| level.cast_unsigned() ^ 0x80);
-        values["table"] =
-            codes.as_chunks().0.iter().map(|&four| u32::from_le_bytes(four)).collect();
-        (values["zero"], values["step"]) = (0x80.into(), step.into());
-    }
-    values
+/// Cooperative matrices hold only f16.
+fn narrowed_row(matmul: &Matmul) -> Value {
+    json!({ "words": NarrowedRow::new(matmul.weights.columns, [Format::Float(Float::F16)]).words() })
+}
+
+fn arrange(matmul: &Matmul, room: BufferId, tiling: &Tiling) -> Specialised {
+    let (mut binder, columns) = (Binder::new(), matmul.weights.columns);
+    let blocks = (columns.next_multiple_of(COLUMN_ALIGNMENT) / 4).div_ceil(tiling.matmul_threads);
+    let mut values = json!({
+        "columns": columns,
+        "arranged": arranged_row(matmul),
+        "in_order": is_in_order(matmul),
+        "blocks": blocks,
+    });
+    input(&mut binder, matmul, tiling, &mut values);
+    binder.bind("arranged", room, Write, U32);
+    let rows = matmul.input_rows();
+    let workgroups = [blocks + u32::from(matmul.norm.is_some()), rows.total(), 1];
+    binder.finish("arrange", rows, tiling.matmul_threads, workgroups, values)
+}
+
+fn narrow(matmul: &Matmul, room: BufferId, tiling: &Tiling) -> Specialised {
+    let (mut binder, rows) = (Binder::new(), matmul.input_rows());
+    let mut values = json!({ "columns": matmul.weights.columns, "narrowed": narrowed_row(matmul) });
+    input(&mut binder, matmul, tiling, &mut values);
+    binder.bind("narrowed", room, Write, U32X2);
+    binder.finish("narrow", rows, PREFILL_THREADS, [1, rows.total(), 1], values)
 }

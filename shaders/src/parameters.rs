@@ -11,6 +11,7 @@ pub(crate) type Element = &'static str;
 pub(crate) const F32: Element = "f32";
 pub(crate) const U32: Element = "u32";
 pub(crate) const F32X4: Element = "vec4<f32>";
+pub(crate) const U32X2: Element = "vec2<u32>";
 pub(crate) const U32X4: Element = "vec4<u32>";
 
 /// A template with all that it needs.

@@ -62,6 +62,14 @@ impl Setup {
     /// The shaders that a real GPU gets, on whatever adapter there is.
     pub const GPU_TILES: Self = Self { tiling: Some(Tiling::GPU), ..Self::PORTABLE };
 
+    /// The same with all that a GPU may have natively, but for cooperative matrices.
+    pub fn native_tiles() -> Self {
+        let size = best_adapter().subgroup_size().expect("this test needs subgroups");
+        let lanes = size.min(Tiling::NATIVE.lanes);
+        let tiling = Tiling { subgroups: true, lanes, integer_dots: true, ..Tiling::NATIVE };
+        Self { tiling: Some(tiling), ..Self::WGPU }
+    }
+
     /// With buffers so small that every golden case's experts, head and cache are cut.
     pub fn split(self) -> Self {
         Self { max_binding_size: Some(16 << 10), ..self }

@@ -10,6 +10,7 @@ mod emulator;
 mod generate;
 mod gguf;
 mod programs;
+mod watcher;
 
 pub use data::{
     Tensors, as_really_sent, config, copy_of, golden, has_published_data, max_difference,
@@ -19,7 +20,8 @@ pub use devices::{Kind, Setup, best_adapter};
 pub use emulator::{emulated_command, emulator_counts, log_on_emulator, on_emulator};
 pub use generate::{Generated, generate, logits};
 pub use gguf::Gguf;
-pub use programs::compile_in;
+pub use programs::{compile_in, compile_rounding};
+pub use watcher::{Load, Watcher};
 
 /// Whether checks try every combination of case and setting, as `scripts/test --long` has them do.
 /// Otherwise each case and each setting is run at least once.

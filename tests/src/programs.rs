@@ -12,12 +12,23 @@ pub fn compile_in(
     cards: &[Capabilities],
     shapes: &[(Role, Family, u32)],
 ) -> Program {
+    compile_rounding(false, format, model, cards, shapes)
+}
+
+/// The same, where inputs may be rounded or not.
+pub fn compile_rounding(
+    round_inputs: bool,
+    format: Format,
+    model: &Model,
+    cards: &[Capabilities],
+    shapes: &[(Role, Family, u32)],
+) -> Program {
     let options = Options {
         fuse: true,
         layout: Layout { tensor: cards.len() as u32, ..Layout::one_card() },
         cache_element: CacheElement::F16,
         rounded: Rounded::Neither,
-        round_inputs: false,
+        round_inputs,
         max_model_len: 64,
         pages: [4; 2],
         max_sequences: 1,

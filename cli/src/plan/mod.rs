@@ -136,11 +136,11 @@ pub(crate) fn main(mut args: Args) -> Result<()> {
     let (device, cards, tiling) = match named {
         Some(all) => {
             let cards = all[..count].iter().map(|card| card.capabilities).collect();
-            (names(&all), cards, all[0].tiling.unwrap_or(Tiling::GPU))
+            (names(&all), cards, all[0].tiling.unwrap_or(Tiling::NATIVE))
         }
         None => {
-            let (name, card) = unnamed_device(&args.engine.device);
-            (name, vec![card; count], Tiling::GPU)
+            let (name, card, tiling) = unnamed_device(&args.engine.device);
+            (name, vec![card; count], tiling)
         }
     };
     let submission = cards[0].longest_submission;
@@ -171,10 +171,11 @@ pub(crate) fn main(mut args: Args) -> Result<()> {
     Ok(stdout().write_all(text.as_bytes())?)
 }
 
-fn unnamed_device(args: &DeviceArgs) -> (String, Capabilities) {
-    let card = if args.portable { gpu::webgpu(Tiling::GPU) } else { gpu::desktop(Tiling::GPU) };
+fn unnamed_device(args: &DeviceArgs) -> (String, Capabilities, Tiling) {
+    let tiling = if args.portable { Tiling::GPU } else { Tiling::NATIVE };
+    let card = if args.portable { gpu::webgpu(tiling) } else { gpu::desktop(tiling) };
     let card = card.split_at(args.max_binding_size.unwrap_or(u64::MAX));
-    (format!("a GPU with bindings of {}", human_bytes(card.split_bytes)), card)
+    (format!("a GPU with bindings of {}", human_bytes(card.split_bytes)), card, tiling)
 }
 
 fn shaders(program: &Program, tiling: Tiling) -> Result<String> {
@@ -186,7 +187,7 @@ fn shaders(program: &Program, tiling: Tiling) -> Result<String> {
     {
         let known = emitter.shaders().len();
         emitter.emit(&launch.kernel);
-        if let Some(shader) = emitter.shaders().get(known) {
+        for shader in &emitter.shaders()[known..] {
             shader.check().map_err(anyhow::Error::msg)?;
             let (name, scope, ops) = (shader.name, &launch.scope, launch.ops.join(" "));
             text +=

@@ -139,7 +139,7 @@ impl PlannedCards {
                     laguna_cuda::wanted_paths(description.capabilities.fast)?;
             } else {
                 (description.capabilities, description.tiling) =
-                    (gpu::desktop(Tiling::GPU), Some(Tiling::GPU));
+                    (gpu::desktop(Tiling::NATIVE), Some(Tiling::NATIVE));
             }
             if matches!(kind, Kind::Apple) {
                 // Metal's usual limit.

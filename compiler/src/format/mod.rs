@@ -223,10 +223,15 @@ impl Format {
         if let Self::Quantised(quantised) = self { quantised.order } else { Order::Bundled }
     }
 
-    /// The same weights, laid out for integer dot products. Floats and FP8 stay as they are.
+    /// Whether its codes stand for small integers, as all but floats and FP8 do.
+    pub fn takes_integers(self) -> bool {
+        matches!(self, Self::Quantised(quantised) if quantised.codes != Codes::E4m3)
+    }
+
+    /// The same weights, laid out for the CPU's integer dot products if they can take those.
     pub fn interleaved(self) -> Self {
         match self {
-            Self::Quantised(quantised) if quantised.codes != Codes::E4m3 => {
+            Self::Quantised(quantised) if self.takes_integers() => {
                 Self::Quantised(Quantised { order: Order::Interleaved, ..quantised })
             }
             floats => floats,

@@ -6,9 +6,9 @@
 //! launch has, and how many bindings it has left.
 
 use super::Context;
-use crate::FastPaths;
-use crate::format::Format;
+use crate::format::{CacheElement, Format};
 use crate::plan::*;
+use crate::{Capabilities, FastPaths};
 
 pub(super) fn join(launches: &mut Vec<Launch>, context: Context) {
     launches.dedup_by(|next, launch| {
@@ -18,8 +18,7 @@ pub(super) fn join(launches: &mut Vec<Launch>, context: Context) {
         if launch.card != next.card {
             return false;
         }
-        let Some(kernel) = joined(&launch.kernel, &next.kernel, card.fast, all_keys).filter(fits)
-        else {
+        let Some(kernel) = joined(&launch.kernel, &next.kernel, card, all_keys).filter(fits) else {
             return false;
         };
         launch.kernel = kernel;
@@ -28,15 +27,27 @@ pub(super) fn join(launches: &mut Vec<Launch>, context: Context) {
     });
 }
 
-fn joined(first: &Kernel, second: &Kernel, fast: FastPaths, all_keys: u32) -> Option<Kernel> {
-    let joins = |attention: &Attention| {
+fn joined(first: &Kernel, second: &Kernel, card: &Capabilities, all_keys: u32) -> Option<Kernel> {
+    let fast = card.fast;
+    let is_whole = |attention: &Attention| {
         let heads = attention.cache.heads.len() as u32 * attention.group;
-        fast.joins_attention
-            && attention.keys == (0..all_keys)
+        attention.keys == (0..all_keys)
             && heads * attention.cache.head_dim == attention.queries.width
     };
+    let joins = |attention: &Attention| fast.joins_attention && is_whole(attention);
+    // The one new key is then read only by the workgroup that writes it. That reads and writes
+    // whole 16-byte words, which in an int8 cache have several positions.
+    let joins_one_row = |attention: &Attention| {
+        fast.joins_spans
+            && attention.rows.capacity == 1
+            && attention.cache.element != CacheElement::Int8
+            && attention.joined_bytes() <= card.workgroup_bytes
+            && is_whole(attention)
+    };
     match (first, second) {
-        (Kernel::Spans(spans), Kernel::Attention(attention)) if joins(attention) => {
+        (Kernel::Spans(spans), Kernel::Attention(attention))
+            if joins(attention) || joins_one_row(attention) =>
+        {
             with_spans(attention, spans).map(Kernel::Attention)
         }
         (Kernel::Attention(attention), Kernel::Map(map)) if joins(attention) => {

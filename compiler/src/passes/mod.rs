@@ -105,7 +105,7 @@ fn check(plan: &Plan, cards: &[Capabilities]) {
     for Launch { card, scope, kernel, .. } in plan.launches.iter().filter(is_local) {
         let bindings = kernel.bindings();
         assert!(
-            bindings.len() as u32 <= cards[*card].max_bindings,
+            kernel.bound_at_once() <= cards[*card].max_bindings,
             "{scope} binds too many buffers"
         );
         let written = |buffer: BufferId| bindings.contains(&(buffer, Access::Write));

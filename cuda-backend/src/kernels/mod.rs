@@ -84,6 +84,7 @@ impl Card {
                 samples_slices: true,
                 prefetches: true,
                 fetches_experts: true,
+                ..FastPaths::NONE
             },
             ..Capabilities::unlimited(blocking)
         }

@@ -16,6 +16,8 @@ const ROUNDED_F16_TOLERANCE: f32 = 3e-3;
 const ROUNDED_BF16_TOLERANCE: f32 = 2.4e-2;
 /// One unit in the last place: WGSL lets a conversion round either way.
 const F16_TOLERANCE: f32 = 1.0 / 1000.0;
+/// A penalty is one `fma`, which WGSL lets a driver round once or twice.
+const EDIT_TOLERANCE: f32 = 2.0 * f32::EPSILON;
 /// An element is measured against so many neighbours, since a sum near 0 has their rounding error.
 const NEIGHBOURS: usize = 32;
 /// The rounding of `a * b` goes with `a` times the usual size of `b`, however small this `b` is.
@@ -31,6 +33,8 @@ pub(super) fn tolerance(kernel: &Kernel, is_spared: bool) -> f32 {
         _ if !kernel.is_rounded() => F32_TOLERANCE,
         Kernel::Attention(_) if is_spared => ATTENTION_MARGIN * ROUNDED_F16_TOLERANCE,
         Kernel::Attention(_) => ROUNDED_F16_TOLERANCE,
+        // The CPU rounds alike, but now and then a value near the middle of two codes gets the other.
+        Kernel::Matmul(matmul) if matmul.integers && !is_spared => ROUNDED_F16_TOLERANCE,
         _ => ROUNDED_BF16_TOLERANCE,
     }
 }
@@ -52,6 +56,22 @@ pub(super) fn floats(expected: &[u32], found: &[u32], tolerance: f32) -> Result<
         return Err(format!("the id at word {at} is {}, not {}", found[at], expected[at]));
     }
     within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS, mean_size)
+}
+
+/// Logits after their penalties, or the integers that sort like their maxima.
+pub(super) fn edited_logits(
+    expected: &[u32],
+    found: &[u32],
+    are_keys: bool,
+) -> Result<f32, String> {
+    let bits = |&word: &u32| match (are_keys, word >> 31) {
+        (false, _) => word,
+        (true, 0) => !word,
+        (true, _) => word ^ 1 << 31,
+    };
+    let [expected, found] =
+        [expected, found].map(|words| words.iter().map(bits).collect::<Vec<_>>());
+    floats(&expected, &found, EDIT_TOLERANCE)
 }
 
 /// The results of a paired matmul.
@@ -187,6 +207,17 @@ mod tests {
         assert!(with(0, POISON).is_err(), "a value not written");
         assert!(with(2, 0).is_err(), "a write out of place");
         assert!(with(3, 8).is_err(), "another expert");
+    }
+
+    #[test]
+    fn a_penalty_may_be_rounded_twice_and_no_worse() {
+        let key = 0xc094_f147;
+        for are_keys in [false, true] {
+            assert!(edited_logits(&[key], &[key - 1], are_keys).is_ok());
+            for wrong in [key - 16, key ^ 1 << 31, u32::MAX, POISON] {
+                assert!(edited_logits(&[key], &[wrong], are_keys).is_err(), "{wrong:#x}");
+            }
+        }
     }
 
     #[test]

@@ -233,7 +233,10 @@ fn judge(
                 compare::sort_within_experts(&mut found, group.out);
                 compare::integers(expected, &found)
             }
-            Kernel::SliceMax(_) | Kernel::Sample(_) => compare::integers(expected, &found),
+            Kernel::SliceMax(slices) => {
+                compare::edited_logits(expected, &found, buffer == slices.maxima.buffer)
+            }
+            Kernel::Sample(_) => compare::integers(expected, &found),
             Kernel::Spans(spans) if let Some(cache) = written_cache(spans, buffer) => {
                 compare::cached(expected, &found, cache)
             }

@@ -129,6 +129,25 @@ struct Share<'a> {
     task_rows: usize,
 }
 
+/// What a share's weights are multiplied by.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Floats,
+    Integers,
+    /// Floats with the values of those integers: the reference for a GPU's integer products.
+    Rounded,
+}
+
+impl Share<'_> {
+    fn form(&self, matmul: &Matmul) -> Form {
+        match self.reader {
+            Reader::Integers(_) => Form::Integers,
+            _ if matmul.integers && self.part.format.takes_integers() => Form::Rounded,
+            Reader::Floats(_) => Form::Floats,
+        }
+    }
+}
+
 /// Also gives the count of all their tasks.
 fn shares<'a>(
     (matmul, readers): (&'a Matmul, &'a [Reader]),
@@ -193,18 +212,22 @@ pub(super) fn matmul(matmul: &Matmul, readers: &[Reader], inputs: &Inputs, out: 
     let input_is_pairs = matmul.experts.is_some_and(|experts| experts.input_is_pairs);
     let pairs_per_input = if input_is_pairs { 1 } else { matmul.rows.slots as usize };
     let units = weights.columns.div_ceil(COLUMN_ALIGNMENT) as usize;
-    let [as_floats, as_integers] = [false, true].map(|integers| {
-        let is_read = |share: &Share| matches!(share.reader, Reader::Integers(_)) == integers;
-        if shares.iter().any(is_read) { rows.len() / pairs_per_input } else { 0 }
+    let readers_of = |form| {
+        let is_read = shares.iter().any(|share| share.form(matmul) == form);
+        if is_read { rows.len() / pairs_per_input } else { 0 }
+    };
+    let floats = prologue((matmul, inputs), (readers_of(Form::Floats), 2 * units), |row, out| {
+        out.copy_from_slice(row);
     });
-    let lines =
-        prologue((matmul, inputs), (as_floats, 2 * units), |row, out| out.copy_from_slice(row));
-    let blocks = prologue((matmul, inputs), (as_integers, units), |row, out| {
+    let rounded = prologue((matmul, inputs), (readers_of(Form::Rounded), 2 * units), |row, out| {
+        dispatch!(inputs.level, simd => integer::round_as_floats(simd, row, out));
+    });
+    let blocks = prologue((matmul, inputs), (readers_of(Form::Integers), units), |row, out| {
         dispatch!(inputs.level, simd => integer::round(simd, row, out));
     });
     let sources = rows.iter().map(|(_, row)| row / pairs_per_input);
-    let lines: Vec<&[Line]> =
-        sources.clone().map_while(|row| lines.chunks(2 * units).nth(row)).collect();
+    let [floats, rounded]: [Vec<&[Line]>; 2] = [&floats, &rounded]
+        .map(|lines| sources.clone().map_while(|row| lines.chunks(2 * units).nth(row)).collect());
     let blocks: Vec<&[Block]> = sources.map_while(|row| blocks.chunks(units).nth(row)).collect();
 
     let per_column = if matmul.paired { 2 } else { 1 };
@@ -217,6 +240,7 @@ pub(super) fn matmul(matmul: &Matmul, readers: &[Reader], inputs: &Inputs, out: 
         WORKSPACES.with_borrow_mut(|(for_floats, for_integers)| {
             let results = match reader {
                 Reader::Floats(decoder) => {
+                    let lines = if shares[index].form(matmul) == Form::Rounded { &rounded } else { &floats };
                     let (weights, lines) = ((decoder, matrix, start as u32..end as u32), &lines[listed.clone()]);
                     dispatch!(inputs.level, simd => float::multiply(simd, weights, lines, for_floats))
                 }

@@ -44,6 +44,10 @@ fn subgroup_sizes(info: &wgpu::AdapterInfo) -> [u32; 2] {
 }
 
 impl Adapter {
+    pub fn raw(&self) -> &wgpu::Adapter {
+        &self.0
+    }
+
     pub fn kind(&self) -> Kind {
         match self.0.get_info().device_type {
             wgpu::DeviceType::DiscreteGpu => Kind::Discrete,
@@ -86,20 +90,59 @@ impl Adapter {
         self.0.features().contains(Features::SUBGROUP).then(|| self.subgroup_sizes()[0])
     }
 
+    /// Only Vulkan tells whether `dot4I8Packed` is an instruction, and not a few dozen.
+    #[cfg(all(feature = "native", any(target_os = "linux", target_os = "windows")))]
+    #[expect(unsafe_code)]
+    fn has_integer_dots(&self) -> bool {
+        use ash::{khr, vk};
+        let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+        // SAFETY: the handles are only queried, while the guard keeps the adapter alive, and only
+        // where the device has the extension and the instance is 1.1.
+        unsafe {
+            if let Some(adapter) = self.0.as_hal::<wgpu::hal::api::Vulkan>()
+                && adapter.shared_instance().instance_api_version() >= vk::API_VERSION_1_1
+                && adapter
+                    .physical_device_capabilities()
+                    .supports_extension(khr::shader_integer_dot_product::NAME)
+            {
+                let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut dots);
+                let instance = adapter.shared_instance().raw_instance();
+                instance.get_physical_device_properties2(adapter.raw_physical_device(), &mut query);
+            }
+        }
+        dots.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE
+    }
+
+    #[cfg(not(all(feature = "native", any(target_os = "linux", target_os = "windows"))))]
+    fn has_integer_dots(&self) -> bool {
+        false
+    }
+
     fn subgroup_sizes(&self) -> [u32; 2] {
         subgroup_sizes(&self.0.get_info())
     }
 
     /// The tile sizes that suit the adapter's kind.
     pub fn tiling(&self, portable: bool) -> Tiling {
-        let gpu = Tiling { largest_subgroup: self.subgroup_sizes()[1].min(128), ..Tiling::GPU };
-        match self.subgroup_size() {
-            _ if self.kind() == Kind::Software => Tiling::SOFTWARE,
-            // Below 16 lanes, too few threads would share a row to fill the card.
-            Some(size) if size >= 16 && !portable => {
-                Tiling { subgroups: true, lanes: size.min(gpu.lanes), ..gpu }
-            }
-            _ => gpu,
+        if self.kind() == Kind::Software {
+            return Tiling::SOFTWARE;
+        }
+        let limits = self.0.limits();
+        let threads =
+            limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        let is_roomy = limits.max_compute_workgroup_storage_size >= Tiling::NATIVE.workgroup_bytes
+            && threads >= Tiling::NATIVE.combine_threads;
+        if portable || !is_roomy {
+            return Tiling::GPU;
+        }
+        // Below 16 lanes, too few threads would share a norm.
+        let subgroup = self.subgroup_size().filter(|&size| size >= 16);
+        Tiling {
+            subgroups: subgroup.is_some(),
+            lanes: subgroup.unwrap_or(u32::MAX).min(Tiling::GPU.lanes),
+            integer_dots: subgroup.is_some() && self.has_integer_dots(),
+            largest_subgroup: self.subgroup_sizes()[1].min(128),
+            ..Tiling::NATIVE
         }
     }
 
@@ -116,7 +159,7 @@ impl Adapter {
         let limits = if portable { wgpu::Limits::default() } else { self.0.limits() };
         let (capabilities, least) = (capabilities(self.kind(), &limits, tiling), webgpu(tiling));
         if capabilities.max_bindings < least.max_bindings
-            || capabilities.workgroup_bytes < least.workgroup_bytes
+            || limits.max_compute_workgroup_storage_size < tiling.workgroup_bytes
             || limits.max_compute_invocations_per_workgroup < 256
         {
             return Err(DeviceError::new(format!(
@@ -126,7 +169,8 @@ impl Adapter {
         let mut required_features = Features::empty();
         required_features.set(Features::SUBGROUP, tiling.subgroups);
         if !portable {
-            required_features |= self.0.features() & Features::PIPELINE_CACHE;
+            required_features |=
+                self.0.features() & (Features::PIPELINE_CACHE | Features::TIMESTAMP_QUERY);
         }
         let mut experimental_features = wgpu::ExperimentalFeatures::disabled();
         #[expect(unsafe_code)]

@@ -1,7 +1,7 @@
 //! What a plan may ask of a wgpu adapter.
 
+use laguna_compiler::Capabilities;
 use laguna_compiler::plan::Cost;
-use laguna_compiler::{Capabilities, FastPaths};
 use laguna_shaders::Tiling;
 
 /// In order of preference.
@@ -43,11 +43,10 @@ impl Kind {
 pub(super) fn capabilities(kind: Kind, limits: &wgpu::Limits, tiling: Tiling) -> Capabilities {
     let bindable = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
     let max_binding_bytes = bindable.min(LARGEST_BINDING) / 16 * 16;
-    Capabilities {
+    tiling.applied_to(Capabilities {
         max_binding_bytes,
         split_bytes: max_binding_bytes,
         max_bindings: limits.max_storage_buffers_per_shader_stage.min(MOST_BINDINGS),
-        workgroup_bytes: limits.max_compute_workgroup_storage_size,
         max_grid: limits.max_compute_workgroups_per_dimension,
         max_loop_iterations: match kind {
             Kind::Discrete | Kind::Integrated => u32::MAX,
@@ -55,12 +54,8 @@ pub(super) fn capabilities(kind: Kind, limits: &wgpu::Limits, tiling: Tiling) ->
             Kind::Other | Kind::Software => SOFTWARE_LOOP_ITERATIONS,
         },
         longest_submission: kind.longest_submission(),
-        sums: false,
-        overlaps_prefill: false,
-        fast: FastPaths::NONE,
-        integer_products: false,
-        blocking: tiling.blocking,
-    }
+        ..Capabilities::unlimited(tiling.blocking)
+    })
 }
 
 /// A typical discrete GPU: what `plan` assumes when no device is named.
@@ -69,7 +64,6 @@ pub fn desktop(tiling: Tiling) -> Capabilities {
         max_storage_buffer_binding_size: LARGEST_BINDING,
         max_buffer_size: LARGEST_BINDING,
         max_storage_buffers_per_shader_stage: MOST_BINDINGS,
-        max_compute_workgroup_storage_size: 32 << 10,
         ..wgpu::Limits::default()
     };
     capabilities(Kind::Discrete, &limits, tiling)

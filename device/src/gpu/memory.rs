@@ -28,7 +28,7 @@ fn host_total() -> u64 {
 
 impl Adapter {
     pub(super) fn memory(&self) -> Memory {
-        let (heap, limit) = (self.largest_heap(), self.metal_limit());
+        let (heap, limit) = (self.largest_heap(), self.budget());
         let whole = limit.map(|total| Memory::Dedicated { total, free: total });
         match self.kind() {
             Kind::Software => Memory::of_host(),
@@ -40,15 +40,26 @@ impl Adapter {
     /// Beyond this, command buffers fail. On Apple's chips it is two thirds to three quarters of RAM.
     #[cfg(all(feature = "native", target_os = "macos"))]
     #[expect(unsafe_code)]
-    fn metal_limit(&self) -> Option<u64> {
+    fn budget(&self) -> Option<u64> {
         use objc2_metal::MTLDevice;
         // SAFETY: the device is only queried, while the guard keeps the adapter alive.
         let adapter = unsafe { self.0.as_hal::<wgpu::hal::api::Metal>() }?;
         Some(adapter.raw_device().recommendedMaxWorkingSetSize()).filter(|&bytes| bytes > 0)
     }
 
-    #[cfg(not(all(feature = "native", target_os = "macos")))]
-    fn metal_limit(&self) -> Option<u64> {
+    /// On DX12. Beyond this, Windows moves buffers to host memory.
+    #[cfg(all(feature = "native", target_os = "windows"))]
+    #[expect(unsafe_code)]
+    fn budget(&self) -> Option<u64> {
+        // SAFETY: the adapter is only queried, while the guard keeps it alive.
+        let adapter = unsafe { self.0.as_hal::<wgpu::hal::api::Dx12>() }?;
+        // The default group of segments is the local one.
+        let memory = adapter.raw_adapter().query_video_memory_info(Default::default()).ok()?;
+        Some(memory.Budget).filter(|&bytes| bytes > 0)
+    }
+
+    #[cfg(not(all(feature = "native", any(target_os = "macos", target_os = "windows"))))]
+    fn budget(&self) -> Option<u64> {
         None
     }
 

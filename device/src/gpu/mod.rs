@@ -7,6 +7,7 @@ mod panics;
 mod pipelines;
 mod staging;
 mod tally;
+mod timing;
 #[cfg(feature = "native")]
 pub mod tuning;
 
@@ -43,7 +44,7 @@ pub struct Gpu {
     pipelines: Pipelines,
     tally: Tally,
     buffers: HashMap<BufferId, wgpu::Buffer>,
-    plans: Vec<(Plan, Vec<Bound>)>,
+    plans: Vec<(Plan, Vec<Vec<Bound>>)>,
     /// What no job is using. There is more of it whenever more jobs are in flight.
     staging: Vec<Staging>,
     /// By ticket, with each job's last submission.
@@ -92,7 +93,7 @@ impl Gpu {
     /// Plans that are prepared from now on have these tiles.
     #[cfg(feature = "native")]
     fn retile(&mut self, tiling: Tiling) {
-        self.description.capabilities.blocking = tiling.blocking;
+        self.description.capabilities = tiling.applied_to(self.description.capabilities);
         (self.description.tiling, self.pipelines) = (Some(tiling), Pipelines::new(tiling));
     }
 
@@ -181,13 +182,7 @@ impl Gpu {
             }
             let (_, launches) = &self.plans[job.plan.0];
             self.tally.pass(&mut encoder, |pass| {
-                for Bound { pipeline, bind_group, workgroups: [x, y, z] } in
-                    batch.iter().map(|&launch| &launches[launch])
-                {
-                    pass.set_pipeline(pipeline);
-                    pass.set_bind_group(0, bind_group, &[]);
-                    pass.dispatch_workgroups(*x, *y, *z);
-                }
+                batch.iter().flat_map(|&launch| &launches[launch]).for_each(|it| it.record(pass));
             });
         }
 
@@ -198,16 +193,9 @@ impl Gpu {
         Ok(Ticket(self.submitted))
     }
 
-    /// The time from submitting these launches to their end.
-    async fn round_trip(
-        &mut self,
-        job: Job<'_>,
-        launches: Vec<usize>,
-        deadline: &Deadline,
-    ) -> Result<Duration, DeviceError> {
-        let started = Instant::now();
-        let ticket = self.start(job, &[launches])?;
-        self.wait(ticket, deadline).await.map(|_| started.elapsed())
+    /// For a device whose kernels are checked before a model runs on it. Metal would clamp every index.
+    pub fn drop_bounds_checks(&mut self) {
+        self.pipelines.checks_bounds = false;
     }
 }
 
@@ -342,20 +330,8 @@ impl Device for Gpu {
         })
     }
 
-    /// By the host's clock, less the time of a submission with no launch.
     fn time<'a>(&'a mut self, job: Job<'a>, deadline: &'a Deadline) -> Pending<'a, Vec<Duration>> {
-        Box::pin(async move {
-            self.round_trip(job, Vec::new(), deadline).await?;
-            let job = Job { writes: &[], ..job };
-            let overhead = self.round_trip(job, Vec::new(), deadline).await?;
-            let (plan, _) = &self.plans[job.plan.0];
-            let mut times = vec![Duration::ZERO; plan.launches.len()];
-            for launch in plan.launches_at(job.context) {
-                let time = self.round_trip(job, vec![launch], deadline).await?;
-                times[launch] = time.saturating_sub(overhead);
-            }
-            Ok(times)
-        })
+        Box::pin(self.time_launches(job, deadline))
     }
 
     /// `copy` goes through a third buffer, and so would show half the bandwidth.

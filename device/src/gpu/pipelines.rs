@@ -11,14 +11,25 @@ use wgpu::util::DeviceExt;
 use super::tuning::Files;
 use crate::Counters;
 
-/// A launch, ready to record.
+/// A dispatch, ready to record.
 pub(super) struct Bound {
     pub pipeline: wgpu::ComputePipeline,
     pub bind_group: wgpu::BindGroup,
     pub workgroups: [u32; 3],
 }
 
+impl Bound {
+    pub(super) fn record(&self, pass: &mut wgpu::ComputePass) {
+        let [x, y, z] = self.workgroups;
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, &self.bind_group, &[]);
+        pass.dispatch_workgroups(x, y, z);
+    }
+}
+
 pub(super) struct Pipelines {
+    /// Whether shaders keep each access within its array.
+    pub checks_bounds: bool,
     emitter: Emitter,
     /// One for each of the emitter's shaders.
     compiled: Vec<(wgpu::BindGroupLayout, wgpu::ComputePipeline)>,
@@ -63,6 +74,7 @@ impl Pipelines {
 impl Pipelines {
     pub(super) fn new(tiling: Tiling) -> Self {
         Self {
+            checks_bounds: true,
             emitter: Emitter::new(tiling),
             compiled: Vec::new(),
             uniforms: HashMap::new(),
@@ -78,14 +90,25 @@ impl Pipelines {
         kernel: &Kernel,
         buffers: &HashMap<BufferId, wgpu::Buffer>,
         counters: &mut Counters,
+    ) -> Vec<Bound> {
+        let dispatches = self.emitter.emit(kernel);
+        dispatches.iter().map(|it| self.bind_dispatch(device, it, buffers, counters)).collect()
+    }
+
+    fn bind_dispatch(
+        &mut self,
+        device: &wgpu::Device,
+        dispatch: &Dispatch,
+        buffers: &HashMap<BufferId, wgpu::Buffer>,
+        counters: &mut Counters,
     ) -> Bound {
-        let dispatch = self.emitter.emit(kernel);
         if dispatch.shader == self.compiled.len() {
             self.compiled.push(compile(
                 device,
                 &self.emitter.shaders()[dispatch.shader],
-                &dispatch,
+                dispatch,
                 self.cache.as_ref(),
+                self.checks_bounds,
             ));
             counters.objects += 1;
         }
@@ -123,6 +146,7 @@ fn compile(
     shader: &Shader,
     dispatch: &Dispatch,
     cache: Option<&wgpu::PipelineCache>,
+    bounds_checks: bool,
 ) -> (wgpu::BindGroupLayout, wgpu::ComputePipeline) {
     let label = Some(shader.name);
     let storage =
@@ -151,15 +175,17 @@ fn compile(
         label,
         source: wgpu::ShaderSource::Wgsl(shader.source.as_str().into()),
     };
-    // The guards on loops and divisions keep drivers from unrolling and folding. Bounds checks stay.
+    // The guards on loops and divisions keep drivers from unrolling and folding.
     let checks = wgpu::ShaderRuntimeChecks {
+        bounds_checks,
         force_loop_bounding: false,
         int_div_checks: false,
         ..wgpu::ShaderRuntimeChecks::checked()
     };
     #[expect(unsafe_code)]
     // SAFETY: every loop of the templates counts up to a bound, and every integer division is by a
-    // positive constant.
+    // positive constant. Indices follow from a plan's sizes and from a step that the engine has made,
+    // and the tests of the kernels watch that each stays within its array.
     let module = unsafe { device.create_shader_module_trusted(descriptor, checks) };
     let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,

@@ -22,8 +22,8 @@ const SHORTEST_OVERLAPPED_CHUNK: usize = 64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
-    /// Keys and values are cached as f16, and a drafter's float matrices are held in 8 bits. The
-    /// CPU rounds what it multiplies by quantised weights to 8 bits, but for routers' inputs.
+    /// Keys and values are cached as f16, and a drafter's float matrices are held in 8 bits. A
+    /// device may round a matmul's input to 8 or 16 bits, but for a router's.
     #[default]
     Fast,
     /// Everything but the stored weights is f32.

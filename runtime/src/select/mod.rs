@@ -222,7 +222,13 @@ impl DeviceSettings {
                     adapters.len(),
                 ))
             })?;
-            gpus.push(Box::new(adapter.open_tuned(self.portable).await?));
+            let mut gpu = adapter.open_tuned(self.portable).await?;
+            // A stray write by a software driver would be to our own memory.
+            let is_trusted = !self.skip_check && !self.portable && adapter.kind() != Kind::Software;
+            if is_trusted && !cfg!(debug_assertions) {
+                gpu.drop_bounds_checks();
+            }
+            gpus.push(Box::new(gpu));
         }
         Ok(Rig::join(gpus))
     }

@@ -6,10 +6,18 @@ fn quarter(word: vec4<u32>, index: u32) -> u32 {
     return select(half.x, half.y, index % 2u == 1u);
 }
 
-// Codes 4 * quad to 4 * quad + 3 of 32, from a plane of fewer than 8 bits.
-fn plane_codes(plane: vec4<u32>, quad: u32, bits: u32) -> vec4<u32> {
-    let word = quarter(plane, quad * bits / 8u) >> (quad * bits % 8u * 2u);
-    return (vec4(word) >> vec4(0u, 16u, bits, 16u + bits)) & vec4((1u << bits) - 1u);
+// Codes 2 * pair and 2 * pair + 1 of 32, from a plane of fewer than 8 bits, at bit `to` of each half.
+fn plane_pair(plane: vec4<u32>, pair: u32, bits: u32, to: u32) -> u32 {
+    let word = quarter(plane, pair * bits / 16u);
+    let at = pair * bits % 16u;
+    return select(word >> (at - to), word << (to - at), at < to) & ((((1u << bits) - 1u) * 0x10001u) << to);
+}
+
+// The entries of a table of 16 bytes.
+fn look_up(table: vec4<u32>, codes: vec4<u32>) -> vec4<u32> {
+    let odd_word = (codes & vec4(4u)) != vec4(0u);
+    let words = select(select(table.xxxx, table.yyyy, odd_word), select(table.zzzz, table.wwww, odd_word), codes >= vec4(8u));
+    return (words >> (codes % 4u * 8u)) & vec4(255u);
 }
 
 // Bytes 0 and 2 as FP8 numbers, divided by 256.
@@ -20,7 +28,11 @@ fn widen_e4m3(bytes: u32) -> vec2<f32> {
 // Where a row's codes start, in 16-byte words, and its side data, in 4-byte ones.
 struct StoredRow { codes: u32, side: u32 }
 
-// A 16-byte word of wide codes, or 32 narrow ones. For each half, weight = code * scale + offset.
+// A 16-byte word of wide codes, or 32 narrow ones, with the words that hold their side data. Nothing
+// has been computed from it yet, so its loads may still be under way.
+struct Fetched { low: vec4<u32>, high: vec2<u32>, fields: vec2<u32>, extra: u32 }
+
+// For each half, weight = code * scale + offset.
 struct Chunk { low: vec4<u32>, high: vec2<u32>, scales: vec2<f32>, offsets: vec2<f32> }
 
 {% for source in sources %}
@@ -71,31 +83,51 @@ fn expand{{ s }}(chunk: Chunk, fields: vec4<u32>) -> vec4<u32> {
 }
 
 {% endif %}
-fn load{{ s }}(row: StoredRow, index: u32) -> Chunk {
-    var chunk: Chunk;
+{% if q %}
+{% set columns = 4 * source.quads %}
+{% set groups = 2 if q.scale.columns < columns else 1 %}
+fn scale_bit{{ s }}(index: u32) -> u32 { return index / {{ groups * q.scale.columns // columns }}u * {{ groups * q.scale.bits }}u; }
+{% if q.extra %}
+fn extra_bit{{ s }}(index: u32) -> u32 { return {{ source.extras_bit }}u + index / {{ q.extra.columns // columns }}u * {{ q.extra.bits }}u; }
+{% endif %}
+
+{% endif %}
+fn fetch{{ s }}(row: StoredRow, index: u32) -> Fetched {
+    var fetched: Fetched;
 {% if source.bits == 1 %}
-    chunk.low = vec4(load_quarter{{ s }}(4u * row.codes + index));
+    fetched.low = vec4(load_quarter{{ s }}(4u * row.codes + index));
 {% elif source.bits < 4 %}
-    let word = {{ source.name }}[row.codes + index / 2u];
-    chunk.low = select(word.xyxy, word.zwzw, index % 2u == 1u);
+    fetched.low = {{ source.name }}[row.codes + index / 2u];
 {% else %}
-    chunk.low = {{ source.name }}[row.codes + index];
+    fetched.low = {{ source.name }}[row.codes + index];
 {% endif %}
 {% if q %}
 {% for i in range(q.planes[1]) %}
-    chunk.high[{{ i }}] = load_quarter{{ s }}(4u * row.codes + {{ source.high_at + i }}u + index * {{ q.planes[1] }}u);
+    fetched.high[{{ i }}] = load_quarter{{ s }}(4u * row.codes + {{ source.high_at + i }}u + index * {{ q.planes[1] }}u);
 {% endfor %}
-{% set columns = 4 * source.quads %}
-{% set groups = 2 if q.scale.columns < columns else 1 %}
-    let scale_bit = index / {{ groups * q.scale.columns // columns }}u * {{ groups * q.scale.bits }}u;
-    var fields = load_quarter{{ s }}(row.side + scale_bit / 32u) >> (scale_bit % 32u);
+    fetched.fields.x = load_quarter{{ s }}(row.side + scale_bit{{ s }}(index) / 32u);
 {% if q.scale.straddles %}
-    let last = load_quarter{{ s }}(row.side + (scale_bit + {{ groups * q.scale.bits - 1 }}u) / 32u);
-    fields |= (last << 1u) << (31u - scale_bit % 32u);
+    fetched.fields.y = load_quarter{{ s }}(row.side + (scale_bit{{ s }}(index) + {{ groups * q.scale.bits - 1 }}u) / 32u);
 {% endif %}
 {% if q.extra %}
-    let extra_bit = {{ source.extras_bit }}u + index / {{ q.extra.columns // columns }}u * {{ q.extra.bits }}u;
-    let extra = load_quarter{{ s }}(row.side + extra_bit / 32u) >> (extra_bit % 32u);
+    fetched.extra = load_quarter{{ s }}(row.side + extra_bit{{ s }}(index) / 32u);
+{% endif %}
+{% endif %}
+    return fetched;
+}
+
+fn open{{ s }}(fetched: Fetched, index: u32) -> Chunk {
+    var chunk = Chunk(fetched.low, fetched.high, vec2(0.0), vec2(0.0));
+{% if source.bits in [2, 3] %}
+    chunk.low = select(chunk.low.xyxy, chunk.low.zwzw, index % 2u == 1u);
+{% endif %}
+{% if q %}
+    var fields = fetched.fields.x >> (scale_bit{{ s }}(index) % 32u);
+{% if q.scale.straddles %}
+    fields |= (fetched.fields.y << 1u) << (31u - scale_bit{{ s }}(index) % 32u);
+{% endif %}
+{% if q.extra %}
+    let extra = fetched.extra >> (extra_bit{{ s }}(index) % 32u);
 {% endif %}
 {% if q.scales == "bf16" %}
     chunk.scales = vec2(bitcast<f32>(fields << 16u));
@@ -137,28 +169,45 @@ fn load{{ s }}(row: StoredRow, index: u32) -> Chunk {
     return chunk;
 }
 
+fn load{{ s }}(row: StoredRow, index: u32) -> Chunk { return open{{ s }}(fetch{{ s }}(row, index), index); }
+
+{% if q and source.bits < 8 %}
+{% set low_bits, high_bits = [4, 0] if q.table else q.planes %}
+// Two codes, as `plane_pair` gives them.
+fn code_pair{{ s }}(chunk: Chunk, pair: u32, to: u32) -> u32 {
+    return plane_pair(chunk.low, pair, {{ low_bits }}u, to){{ " | plane_pair(chunk.high.xyxy, pair, %du, to + %du)" | format(high_bits, low_bits) if high_bits else "" }};
+}
+
+{% endif %}
+{% if q and q.table %}
+const TABLE{{ s }} = vec4({{ q.table | join("u, ") }}u);
+
+{% endif %}
 // Weights 4 * quad to 4 * quad + 3 of a chunk.
 fn decode{{ s }}(chunk: Chunk, quad: u32) -> vec4<f32> {
 {% if q and q.codes == "e4m3" %}
     let bytes = quarter(chunk.low, quad);
     return vec4(widen_e4m3(bytes), widen_e4m3(bytes >> 8u)).xzyw * chunk.scales.x;
 {% elif q %}
-{% if source.bits == 8 %}
-    var codes = (vec4(quarter(chunk.low, quad)) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
-{% else %}
-    var codes = plane_codes(chunk.low, quad, {{ 4 if q.grid else q.planes[0] }}u);
-{% endif %}
-{% if q.planes[1] and not q.grid %}
-    codes |= plane_codes(chunk.high.xyxy, quad, {{ q.planes[1] }}u) << vec4({{ q.planes[0] }}u);
-{% endif %}
-{% if q.table %}
-    let odd_word = (codes & vec4(4u)) != vec4(0u);
-    let first = select(vec4({{ q.table[0] }}u), vec4({{ q.table[1] }}u), odd_word);
-    let second = select(vec4({{ q.table[2] }}u), vec4({{ q.table[3] }}u), odd_word);
-    codes = (select(first, second, codes >= vec4(8u)) >> (codes % 4u * 8u)) & vec4(255u);
-{% endif %}
     let affine = select(vec2(chunk.scales.x, chunk.offsets.x), vec2(chunk.scales.y, chunk.offsets.y), {{ "quad >= 4u" if q.scale.columns == 16 else "false" }});
+{% if q.table %}
+    let pairs = vec2(code_pair{{ s }}(chunk, 2u * quad, 0u), code_pair{{ s }}(chunk, 2u * quad + 1u, 0u));
+    let codes = look_up(TABLE{{ s }}, (pairs.xxyy >> vec4(0u, 16u, 0u, 16u)) & vec4(15u));
     return fma(vec4<f32>(codes), affine.xxxx, affine.yyyy);
+{% else %}
+    // At the top of the mantissa of an f16 that is 2^bits, a code adds itself. That is quicker than a conversion.
+    const BIAS = {{ (15 + source.bits) * 1024 }}u * 0x10001u;
+{% if source.bits == 8 %}
+    let bytes = quarter(chunk.low, quad);
+    let biased = vec4(unpack2x16float(((bytes << 2u) & 0x03fc03fcu) | BIAS), unpack2x16float(((bytes >> 6u) & 0x03fc03fcu) | BIAS)).xzyw;
+{% else %}
+    let biased = vec4(
+        unpack2x16float(code_pair{{ s }}(chunk, 2u * quad, {{ 10 - source.bits }}u) | BIAS),
+        unpack2x16float(code_pair{{ s }}(chunk, 2u * quad + 1u, {{ 10 - source.bits }}u) | BIAS),
+    );
+{% endif %}
+    return fma(biased, affine.xxxx, vec4(fma(affine.x, -{{ 2 ** source.bits }}.0, affine.y)));
+{% endif %}
 {% elif source.format == "bf16" %}
     let pairs = select(chunk.low.xy, chunk.low.zw, quad == 1u);
     return bitcast<vec4<f32>>(vec4(pairs.x << 16u, pairs.x & 0xffff0000u, pairs.y << 16u, pairs.y & 0xffff0000u));

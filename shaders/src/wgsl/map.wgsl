@@ -25,11 +25,11 @@ fn source(row: u32, column: u32) -> f32 {
     for (var split = 0u; split < SPLITS; split++) {
         let at = head_at + split * RECORD;
         let split_total = {{ merge.partials.name }}[at + HEAD_DIM + 1u];
-        if split_total != 0.0 {
-            let rescale = exp({{ merge.partials.name }}[at + HEAD_DIM] - largest);
-            sum = fma({{ merge.partials.name }}[at + column % HEAD_DIM], rescale, sum);
-            total = fma(split_total, rescale, total);
-        }
+        // Loaded whether or not the split saw a key, so that no load waits for another.
+        let value = {{ merge.partials.name }}[at + column % HEAD_DIM];
+        let rescale = exp(max({{ merge.partials.name }}[at + HEAD_DIM] - largest, -100.0));
+        sum = fma(select(value, 0.0, split_total == 0.0), rescale, sum);
+        total = fma(split_total, rescale, total);
     }
     return sum / total;
 {% else %}

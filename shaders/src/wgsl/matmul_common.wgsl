@@ -6,6 +6,7 @@
 const TILE_ROWS = {{ tile_rows }}u;
 // Rows of the weights that one workgroup covers.
 const BLOCK = {{ block }}u;
+const FOUR = vec4(0u, 1u, 2u, 3u);
 
 // Up to TILE_ROWS rows of the result, all of one expert. A spare tile has none.
 struct Tile { expert: u32, first: u32, count: u32 }
@@ -35,32 +36,15 @@ fn result_row(tile: Tile, index: u32) -> u32 {
 {% endif %}
 }
 
-// Where the input of a result's row starts, in vec4.
-fn input_at(row: u32) -> u32 {
-{% if select_outputs %}
-    let input_row = step_words[output_record(row) + {{ output.row }}u];
-{% else %}
-    let input_row = row / {{ pairs_per_input }}u;
-{% endif %}
-    return input_row * {{ input.stride // 4 }}u + {{ input.offset // 4 }}u;
-}
+{% if input %}
+{% include "inputs" %}
 
-{% if columns % 32 == 0 %}
-fn load_input(at: u32, quad: u32) -> vec4<f32> { return {{ input.name }}[at + quad]; }
-{% else %}
-// Weights are padded to 32 columns; the input reads as 0 there.
-fn load_input(at: u32, quad: u32) -> vec4<f32> {
-    let inside = 4u * quad + vec4(0u, 1u, 2u, 3u) < vec4({{ columns }}u);
-    return select(vec4(0.0), {{ input.name }}[at + min(quad, {{ (columns - 1) // 4 }}u)], inside);
+{% endif %}
+// Where the input of a row of the tile starts, in 16-byte words of whatever form it has.
+fn operand_at(tile: Tile, index: u32) -> u32 {
+    let row = result_row(tile, index) / {{ pairs_per_input }}u;
+    return {{ "input_at(row)" if input else "row * %du" | format(arranged.words if arranged else narrowed.words // 4) }};
 }
-{% endif %}
-{% if norm %}
-
-// The norm's weight goes on the input, and its scale on the finished dot product.
-fn load_gain(quad: u32) -> vec4<f32> { return {{ norm.name }}[min(quad, {{ (columns - 1) // 4 }}u)]; }
-fn add_squares(sum: f32, x: vec4<f32>) -> f32 { return fma(x.w, x.w, fma(x.z, x.z, fma(x.y, x.y, fma(x.x, x.x, sum)))); }
-fn norm_scale(squares: f32) -> f32 { return inverseSqrt(fma(squares, 1.0 / {{ columns }}.0, {{ norm.eps }})); }
-{% endif %}
 
 // The weights that a workgroup covers: `rows` rows from word `at` of a source, which are the
 // stack's from `first_row`; the workgroup's own start at `start`. No rows if it has no work.
@@ -73,13 +57,15 @@ fn find_part(block: u32, picked: u32) -> Part {
 {% else %}
 fn find_part(block: u32, expert: u32) -> Part {
 {% endif %}
+    // With several returns, FXC would take the result for one that differs between threads.
+    var found = Part();
 {% for part in parts %}
     if block - {{ part.first_block }}u < {{ part.blocks }}u && expert - {{ part.first_expert }}u < {{ part.experts }}u {
         let at = {{ part.at }}u + (expert - {{ part.first_expert }}u) * {{ part.expert_words }}u;
-        return Part({{ part.source }}u, at, {{ part.first_row }}u, {{ part.rows }}u, (block - {{ part.first_block }}u) * BLOCK);
+        found = Part({{ part.source }}u, at, {{ part.first_row }}u, {{ part.rows }}u, (block - {{ part.first_block }}u) * BLOCK);
     }
 {% endfor %}
-    return Part();
+    return found;
 }
 
 // Adds four columns of `x` times four rows of weights, given as one column of `w` per column of
@@ -89,15 +75,15 @@ fn accumulate(sums: vec4<f32>, w: mat4x4<f32>, x: vec4<f32>) -> vec4<f32> {
     return fma(w[3], x.wwww, fma(w[2], x.zzzz, fma(w[1], x.yyyy, fma(w[0], x.xxxx, sums))));
 }
 
-// Stores the sums of the part's rows `first` to `first + 3`.
-fn store_sums(row: u32, part: Part, first: u32, sums: vec4<f32>) {
+// Stores the sums of four rows of the part, which ascend. Those of a pair are neighbours.
+fn store_sums(row: u32, part: Part, rows: vec4<u32>, sums: vec4<f32>) {
 {% if paired %}
-    for (var i = 0u; i < 4u && first + i < part.rows; i += 2u) {
-        store(row, (part.first_row + first + i) / 2u, sums[i], sums[i + 1u]);
+    for (var i = 0u; i < 4u && rows[i] < part.rows; i += 2u) {
+        store(row, (part.first_row + rows[i]) / 2u, sums[i], sums[i + 1u]);
     }
 {% else %}
-    for (var i = 0u; i < 4u && first + i < part.rows; i++) {
-        store(row, part.first_row + first + i, sums[i], 0.0);
+    for (var i = 0u; i < 4u && rows[i] < part.rows; i++) {
+        store(row, part.first_row + rows[i], sums[i], 0.0);
     }
 {% endif %}
 }

@@ -1,8 +1,5 @@
-// Prefill matmul on cooperative matrices. As in the plain one, a workgroup makes TILE_ROWS x 64
-// results, 32 columns of the input at a time.
-//
-// The matrices hold f16, so an operand goes in as a high and a low part, which keep 21 of its bits,
-// and each row of the input is first scaled into range by a power of two.
+// Prefill matmul on cooperative matrices of f16. A workgroup makes TILE_ROWS x 64 results, 64 columns
+// of the narrowed input at a time, while the next 64 are on their way.
 enable f16;
 enable wgpu_cooperative_matrix;
 // naga cannot tell that a whole workgroup returns or none of it, and this is its switch for that check.
@@ -11,70 +8,58 @@ diagnostic(off, derivative_uniformity);
 {% include "matmul_common" %}
 
 {% set loads = tile_rows // 16 %}
-{% set row_tiles = tile_rows // matrix_size %}
-{% set own_tiles = block // matrix_subgroups // matrix_size %}
+{# The subgroups share the weights between two, and any further ones share the rows. #}
+{% set across = [matrix_subgroups, 2] | min %}
+{% set down = matrix_subgroups // across %}
+{% set row_tiles = tile_rows // down // matrix_size %}
+{% set own_tiles = block // across // matrix_size %}
 const SIZE = {{ matrix_size }}u;
-// 32 columns, and 16 bytes that keep neighbouring rows on different banks.
-const STRIDE = 40u;
-// The rows of the input come first, and then those of the weights.
-const LOW = (TILE_ROWS + BLOCK) * STRIDE;
+const UNITS = {{ (columns + 31) // 32 }}u;
 
 alias Input = coop_mat{{ matrix_size }}x{{ matrix_size }}<f16, A>;
 alias Weights = coop_mat{{ matrix_size }}x{{ matrix_size }}<f16, B>;
 alias Sums = coop_mat{{ matrix_size }}x{{ matrix_size }}<f32, C>;
 
-// [high, low][row][column]
-var<workgroup> operands: array<f16, 2u * LOW>;
-// For each row of the input, eight threads' largest magnitudes and sums of squares.
-var<workgroup> surveys: array<vec2<f32>, TILE_ROWS * 8u>;
-// What a row's sums are still to be multiplied by.
-var<workgroup> row_scales: array<f32, TILE_ROWS>;
-var<workgroup> results: array<f32, SIZE * BLOCK>;
+// 64 columns, and 16 bytes that keep neighbouring rows on different banks.
+const STRIDE = 72u;
 
-fn stage(row: u32, quad: u32, values: vec4<f32>) {
-    // By a mask, since a compiler may take a conversion to f16 and back for no change.
-    let high = bitcast<vec4<f32>>(bitcast<vec4<u32>>(values) & vec4(0xffffe000u));
-    let at = row * STRIDE + 4u * quad;
+// [row][column]: the rows of the input, and then those of the weights.
+var<workgroup> operands: array<f16, (TILE_ROWS + BLOCK) * STRIDE>;
+// One matrix for each subgroup.
+var<workgroup> results: array<f32, {{ matrix_subgroups }}u * SIZE * SIZE>;
+
+// Eight columns.
+fn stage(row: u32, word: u32, halves: vec4<u32>) {
 {% for c in "xyzw" %}
-    operands[at + {{ loop.index0 }}u] = f16(high.{{ c }});
-    operands[at + LOW + {{ loop.index0 }}u] = f16(values.{{ c }} - high.{{ c }});
+    operands[row * STRIDE + 8u * word + {{ 2 * loop.index0 }}u] = f16(unpack2x16float(halves.{{ c }}).x);
+    operands[row * STRIDE + 8u * word + {{ 2 * loop.index0 + 1 }}u] = f16(unpack2x16float(halves.{{ c }}).y);
 {% endfor %}
 }
 
-// A thread's share of the survey of a row.
-fn survey(at: u32, thread: u32) -> vec2<f32> {
-    var peak = vec4(0.0);
-    var squares = 0.0;
-    for (var quad = thread % 8u; quad < {{ (columns + 31) // 32 * 8 }}u; quad += 8u) {
-        let x = load_input(at, quad);
-        peak = max(peak, abs(x{{ " * load_gain(quad)" if norm else "" }}));
-{% if norm %}
-        squares = add_squares(squares, x);
+fn halve(low: vec4<f32>, high: vec4<f32>) -> vec4<u32> {
+    return vec4(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
+}
+
+// Past the end of a row, the input is 0.
+fn load_halves(at: u32, word: u32) -> vec4<u32> {
+{% if (columns + 31) // 32 % 2 %}
+    return select(vec4(0u), narrowed[at + min(word, 4u * UNITS - 1u)], word < 4u * UNITS);
+{% else %}
+    return narrowed[at + word];
 {% endif %}
-    }
-    return vec2(max(max(peak.x, peak.y), max(peak.z, peak.w)), squares);
 }
 
-// Gives the power of two that brings a surveyed row just under 2^15.
-fn scale_row(row: u32, thread: u32) -> f32 {
-    var whole = vec2(0.0);
-    for (var at = 8u * row; at < 8u * row + 8u; at++) {
-        whole = vec2(max(whole.x, surveys[at].x), whole.y + surveys[at].y);
-    }
-    let exponent = clamp(bitcast<u32>(whole.x) >> 23u, 64u, 254u) - 14u;
-    if thread % 8u == 0u {
-        row_scales[row] = bitcast<f32>(exponent << 23u){{ " * norm_scale(whole.y)" if norm else "" }};
-    }
-    return bitcast<f32>((254u - exponent) << 23u);
-}
-
-// Stores `results`, which are those of the tile's rows from `first_row`.
-fn store_results(tile: Tile, part: Part, first_row: u32, thread: u32) {
+// Stores `results`, which are each subgroup's matrix `m` down and `n` across.
+fn store_results(tile: Tile, part: Part, m: u32, n: u32, thread: u32) {
     workgroupBarrier();
-    for (var at = 4u * thread; at < SIZE * BLOCK && first_row + at / BLOCK < tile.count; at += 4u * THREADS) {
-        let row = first_row + at / BLOCK;
-        let sums = vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
-        store_sums(result_row(tile, row), part, part.start + at % BLOCK, sums * row_scales[row]);
+    for (var at = 4u * thread; at < {{ matrix_subgroups }}u * SIZE * SIZE; at += 4u * THREADS) {
+        let owner = at / (SIZE * SIZE);
+        let row = (m * {{ down }}u + owner / {{ across }}u) * SIZE + at / SIZE % SIZE;
+        if row < tile.count {
+            let scale = bitcast<f32>(narrowed[operand_at(tile, row) + 4u * UNITS].x);
+            let sums = vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
+            store_sums(result_row(tile, row), part, part.start + (owner % {{ across }}u * {{ own_tiles }}u + n) * SIZE + at % SIZE + FOUR, sums * scale);
+        }
     }
     workgroupBarrier();
 }
@@ -90,64 +75,81 @@ fn main(
     if tile.count == 0u || part.rows == 0u {
         return;
     }
-{% for i in range(loads) %}
-    let input{{ i }} = input_at(result_row(tile, thread / 8u + {{ 16 * i }}u));
-    surveys[thread + {{ i }}u * THREADS] = survey(input{{ i }}, thread);
-{% endfor %}
-    workgroupBarrier();
-{% for i in range(loads) %}
-    let scale{{ i }} = scale_row(thread / 8u + {{ 16 * i }}u, thread);
-{% endfor %}
-
-    // A subgroup's first row of weights. If subgroups are smaller than expected, some repeat others.
-    let own = subgroup % {{ matrix_subgroups }}u * {{ own_tiles }}u * SIZE;
+    // If subgroups are smaller than expected, some repeat others.
+    let own = subgroup % {{ matrix_subgroups }}u;
+    let weights_at = (TILE_ROWS + own % {{ across }}u * {{ own_tiles }}u * SIZE) * STRIDE;
+    let inputs_at = own / {{ across }}u * SIZE * STRIDE;
 {% for m in range(row_tiles) %}
 {% for n in range(own_tiles) %}
     var sums{{ m }}_{{ n }} = Sums();
 {% endfor %}
 {% endfor %}
-    for (var slab = 0u; slab < {{ (columns + 31) // 32 }}u; slab++) {
-        let quad = slab * 8u + thread % 8u;
 {% for i in range(loads) %}
-        stage(thread / 8u + {{ 16 * i }}u, thread % 8u, load_input(input{{ i }}, quad){{ " * load_gain(quad)" if norm else "" }} * scale{{ i }});
+    let input{{ i }} = operand_at(tile, thread / 8u + {{ 16 * i }}u);
+    var halves{{ i }} = load_halves(input{{ i }}, thread % 8u);
+{% endfor %}
+    // A thread decodes one unit of one row of the weights.
+    let weight_row = min(part.start + thread / 2u, part.rows - 1u);
+{% for i in range(8 // sources | map(attribute="quads") | min) %}
+    var fetched{{ i }}: Fetched;
+{% endfor %}
+{% macro fetch_weights(first_unit) %}
+{% for source in sources %}
+{% set s = loop.index0 %}
+        if part.source == {{ s }}u {
+{% for i in range(8 // source.quads) %}
+            fetched{{ i }} = fetch{{ s }}(find_row{{ s }}(part.at, weight_row), min({{ first_unit }} + thread % 2u, UNITS - 1u) * {{ 8 // source.quads }}u + {{ i }}u);
+{% endfor %}
+        }
+{% endfor %}
+{% endmacro %}
+{{ fetch_weights("0u") }}
+    for (var first_unit = 0u; first_unit < UNITS; first_unit += 2u) {
+{% for i in range(loads) %}
+        stage(thread / 8u + {{ 16 * i }}u, thread % 8u, halves{{ i }});
 {% endfor %}
 {% for source in sources %}
 {% set s = loop.index0 %}
-{% set chunks = 8 // source.quads %}
         if part.source == {{ s }}u {
-            for (var item = thread; item < BLOCK * {{ chunks }}u; item += THREADS) {
-                let stored = find_row{{ s }}(part.at, min(part.start + item / {{ chunks }}u, part.rows - 1u));
-                let chunk = load{{ s }}(stored, slab * {{ chunks }}u + item % {{ chunks }}u);
-{% for q in range(source.quads) %}
-                stage(TILE_ROWS + item / {{ chunks }}u, item % {{ chunks }}u * {{ source.quads }}u + {{ q }}u, decode{{ s }}(chunk, {{ q }}u));
+{% for i in range(8 // source.quads) %}
+            let chunk{{ i }} = open{{ s }}(fetched{{ i }}, min(first_unit + thread % 2u, UNITS - 1u) * {{ 8 // source.quads }}u + {{ i }}u);
 {% endfor %}
-            }
+{% for word in range(4) %}
+            stage(TILE_ROWS + thread / 2u, thread % 2u * 4u + {{ word }}u, halve({% for q in [2 * word, 2 * word + 1] %}decode{{ s }}(chunk{{ q // source.quads }}, {{ q % source.quads }}u){{ "" if loop.last else ", " }}{% endfor %}));
+{% endfor %}
         }
 {% endfor %}
         workgroupBarrier();
+        if first_unit + 2u < UNITS {
+{% for i in range(loads) %}
+        {{ "if tile.count > %du " | format(16 * i) if groups and i else "" }}{
+            halves{{ i }} = load_halves(input{{ i }}, 4u * first_unit + 8u + thread % 8u);
+        }
+{% endfor %}
+{{ fetch_weights("first_unit + 2u") }}        }
 
-        for (var column = 0u; column < 32u; column += SIZE) {
+        for (var column = 0u; column < 64u; column += SIZE) {
 {% for n in range(own_tiles) %}
-            let high_weights{{ n }} = coopLoad<Weights>(&operands[(TILE_ROWS + own + {{ n }}u * SIZE) * STRIDE + column], STRIDE);
-            let low_weights{{ n }} = coopLoad<Weights>(&operands[LOW + (TILE_ROWS + own + {{ n }}u * SIZE) * STRIDE + column], STRIDE);
+            let weights{{ n }} = coopLoad<Weights>(&operands[weights_at + {{ n }}u * SIZE * STRIDE + column], STRIDE);
 {% endfor %}
 {% for m in range(row_tiles) %}
-            let high{{ m }} = coopLoadT<Input>(&operands[{{ m }}u * SIZE * STRIDE + column], STRIDE);
-            let low{{ m }} = coopLoadT<Input>(&operands[LOW + {{ m }}u * SIZE * STRIDE + column], STRIDE);
+            {{ "if tile.count > %du " | format(m * down * matrix_size) if groups and m else "" }}{
+                let rows = coopLoadT<Input>(&operands[inputs_at + {{ m * down }}u * SIZE * STRIDE + column], STRIDE);
 {% for n in range(own_tiles) %}
-            sums{{ m }}_{{ n }} = coopMultiplyAdd(low{{ m }}, high_weights{{ n }}, sums{{ m }}_{{ n }});
-            sums{{ m }}_{{ n }} = coopMultiplyAdd(high{{ m }}, low_weights{{ n }}, sums{{ m }}_{{ n }});
-            sums{{ m }}_{{ n }} = coopMultiplyAdd(high{{ m }}, high_weights{{ n }}, sums{{ m }}_{{ n }});
+                sums{{ m }}_{{ n }} = coopMultiplyAdd(rows, weights{{ n }}, sums{{ m }}_{{ n }});
 {% endfor %}
+            }
 {% endfor %}
         }
         workgroupBarrier();
     }
 
 {% for m in range(row_tiles) %}
+    if tile.count > {{ m * down * matrix_size }}u {
 {% for n in range(own_tiles) %}
-    coopStoreT(sums{{ m }}_{{ n }}, &results[own + {{ n }}u * SIZE], BLOCK);
+        coopStoreT(sums{{ m }}_{{ n }}, &results[own * SIZE * SIZE], SIZE);
+        store_results(tile, part, {{ m }}u, {{ n }}u, thread);
 {% endfor %}
-    store_results(tile, part, {{ m }}u * SIZE, thread);
+    }
 {% endfor %}
 }

@@ -21,7 +21,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
     let across = thread % 16u;
     let first_row = thread / 16u * THREAD_ROWS;
 {% for i in range(loads) %}
-    let input{{ i }} = input_at(result_row(tile, thread / 8u + {{ 16 * i }}u));
+    let input{{ i }} = operand_at(tile, thread / 8u + {{ 16 * i }}u);
 {% if norm %}
     var squares{{ i }} = 0.0;
 {% endif %}
@@ -84,6 +84,6 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         }
         total *= norm_scale(squares);
 {% endif %}
-        store_sums(result_row(tile, first_row + r), part, part.start + 4u * across, total);
+        store_sums(result_row(tile, first_row + r), part, part.start + 4u * across + FOUR, total);
     }
 }

@@ -21,15 +21,17 @@ const COUNT_TOKENS = 1u;
 const PROBABILITY = 2u;
 
 var<workgroup> bins: array<atomic<u32>, THREADS>;
+// The sum of each 16 of them.
+var<workgroup> coarse_bins: array<atomic<u32>, THREADS / 16u>;
 var<workgroup> found: vec2<u32>;
-// The slices that hold a logit at or above the floor.
+// The slices that hold a logit at or above the floor, as bits and then as a list.
+var<workgroup> live_bits: array<atomic<u32>, (SLICES + 31u) / 32u>;
 var<workgroup> live_slices: array<u32, SLICES>;
 var<workgroup> masses: array<f32, THREADS>;
 var<workgroup> best_score: atomic<u32>;
 var<workgroup> best_token: atomic<u32>;
 
 struct Row { index: u32, is_shaped: bool, largest: f32, temperature: f32, live_tokens: u32 }
-
 
 fn slice_key(row: u32, slice: u32) -> u32 { return {{ maxima.name }}[row * {{ maxima.stride }}u + {{ maxima.offset }}u + slice]; }
 fn live_token(index: u32) -> u32 { return live_slices[index / SLICE] * SLICE + index % SLICE; }
@@ -56,6 +58,7 @@ fn find_floor(thread: u32, row: Row, items: u32, lowest: u32, needed: u32, units
     for (var byte = 0u; byte < 4u; byte++) {
         let shift = 24u - 8u * byte;
         atomicStore(&bins[thread], 0u);
+        atomicStore(&coarse_bins[thread / 16u], 0u);
         if thread == 0u {
             found = vec2(0u, missing);
         }
@@ -72,11 +75,17 @@ fn find_floor(thread: u32, row: Row, items: u32, lowest: u32, needed: u32, units
             }
         }
         workgroupBarrier();
-        var above = 0u;
-        for (var bin = thread + 1u; bin < THREADS; bin++) {
-            above += atomicLoad(&bins[bin]);
+        let own = atomicLoad(&bins[thread]);
+        if own != 0u {
+            atomicAdd(&coarse_bins[thread / 16u], own);
         }
-        if above < missing && above + atomicLoad(&bins[thread]) >= missing {
+        workgroupBarrier();
+        var above = 0u;
+        for (var other = 0u; other < 16u; other++) {
+            above += select(0u, atomicLoad(&coarse_bins[other]), other > thread / 16u);
+            above += select(0u, atomicLoad(&bins[thread / 16u * 16u + other]), other > thread % 16u);
+        }
+        if above < missing && above + own >= missing {
             found = vec2(thread, missing - above);
         }
         let digit = workgroupUniformLoad(&found);
@@ -85,6 +94,33 @@ fn find_floor(thread: u32, row: Row, items: u32, lowest: u32, needed: u32, units
         missing = digit.y;
     }
     return max(prefix, lowest);
+}
+
+// Gives a value that any thread has, as one that a compiler knows all to have.
+fn agree(thread: u32, value: u32) -> u32 {
+    if thread == 0u {
+        found.x = value;
+    }
+    return workgroupUniformLoad(&found).x;
+}
+
+// Fills `live_slices`, in their order, and gives their count.
+fn list_slices(thread: u32, row: u32, lowest: u32) -> u32 {
+    for (var slice = thread; slice < SLICES; slice += THREADS) {
+        if slice_key(row, slice) >= lowest {
+            atomicOr(&live_bits[slice / 32u], 1u << (slice % 32u));
+        }
+    }
+    workgroupBarrier();
+    var count = 0u;
+    for (var first = 0u; first < SLICES; first += 32u) {
+        let bits = atomicLoad(&live_bits[first / 32u]);
+        if thread < 32u && ((bits >> thread) & 1u) == 1u {
+            live_slices[count + countOneBits(bits & ((1u << thread) - 1u))] = first + thread;
+        }
+        count += countOneBits(bits);
+    }
+    return agree(thread, count);
 }
 
 fn mix_bits(input: u32) -> u32 {
@@ -115,10 +151,18 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
     let cuts_by_count = !greedy && top_k > 0u && top_k < VOCAB;
     let out_at = workgroup.y * {{ out.stride }}u + {{ out.offset }}u;
 
-    var top = 0u;
-    for (var slice = 0u; slice < SLICES; slice++) {
-        top = max(top, slice_key(workgroup.y, slice));
+    if thread == 0u {
+        atomicStore(&best_score, 0u);
     }
+    if thread < (SLICES + 31u) / 32u {
+        atomicStore(&live_bits[thread], 0u);
+    }
+    workgroupBarrier();
+    for (var slice = thread; slice < SLICES; slice += THREADS) {
+        atomicMax(&best_score, slice_key(workgroup.y, slice));
+    }
+    workgroupBarrier();
+    let top = agree(thread, atomicLoad(&best_score));
     if top == NOT_FINITE || top == MINUS_INFINITY {
         if thread == 0u {
             {{ out.name }}[out_at] = NOT_FINITE;
@@ -132,14 +176,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         // The k-th largest logit is at least the k-th largest of the slices' maxima.
         lowest = find_floor(thread, row, COUNT_SLICES, lowest, top_k, 0.0);
     }
-    for (var slice = 0u; slice < SLICES; slice++) {
-        if slice_key(row.index, slice) >= lowest {
-            if thread == 0u {
-                live_slices[row.live_tokens / SLICE] = slice;
-            }
-            row.live_tokens += SLICE;
-        }
-    }
+    row.live_tokens = SLICE * list_slices(thread, row.index, lowest);
     if thread == 0u {
         atomicStore(&best_score, 0u);
         atomicStore(&best_token, NOT_FINITE);

@@ -86,7 +86,7 @@ pub fn assert_agree(setup: Setup, case: &Case) -> Vec<Finding> {
     agreeing_findings(setup.device().as_mut(), case)
 }
 
-fn agreeing_findings(device: &mut dyn Device, case: &Case) -> Vec<Finding> {
+pub fn agreeing_findings(device: &mut dyn Device, case: &Case) -> Vec<Finding> {
     let findings = pollster::block_on(check::run(device, case)).expect("the case runs");
     let describe = |finding: &Finding| {
         Some(format!("{}: {}", finding.launch, finding.outcome.as_ref().err()?))
@@ -98,9 +98,13 @@ fn agreeing_findings(device: &mut dyn Device, case: &Case) -> Vec<Finding> {
 }
 
 pub fn check_random_shapes(setup: Setup, first_seed: u64, count: u64) {
+    check_random_shapes_on(|| setup.device(), first_seed, count);
+}
+
+pub fn check_random_shapes_on(open: impl Fn() -> Box<dyn Device>, first_seed: u64, count: u64) {
     let mut findings = Vec::new();
     for seed in first_seed..first_seed + if exhaustive() { 20 } else { count } {
-        findings.extend(assert_agree(setup, &random_case(seed)));
+        findings.extend(agreeing_findings(open().as_mut(), &random_case(seed)));
     }
     let kernels: BTreeSet<&str> = findings.iter().map(|finding| finding.kernel).collect();
     assert_eq!(kernels.len(), 11, "not every kernel ran: {kernels:?}");
@@ -113,15 +117,20 @@ pub fn check_random_shapes(setup: Setup, first_seed: u64, count: u64) {
 /// The embedding and the experts' gate and up, in each format. Rows of 800 columns are more than a
 /// block, a stage of a kernel's pipeline or a warp's share, and a whole number of none of them.
 pub fn check_each_format(setup: Setup, family: Family) {
+    check_each_format_in(setup, family, if family == Family::Decode { 2 } else { 20 }, false);
+}
+
+/// The same in a step of so many rows, where inputs may be rounded or not.
+pub fn check_each_format_in(setup: Setup, family: Family, rows: u32, rounds: bool) {
     let config = json!({
         "model_type": "laguna", "num_hidden_layers": 1, "mlp_only_layers": [], "rope_theta": 10_000,
         "vocab_size": 70, "hidden_size": 800, "head_dim": 8, "layer_types": ["full_attention"],
         "num_key_value_heads": 1, "num_attention_heads": 1, "num_experts": 3, "num_experts_per_tok": 2,
         "moe_intermediate_size": 21, "shared_expert_intermediate_size": 21,
     });
-    let (rows, checks): (u32, fn(&Kernel) -> bool) = match family {
-        Family::Decode => (2, |kernel| matches!(kernel, Kernel::Embed(_)) || is_paired(kernel)),
-        Family::Prefill => (20, is_paired),
+    let checks: fn(&Kernel) -> bool = match family {
+        Family::Decode => |kernel| matches!(kernel, Kernel::Embed(_)) || is_paired(kernel),
+        Family::Prefill => is_paired,
     };
     // The random shapes have plenty of the first three, and the same kernels read Q8_0 and Q4_0.
     let is_plain = |name: &str| ["bf16", "w8a16", "w4a16", "q8_0", "q4_0"].contains(&name);
@@ -136,7 +145,7 @@ pub fn check_each_format(setup: Setup, family: Family) {
         let case = Case::new(name, config.clone(), family, Some(0..rows));
         agreeing_findings(
             device.as_mut(),
-            &Case { format: Box::new(move |_| format), checks, ..case },
+            &Case { format: Box::new(move |_| format), checks, rounds, ..case },
         );
     }
 }

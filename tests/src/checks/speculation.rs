@@ -106,12 +106,17 @@ pub fn check_same_tokens(
 
 /// Tokens show a difference only at a near tie. This is the property behind the promise.
 pub fn check_same_bits(setup: Setup, chunks: &[usize]) {
+    check_same_bits_at(Precision::Exact, setup, chunks);
+}
+
+pub fn check_same_bits_at(precision: Precision, setup: Setup, chunks: &[usize]) {
     let folder = golden("w4a16-asym");
     // Long enough for several blocks of keys in each split of the software tiling.
     let tokens = Tensors::expected(&folder).ids("input_ids").repeat(3);
     let logits = |chunk| {
         let mut engine = setup.engine(&folder, None, |s| {
             (s.inspect, s.max_model_len, s.max_num_batched_tokens) = (true, Some(256), chunk);
+            s.precision = precision;
         });
         block_on(engine.inspect(&tokens, &[])).expect("valid tokens").logits
     };

@@ -143,7 +143,7 @@ fn check(card: Capabilities) {
 
 #[test]
 fn the_wgsl_kernels_read_little_more_than_a_step_needs() {
-    check(desktop(Tiling::GPU));
+    check(desktop(Tiling::NATIVE));
 }
 
 #[test]
@@ -159,10 +159,10 @@ fn so_do_the_cuda_kernels() {
 
 #[test]
 fn tiles_that_read_weights_or_keys_again_are_counted() {
-    let usual = Tiling::GPU.blocking;
+    let usual = Tiling::NATIVE.blocking;
     for blocking in [Blocking { decode_rows: 4, ..usual }, Blocking { queries: 1, ..usual }] {
         let [_, [.., verify], _] =
-            ratios("xs-2.1", desktop(Tiling { blocking, ..Tiling::GPU }), 32 << 10);
+            ratios("xs-2.1", desktop(Tiling { blocking, ..Tiling::NATIVE }), 32 << 10);
         assert!(verify > 1.5);
     }
 }

@@ -7,9 +7,10 @@ use laguna_device::check::{Case, real_cases};
 use laguna_device::gpu::Kind;
 use laguna_shaders::Tiling;
 use laguna_tests::checks::kernels::{
-    assert_agree, check_each_format, check_random_shapes, random_case, random_config,
+    agreeing_findings, assert_agree, check_each_format, check_each_format_in, check_random_shapes,
+    check_random_shapes_on, random_case, random_config,
 };
-use laguna_tests::{Setup, best_adapter, exhaustive};
+use laguna_tests::{Setup, Watcher, best_adapter, exhaustive};
 use serde_json::json;
 
 #[test]
@@ -26,11 +27,28 @@ fn random_shapes_in_portable_tiles_of_a_real_gpu() {
 
 #[test]
 #[ignore = "needs subgroups"]
-fn random_shapes_with_subgroups() {
-    let adapter = best_adapter();
-    let size = adapter.subgroup_size().expect("this test needs subgroups");
-    let tiling = Tiling { subgroups: true, lanes: size.min(Tiling::GPU.lanes), ..Tiling::GPU };
-    check_random_shapes(Setup { tiling: Some(tiling), ..Setup::WGPU }, 210, 2);
+fn random_shapes_with_subgroups_stay_within_their_arrays() {
+    check_random_shapes_on(|| Box::new(Watcher::new(Setup::native_tiles())), 210, 3);
+}
+
+/// Against the CPU's products of inputs that are rounded alike.
+#[test]
+#[ignore = "needs subgroups"]
+fn random_shapes_in_integers() {
+    for seed in (300..).take(if exhaustive() { 30 } else { 6 }) {
+        let checks = |kernel: &Kernel| matches!(kernel, Kernel::Matmul(matmul) if matmul.integers);
+        let case = Case { checks, rounds: true, ..random_case(seed) };
+        agreeing_findings(&mut Watcher::new(Setup::native_tiles()), &case);
+    }
+}
+
+#[test]
+#[ignore = "needs subgroups"]
+fn each_weight_format_in_integers() {
+    let steps = [(Family::Decode, 1), (Family::Decode, 2), (Family::Prefill, 20)];
+    for (family, rows) in steps.into_iter().take(if exhaustive() { 3 } else { 1 }) {
+        check_each_format_in(Setup::native_tiles(), family, rows, true);
+    }
 }
 
 #[test]
@@ -46,12 +64,13 @@ fn prefill_on_cooperative_matrices() {
     let adapter = best_adapter();
     let matrix_size = adapter.matrix_size().expect("this test needs cooperative matrices");
     let largest_subgroup = adapter.tiling(false).largest_subgroup;
-    let tiling = Tiling { matrix_size, largest_subgroup, ..Tiling::GPU };
     for seed in (2..).step_by(3).take(if exhaustive() { 8 } else { 1 }) {
-        let checks = |kernel: &Kernel| matches!(kernel, Kernel::Matmul(matmul) if matmul.family == Family::Prefill);
+        let tiling = Tiling { matrix_size, largest_subgroup, ..Tiling::NATIVE };
+        let checks =
+            |kernel: &Kernel| matches!(kernel, Kernel::Matmul(matmul) if matmul.narrowed.is_some());
         assert_agree(
             Setup { tiling: Some(tiling), ..Setup::WGPU },
-            &Case { checks, ..random_case(seed) },
+            &Case { checks, rounds: true, ..random_case(seed) },
         );
     }
 }

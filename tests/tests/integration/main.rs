@@ -4,6 +4,8 @@
 mod builtin;
 mod bytes_read;
 mod checkpoints;
+mod coalescing;
+mod compilers;
 mod cuda;
 mod cuda_attention;
 mod cuda_decode;
@@ -31,6 +33,5 @@ mod shaping;
 mod sharding;
 mod sharing;
 mod speculation;
-mod tint;
 mod trace;
 mod tuning;

@@ -40,12 +40,12 @@ fn weight_bytes_read(plan: &Plan) -> f64 {
 }
 
 #[test]
-fn a_one_row_step_of_s_takes_eight_launches_a_layer() {
-    let plan =
-        program(&config("s-2.1-w8a16"), None, desktop(Tiling::GPU), &[1], |_| {}).plans.remove(0);
+fn a_one_row_step_of_s_takes_seven_launches_a_layer() {
+    let plan = program(&config("s-2.1-w8a16"), None, desktop(Tiling::NATIVE), &[1], |_| {})
+        .plans
+        .remove(0);
     // The embedding, a dense layer, 47 sparse ones, the head, the sampler and scores; at full context.
-    assert_eq!(plan.launches.len(), 1 + 7 + 47 * 8 + 4);
-    assert!(plan.launches.len() <= 8 * 48 + 8);
+    assert_eq!(plan.launches.len(), 1 + 6 + 47 * 7 + 4);
     assert_eq!((weight_bytes_read(&plan) / 1e7).round(), 1212.0);
 }
 
@@ -126,9 +126,10 @@ fn submissions_and_bindings_stay_bounded_at_256k_of_context() {
             for launch in
                 plan.launches.iter().filter(|launch| !launch.scope.starts_with("layers.4"))
             {
-                let dispatch = emitter.emit(&launch.kernel);
-                assert!(dispatch.bindings.len() as u32 <= device.max_bindings);
-                assert!(dispatch.workgroups.iter().all(|&count| (1..=65_535).contains(&count)));
+                for dispatch in emitter.emit(&launch.kernel) {
+                    assert!(dispatch.bindings.len() as u32 <= device.max_bindings);
+                    assert!(dispatch.workgroups.iter().all(|&count| (1..=65_535).contains(&count)));
+                }
             }
         }
         // A short sequence does not pay for the passes of a long one.
@@ -222,7 +223,7 @@ fn shaders(program: &Program, tiling: Tiling, wanted: impl Fn(&Kernel) -> bool) 
 /// The last shader of each template, for S 2.1 on a real GPU.
 #[test]
 fn generated_wgsl() {
-    let tiling = Tiling { subgroups: true, ..Tiling::GPU };
+    let tiling = Tiling { subgroups: true, integer_dots: true, ..Tiling::NATIVE };
     let program = program(&config("s-2.1-w8a16"), None, desktop(tiling), &[64, 1], |s| {
         s.max_model_len = Some(4096);
     });
@@ -233,7 +234,7 @@ fn generated_wgsl() {
             .into_iter()
             .map(|shader| (shader.name, shader.source))
             .collect();
-    assert_eq!(by_template.len(), 11);
+    assert_eq!(by_template.len(), 13);
     for (name, source) in by_template {
         insta::assert_snapshot!(format!("{name}.wgsl"), source);
     }
@@ -276,7 +277,7 @@ fn translate(shader: &Shader, workgroup_bytes: u32) {
 
 #[test]
 fn naga_translates_every_kernel_to_spir_v_msl_and_hlsl() {
-    let subgroups = Tiling { subgroups: true, ..Tiling::GPU };
+    let subgroups = Tiling { subgroups: true, integer_dots: true, ..Tiling::NATIVE };
     let [with_subgroups, with_matrices] = [subgroups, Tiling { matrix_size: 16, ..subgroups }]
         .map(|tiling| (desktop(tiling), tiling));
     let portable = (webgpu(Tiling::GPU), Tiling::GPU);

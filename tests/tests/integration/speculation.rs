@@ -3,7 +3,7 @@
 use laguna_runtime::{Precision, Request};
 use laguna_tests::checks::speculation::{
     EVERY_COUNT, ODD, S, XS, check_acceptance, check_draft_logits, check_same_bits,
-    check_same_tokens,
+    check_same_bits_at, check_same_tokens,
 };
 use laguna_tests::{Setup, Tensors, exhaustive, generate, golden, rewrite_tensors};
 
@@ -83,6 +83,13 @@ fn cpu_a_decode_row_has_the_same_bits_in_a_step_of_any_size() {
 fn wgpu_a_decode_row_has_the_same_bits_in_a_step_of_any_size() {
     check_same_bits(Setup::WGPU, &[3, 7, 16]);
     check_same_bits(Setup::GPU_TILES, &[7]);
+}
+
+/// One row has its input rounded by each workgroup, and several by a dispatch before.
+#[test]
+#[ignore = "needs subgroups"]
+fn so_has_one_that_is_multiplied_in_integers() {
+    check_same_bits_at(Precision::Fast, Setup::native_tiles(), &[7]);
 }
 
 #[test]

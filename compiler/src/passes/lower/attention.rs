@@ -3,9 +3,10 @@
 use std::iter::successors;
 
 use super::{Context, Lowering};
+use crate::format::CacheElement;
 use crate::ir::{CacheId, Graph, Node, Op};
 use crate::plan::*;
-use crate::step::DECODE_ROWS;
+use crate::step::{DECODE_ROWS, PAGE};
 use crate::{Blocking, Capabilities, CompileError, QueryRuns};
 
 /// A token and seven drafts.
@@ -24,9 +25,12 @@ pub(super) fn tiling(
     });
     let group = |(node, layer)| group_size(node, layer);
     let widest_group = layers.clone().map(group).max().unwrap_or(1);
+    let head_dim = layers.clone().map(|(_, layer)| layer.head_dim).max().unwrap_or(0);
     let full_layers = layers.filter(|(_, layer)| layer.window.is_none());
     let widest_full_group = full_layers.map(group).max().unwrap_or(widest_group);
-    let blocks = context.cards.iter().map(|card| AttentionBlock::on(card, widest_group));
+    let element = context.options.cache_element;
+    let blocks =
+        context.cards.iter().map(|card| AttentionBlock::on(card, widest_group, head_dim, element));
     let blocks = blocks.collect::<Result<Vec<_>, _>>()?;
     // All cards read the same tiles from the step's buffer.
     let queries = blocks.iter().map(|block| block.queries).min().expect("there is a card");
@@ -51,18 +55,30 @@ fn group_size(attention: &Node, cache: &CacheLayer) -> u32 {
 pub(super) struct AttentionBlock {
     keys: u32,
     queries: u32,
+    staged: bool,
 }
 
 impl AttentionBlock {
     /// With room for at least `group` queries.
-    fn on(card: &Capabilities, group: u32) -> Result<Self, CompileError> {
-        // Workgroup memory holds a score for each key of a block, and four words, per query.
-        let queries_that_fit = |keys: u32| card.workgroup_bytes / (4 * (keys + 4));
-        let mut sizes =
-            successors(Some(card.blocking.key_block), |&keys| (keys > 32).then_some(keys / 2));
-        let keys = sizes.find(|&keys| queries_that_fit(keys) >= group);
-        let keys = keys.ok_or(CompileError::GroupTooWide(group))?;
-        Ok(Self { keys, queries: card.blocking.queries.min(queries_that_fit(keys)) })
+    fn on(
+        card: &Capabilities,
+        group: u32,
+        head_dim: u32,
+        element: CacheElement,
+    ) -> Result<Self, CompileError> {
+        let block = |keys: u32, staged: bool| {
+            let [block, each] = Attention::block_bytes(keys, head_dim * u32::from(staged), element);
+            let fitting = card.workgroup_bytes.checked_sub(block)? / each;
+            let fitting = fitting - fitting % Attention::QUERY_UNIT;
+            let queries = card.blocking.queries.min(fitting);
+            (fitting >= group).then_some(Self { keys, queries, staged })
+        };
+        let sizes =
+            successors(Some(card.blocking.key_block), |&keys| (keys > PAGE).then_some(keys / 2));
+        let largest = |staged| sizes.clone().find_map(|keys| block(keys, staged));
+        largest(card.stages_keys)
+            .or_else(|| largest(false))
+            .ok_or(CompileError::GroupTooWide(group))
     }
 }
 
@@ -175,6 +191,7 @@ impl Lowering<'_> {
             workgroup_rows,
             key_block,
             splits,
+            staged: block.staged,
             keys: 0..max_model_len,
             partials: self.value(rows.total(), heads * splits * (layer.head_dim + 4)),
             cache: self.cache(cache),

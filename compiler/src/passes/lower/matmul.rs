@@ -35,6 +35,8 @@ impl Lowering<'_> {
             combine: None,
             select: None,
             narrowed: None,
+            integers: false,
+            arranged: None,
         })
     }
 

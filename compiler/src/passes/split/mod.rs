@@ -84,7 +84,7 @@ fn with_parts(kernel: &Kernel, parts: Vec<Part>) -> Kernel {
 /// Deals `parts` out to as few copies of `kernel` as can bind them.
 fn by_source(kernel: &Kernel, parts: Vec<Part>, card: &Capabilities) -> Vec<Kernel> {
     let grids = usize::from(parts.iter().any(|part| part.format.has_grid()));
-    let free_bindings = card.max_bindings as usize - kernel.bindings().len() - grids;
+    let free_bindings = (card.max_bindings - kernel.bound_at_once()) as usize - grids;
     let mut sources = Vec::new();
     for part in &parts {
         if !sources.contains(&(part.buffer, part.format)) {
@@ -162,8 +162,7 @@ fn spans_by_binding(
 /// Cuts attention by ranges of keys, so that a launch is bounded however long the context is. The
 /// softmax goes on from one range to the next, so the cuts change no result.
 fn key_passes(attention: Attention, card: &Capabilities) -> Vec<Kernel> {
-    let scans = 1 + (attention.tile_rows * attention.group).div_ceil(attention.key_block);
-    let iterations_per_block = attention.cache.head_dim / 8 + scans * attention.key_block / 4 + 8;
+    let iterations_per_block = attention.cache.head_dim / 8 + attention.key_block / 2 + 8;
     let round = attention.key_block * attention.splits;
     let (per_key, most) = (attention.cost_per_key(), card.longest_submission);
     let by_work = (most.flops / per_key.flops).min(most.cache_bytes / per_key.cache_bytes);

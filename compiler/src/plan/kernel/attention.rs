@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Kernel, Map, MapSource, Rows, Spans, Stretch};
+use crate::format::CacheElement;
 use crate::plan::{CacheView, Epilogue, Family, View};
 
 /// An online softmax over paged keys, for each tile of the step and each KV head of `cache`.
@@ -26,6 +27,8 @@ pub struct Attention {
     /// Block `j` of this many positions belongs to split `j % splits`.
     pub key_block: u32,
     pub splits: u32,
+    /// A block's keys, and then its values, pass through workgroup memory.
+    pub staged: bool,
     /// The positions that this launch covers. One that starts after 0 goes on from `partials`.
     pub keys: Range<u32>,
     /// `[row][head][split][head_dim + 4]`: the weighted values, the largest score, and the sum of
@@ -42,6 +45,25 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// A workgroup's weights take room for a multiple of so many queries.
+    pub const QUERY_UNIT: u32 = 16;
+
+    /// The workgroup memory that a block of so many keys takes if it is staged, and that which each
+    /// query takes.
+    pub fn block_bytes(keys: u32, head_dim: u32, element: CacheElement) -> [u32; 2] {
+        let channel_bytes = if element == CacheElement::F16 { 2 } else { 4 };
+        [keys * head_dim * channel_bytes + 16, 4 * (keys + 1)]
+    }
+
+    /// The workgroup memory of a launch for one row that also makes its queries.
+    pub(crate) fn joined_bytes(&self) -> u32 {
+        let CacheView { head_dim, element, .. } = self.cache;
+        let [block, each] = Self::block_bytes(self.key_block, head_dim, element);
+        let weights = self.group.next_multiple_of(Self::QUERY_UNIT) * each;
+        // A norm's sums take 16 bytes for each of the two threads that a key has.
+        block + weights + 4 * self.group * head_dim + 32 * self.key_block
+    }
+
     pub fn parts_of_a_tile(&self) -> u32 {
         self.tile_rows.div_ceil(self.workgroup_rows)
     }

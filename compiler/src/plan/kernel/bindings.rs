@@ -34,10 +34,16 @@ impl Kernel {
         bindings
     }
 
+    /// How many of those it needs at once. A matmul's workspace takes the place of its input.
+    pub fn bound_at_once(&self) -> u32 {
+        let replaced = if let Self::Matmul(_) = self { self.workspaces().len() } else { 0 };
+        (self.bindings().len() - replaced) as u32
+    }
+
     /// The buffers that it binds for writing, but whose content is undefined afterwards.
     pub fn workspaces(&self) -> Vec<BufferId> {
         match self {
-            Self::Matmul(matmul) => matmul.narrowed.into_iter().collect(),
+            Self::Matmul(matmul) => matmul.narrowed.into_iter().chain(matmul.arranged).collect(),
             Self::Attention(attention) => {
                 let queries = attention.spans.as_ref().map(|_| attention.queries.buffer);
                 let partials = attention.merge.as_ref().map(|_| attention.partials.buffer);
@@ -84,6 +90,7 @@ impl Kernel {
                 combine,
                 select,
                 narrowed,
+                arranged,
                 ..
             }) => {
                 let routing_access = if route.is_some() { Write } else { Read };
@@ -108,7 +115,7 @@ impl Kernel {
                         uses.extend([(&mut routing.buffer, Write), (&mut out.buffer, Write)]);
                     }
                 }
-                uses.extend(narrowed.iter_mut().map(|buffer| (buffer, Write)));
+                uses.extend(narrowed.iter_mut().chain(arranged).map(|buffer| (buffer, Write)));
             }
             Self::Map(Map { source, epilogue, .. }) => {
                 match source {

@@ -61,6 +61,11 @@ pub struct Matmul {
     pub select: Option<Box<Selection>>,
     /// Room for the input in 16 bits, if one product of such numbers will do.
     pub narrowed: Option<BufferId>,
+    /// For weights that [take integers](Format::takes_integers), each 32 values of the input are
+    /// first rounded to 8 bits and a scale.
+    pub integers: bool,
+    /// Room for an [`ArrangedRow`](super::ArrangedRow) for each row of the input.
+    pub arranged: Option<BufferId>,
 }
 
 /// A [`MapSource::Combine`] of a matmul's own result.

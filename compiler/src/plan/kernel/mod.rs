@@ -2,6 +2,7 @@
 
 mod across;
 mod admit;
+mod arranged;
 mod attention;
 mod bindings;
 mod election;
@@ -10,6 +11,7 @@ mod narrowed;
 
 pub use across::{Exchange, Piece, Sum, Term};
 pub use admit::{Admit, Bank, Hosted, HostedMatrix, Ledger, Places};
+pub use arranged::ArrangedRow;
 pub use attention::Attention;
 pub use election::{Candidate, Elect, Nominate, Nomination};
 pub use matmul::*;
@@ -57,10 +59,10 @@ impl Kernel {
         if let Self::Attention(attention) = self { attention.keys.start } else { 0 }
     }
 
-    /// Whether it may round its operands to 16 bits.
+    /// Whether it may round its operands to 16 bits or fewer.
     pub fn is_rounded(&self) -> bool {
         match self {
-            Self::Matmul(matmul) => matmul.narrowed.is_some(),
+            Self::Matmul(matmul) => matmul.narrowed.is_some() || matmul.integers,
             Self::Attention(attention) => attention.rounded,
             Self::Sum(sum) => sum.rounded,
             _ => false,

@@ -39,6 +39,16 @@ pub(in crate::cpu) fn round<S: Simd>(simd: S, row: &[Line], blocks: &mut [Block]
 }
 
 #[inline(always)]
+pub(in crate::cpu) fn round_as_floats<S: Simd>(simd: S, row: &[Line], out: &mut [Line]) {
+    for (unit, out) in row.chunks(2).zip(bytemuck::cast_slice_mut::<_, [f32; UNIT]>(out)) {
+        let mut blocks = [Block::zeroed()];
+        round(simd, unit, &mut blocks);
+        let [Block { codes, scale, .. }] = blocks;
+        *out = bytemuck::cast::<_, [i8; UNIT]>(codes).map(|code| f32::from(code) * scale);
+    }
+}
+
+#[inline(always)]
 fn nearest<S: Simd>(values: f32x16<S>) -> i32x16<S> {
     (values + ROUNDER).bitcast::<i32x16<S>>() - ROUNDER.to_bits().cast_signed()
 }

@@ -36,7 +36,7 @@ use chunk::{Chunk, Scratch};
 use codes::passes;
 use dots::Dots;
 use fearless_simd::Level;
-pub(super) use inputs::{Block, round};
+pub(super) use inputs::{Block, round, round_as_floats};
 use laguna_compiler::format::{COLUMN_ALIGNMENT, Format, Order, Quantised, RowLayout};
 use tile::Ahead;
 

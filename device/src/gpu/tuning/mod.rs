@@ -1,7 +1,7 @@
 //! Choosing an adapter's tile sizes by timing them, the first time that it is used.
 //!
 //! No choice changes a bit of any result, except that of cooperative matrices, which prefill alone
-//! uses. So the sizes that set the order of a sum (`lanes`, `key_block`, `splits`) are not tuned.
+//! uses. So the sizes that set the order of a sum (the lanes, `key_block`, `splits`) are not tuned.
 
 mod marks;
 mod probe;
@@ -14,11 +14,11 @@ use marks::Marks;
 use probe::Probe;
 
 use super::{Adapter, Gpu};
+use crate::DeviceError;
 use crate::disk_cache::{DiskCache, digest};
-use crate::{DeviceError, check};
 
 /// Raise it when the files' layout, the knobs or their probes change.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// After this long, the knobs that are left keep their usual values.
 const PATIENCE: Duration = Duration::from_secs(4);
 /// Another value must take at most this share of the usual one's time, since timings are noisy.
@@ -59,7 +59,6 @@ pub fn knobs(usual: Tiling, matrix_size: Option<u32>) -> Vec<Knob> {
     let mut knobs = if usual.blocking.staged_prefill {
         vec![
             knob!(matrix_size, matrix_size.as_slice(), Prefill),
-            knob!(threads, [64, 256], OneRow),
             knob!(unroll, [32], Verify),
             knob!(decode_rows in blocking, [8], Verify),
             knob!(prefill_rows in blocking, [32], Prefill),
@@ -182,10 +181,6 @@ impl Adapter {
         let times = knob.probe.time(&mut gpu, &candidates).await?;
         tracing::debug!("{} at {} and {:?}: {times:?}", knob.name, knob.get(tiling), knob.values);
         let best = candidates[winner(&times)];
-        if best.matrix_size != tiling.matrix_size {
-            gpu.retile(best);
-            check::start_up(&mut gpu).await?;
-        }
         *device = Some(gpu);
         Ok(best)
     }

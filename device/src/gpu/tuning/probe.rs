@@ -46,9 +46,7 @@ impl Probe {
         tilings: &[Tiling],
     ) -> Result<Vec<Duration>, DeviceError> {
         let card = gpu.description.capabilities;
-        let trials = tilings
-            .iter()
-            .map(|&Tiling { blocking, .. }| self.trial(Capabilities { blocking, ..card }));
+        let trials = tilings.iter().map(|tiling| self.trial(tiling.applied_to(card)));
         let trials = trials.collect::<Result<Vec<_>, _>>()?;
         let mut buffers = BTreeMap::new();
         for Trial { plan, buffers: sizes, .. } in &trials {
@@ -106,7 +104,7 @@ impl Probe {
             layout: Layout::one_card(),
             cache_element: CacheElement::F16,
             rounded: Rounded::Neither,
-            round_inputs: false,
+            round_inputs: true,
             max_model_len: CONTEXT,
             pages: [CONTEXT / PAGE; 2],
             max_sequences: 1,

@@ -1,4 +1,5 @@
-// Gives WGSL to Tint, Chrome's compiler, and makes a pipeline of each shader. No GPU is needed.
+// Gives WGSL to Tint, Chrome's compiler. No GPU is needed. With the argument `pipelines` it also makes
+// a pipeline of each shader, which must then be within WebGPU's default limits.
 //
 // It reads a JSON array of [name, source], prints a line for each shader that is refused, and last
 // "N accepted". NODE_PATH must lead to the npm package `webgpu`.
@@ -15,7 +16,7 @@ async function main() {
   for (const [name, code] of JSON.parse(readFileSync(0, "utf8"))) {
     device.pushErrorScope("validation");
     const module = device.createShaderModule({ code });
-    device.createComputePipeline({ layout: "auto", compute: { module } });
+    if (process.argv[2] === "pipelines") device.createComputePipeline({ layout: "auto", compute: { module } });
     const error = await device.popErrorScope();
     if (error) console.log(`${name}: ${JSON.stringify(error.message)}`);
     else accepted++;
