@@ -43,44 +43,36 @@ jobs:
         run: |
           cargo test --workspace --locked --no-fail-fast --lib --bins
           cargo test --workspace --locked --no-fail-fast --test binary --test integration -- serve:: trace:: golden::
+      # These machines have a virtual Metal device, and WARP, which is Windows's software driver for DX12.
+      - name: The golden models on Metal or DX12
+        if: runner.os != 'Linux'
+        env:
+          WGPU_BACKEND: ${{ runner.os == 'macOS' && 'metal' || 'dx12' }}
+        run: |
+          cargo test --workspace --locked --test integration -- --ignored --exact \
+            golden::wgpu_fused golden::tiles_of_a_real_gpu \
+            speculation::wgpu_a_decode_row_has_the_same_bits_in_a_step_of_any_size
 
   build:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          # An older system, because a binary needs at least the glibc that it was linked with.
-          - { os: ubuntu-22.04, target: x86_64-unknown-linux-gnu }
-          - { os: macos-15, target: aarch64-apple-darwin }
-          - { os: windows-2025, target: x86_64-pc-windows-msvc, suffix: .exe }
+        # Older Linux systems, because a binary needs at least the glibc that it was linked with.
+        os: [ubuntu-22.04, ubuntu-22.04-arm, macos-15, windows-2025]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
-    env:
-      FOLDER: laguna-rt-${{ matrix.target }}
     steps:
       - uses: actions/checkout@v5
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - uses: Swatinem/rust-cache@v2
-      - run: cargo build --release --locked -p laguna-rt -p laguna-viewer
-      - name: Gather the files
-        run: |
-          mkdir "$FOLDER"
-          cp target/release/{laguna-rt,laguna-demo}${{ matrix.suffix }} README.md LICENSE "$FOLDER"
-      - name: Let the built-in model answer
-        run: |
-          "$FOLDER/laguna-rt" run builtin --backend cpu --prompt Hello
-      - name: Pack them
-        run: |
-          mkdir dist
-          if [[ $RUNNER_OS == Windows ]]; then
-            7z a "dist/$FOLDER.zip" "$FOLDER"
-          else
-            tar czf "dist/$FOLDER.tar.gz" "$FOLDER"
-          fi
+      - run: scripts/release
+      - name: Run it in a bare Debian
+        if: runner.os == 'Linux'
+        run: sudo scripts/check-release target/dist/*.tar.gz
       - uses: actions/upload-artifact@v5
         with:
-          name: ${{ matrix.target }}
-          path: dist/*
+          name: archive-${{ matrix.os }}
+          path: target/dist/*
           if-no-files-found: error
 
   release:
@@ -92,11 +84,12 @@ jobs:
     steps:
       - uses: actions/download-artifact@v5
         with:
+          pattern: archive-*
           merge-multiple: true
       - name: Draft a release
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
         run: |
-          sha256sum laguna-rt-* > SHA256SUMS
+          cat ./*.sha256 > SHA256SUMS && rm ./*.sha256 && sha256sum --check SHA256SUMS
           gh release create "$GITHUB_REF_NAME" --draft --generate-notes laguna-rt-* SHA256SUMS

@@ -23,3 +23,11 @@ jobs:
       # One Python test builds llama.cpp with it.
       - uses: mamba-org/setup-micromamba@v2
       - run: scripts/test --long
+
+  other-systems:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - run: scripts/other-systems
