@@ -22,7 +22,7 @@ apt_install() {
 }
 
 # check_serves COMMAND...: starts a server of the built-in model on a free port, and asks it for code at the
-# address that it suggests.
+# address that it suggests; and with --trace, for its page.
 check_serves() (
     log=$(mktemp)
     env -u LAGUNA_API_KEY -u RUST_LOG "$@" --port 0 2>"$log" &
@@ -38,5 +38,9 @@ check_serves() (
     reply=$(curl --silent --show-error --noproxy '*' --max-time 300 "$address" \
         -d "{\"messages\": [{\"role\": \"user\", \"content\": \"$question\"}]}")
     [[ $reply == *'def fibonacci'* ]] || fail "the reply has no code: $reply"
+    if [[ " $* " == *" --trace "* ]]; then
+        curl --silent --show-error --fail --noproxy '*' -o /dev/null "${address%/v1/*}/viewer/laguna-demo_bg.wasm" ||
+            fail "the server offers no page"
+    fi
     echo "Answered a request: $*"
 )

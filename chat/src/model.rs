@@ -103,8 +103,7 @@ impl Model {
         let stop_strings = StopStrings::new(&generation.stop_strings);
         let open = |(index, request)| {
             let updates = submission.add(request, self.queue.join(), generation.max_unread_steps);
-            let (stop_strings, host) = (stop_strings.clone(), self.host.clone());
-            Choice::new(index, generation, stop_strings, &self.text, host, updates)
+            Choice::new(index, generation, stop_strings.clone(), &self.text, updates)
         };
         let choices = requests.into_iter().enumerate().map(open).collect();
         Ok((submission, choices))

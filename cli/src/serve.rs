@@ -71,6 +71,9 @@ pub(crate) struct Args {
     /// Record every step, users' text included, for `laguna-rt view FILE`. An earlier recording there is moved to a numbered name, and any other file is refused
     #[arg(long, value_name = "FILE")]
     trace_file: Option<PathBuf>,
+    /// Offer this folder from scripts/build-web at /viewer. A release archive's binary has the page built in
+    #[arg(long, value_name = "DIR", requires = "trace", hide_short_help = true)]
+    viewer_page: Option<PathBuf>,
     /// Fail unless the checkpoint's `quant_method` is this. It converts nothing.
     #[arg(long, value_name = "METHOD", hide_short_help = true)]
     quantization: Option<String>,
@@ -110,6 +113,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
     options.step_timeout = args.step_timeout;
     options.trace = args.trace;
     options.trace_file = args.trace_file;
+    options.viewer_page = args.viewer_page;
     let server = Server::bind(&args.host, args.port)?;
     if let Some(method) = &args.quantization {
         check_quantization(&args.engine.files()?, method)?;

@@ -1,6 +1,6 @@
 //! `laguna-rt view`: the viewer, on a model, a server or a recording.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
 use laguna_chat::BoxError;
@@ -23,6 +23,9 @@ pub(crate) struct Args {
     /// Print coloured text, as without a display, and open no window
     #[arg(long)]
     terminal: bool,
+    /// Write the recording to this new file in Chrome's trace format, for Perfetto, and open no window
+    #[arg(long, value_name = "OUT", conflicts_with_all = ["prompt", "terminal"])]
+    export: Option<PathBuf>,
     #[command(flatten)]
     engine: EngineArgs,
 }
@@ -36,6 +39,12 @@ pub(crate) fn main(args: Args) -> anyhow::Result<()> {
 
 fn view(args: Args) -> Result<(), BoxError> {
     let source = args.engine.name();
+    if let Some(out) = &args.export {
+        if source.contains("://") || !is_recording(source.as_ref()) {
+            return Err("--export takes a recording, which `serve --trace-file` makes".into());
+        }
+        return laguna_viewer::export(source.as_ref(), out);
+    }
     let viewer = if source.contains("://") {
         Viewer::attach(source, args.api_key)?
     } else if is_recording(source.as_ref()) {

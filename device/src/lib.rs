@@ -113,6 +113,11 @@ pub trait Device {
         bytes: &[u8],
     ) -> Result<(), DeviceError>;
 
+    /// Between writes. In a browser they cannot block, and a whole model would pile up in memory.
+    fn catch_up(&mut self) -> Pending<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
+
     /// Copies within a buffer, between ranges that do not overlap. It may return before it is done.
     fn copy(
         &mut self,

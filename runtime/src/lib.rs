@@ -32,7 +32,7 @@ mod select;
 pub mod trace;
 
 #[doc(hidden)]
-pub use checkpoint::{Blueprint, Summary, TensorGroup, merge_json};
+pub use checkpoint::{Blueprint, StreamedFile, Summary, TensorGroup, merge_json};
 pub use checkpoint::{Checkpoint, ModelFiles, ModelName};
 #[doc(hidden)]
 pub use engine::{Advice, Candidate, DraftTiming, Fitting, StepTiming, Survey};
@@ -51,7 +51,8 @@ pub struct LoadError(String);
 
 impl LoadError {
     fn at(path: &std::path::Path, problem: impl std::fmt::Display) -> Self {
-        Self(format!("{}: {problem}", path.display()))
+        let separator = if path.as_os_str().is_empty() { "" } else { ": " };
+        Self(format!("{}{separator}{problem}", path.display()))
     }
 }
 

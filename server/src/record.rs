@@ -44,7 +44,7 @@ impl Record {
             self.outcome = "failed";
             return;
         };
-        let (before, now) = (self.figures, event.elapsed);
+        let (before, now) = (self.figures, event.timings.total());
         self.figures.add(event);
         match before.times {
             None => self.metrics.record_first_token(now),
@@ -107,6 +107,8 @@ impl Drop for Record {
 mod tests {
     use std::time::Duration;
 
+    use laguna_chat::Timings;
+
     use super::*;
 
     #[test]
@@ -118,7 +120,7 @@ mod tests {
         };
         let mut record = Record::new(&generation, 0, Arc::new(Metrics::new("model")));
         let at = |millis| Event {
-            elapsed: Duration::from_millis(millis),
+            timings: Timings { decode: Duration::from_millis(millis), ..Timings::default() },
             cached_tokens: 64,
             ..Event::default()
         };

@@ -87,7 +87,8 @@ impl Worker {
             let session = Session::load(&source, &overrides, Arc::new(SystemHost::new()))?;
             let model = session.model().clone();
             metrics.announce(model.limits.draft_width, model.limits.cache_tokens);
-            let tap = recorder.map(|it| it.start(session.trace_header(&source))).transpose()?;
+            let header = || session.trace_header(source.name(), source.drafter_name());
+            let tap = recorder.map(|it| it.start(header())).transpose()?;
             on_ready(Intake { model, commands: submissions, stall, metrics: metrics.clone() });
             Driver { session, tap, metrics, watchdog: watched }.run(&inbox)
         };

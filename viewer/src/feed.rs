@@ -1,19 +1,12 @@
-//! Reads events into the recording, on a thread of its own.
+//! The recording, and how its source is doing.
 
-use std::fs::File;
-use std::io::BufReader;
-use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
-use std::thread;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use eframe::egui;
-use laguna_runtime::trace::{Event, ReadError, Reader};
+use laguna_runtime::trace::Event;
 
 use crate::recording::Recording;
-use crate::remote::Remote;
-
-const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum Status {
@@ -87,49 +80,10 @@ impl Feed {
         });
     }
 
-    /// Fails if the header cannot be read. A later fault only ends the recording.
-    pub(crate) fn read_file(&self, path: &Path) -> Result<(), ReadError> {
-        let mut events = Reader::new(BufReader::new(File::open(path)?));
-        self.push(events.next().ok_or(ReadError::NotATrace)??);
-        self.set_status(Status::Reading);
-        let feed = self.clone();
-        thread::spawn(move || {
-            let fault = events.try_for_each(|event| event.map(|event| feed.push(event))).err();
-            feed.set_status(Status::Read(fault.map(|fault| fault.to_string())));
-        });
-        Ok(())
+    /// Gives the feed for as long as others hold it.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub(crate) fn weakly(&self) -> impl Fn() -> Option<Self> + use<> {
+        let shared = Arc::downgrade(&self.0);
+        move || shared.upgrade().map(Self)
     }
-
-    /// Follows a server's trace, across its absences, for as long as the feed is in use.
-    pub(crate) fn follow(&self, remote: Remote) {
-        let feed = Arc::downgrade(&self.0);
-        thread::spawn(move || {
-            while follow_once(&feed, &remote).is_some() {
-                thread::sleep(RETRY_INTERVAL);
-            }
-        });
-    }
-}
-
-/// Reads one connection to its end. `None` once the feed has been dropped.
-fn follow_once(feed: &Weak<Shared>, remote: &Remote) -> Option<()> {
-    let feed = || feed.upgrade().map(Feed);
-    let status = match remote.trace() {
-        Ok(stream) => {
-            let mut reason = "the server closed the connection".to_owned();
-            for event in Reader::new(stream) {
-                match event {
-                    Ok(event) => {
-                        feed()?.push(event);
-                        feed()?.set_status(Status::Live);
-                    }
-                    Err(error) => reason = error.to_string(),
-                }
-            }
-            Status::Disconnected(reason)
-        }
-        Err(refusal) if refusal.is_temporary => Status::Loading,
-        Err(refusal) => Status::Disconnected(refusal.reason),
-    };
-    feed().map(|feed| feed.set_status(status))
 }

@@ -30,6 +30,8 @@ pub(crate) struct Playback {
     /// The selected token, as an index into the target's choices of that step and request.
     pub(crate) column: usize,
     pub(crate) pace: Pace,
+    /// Whether the user has picked the request, which then stays on show at every step.
+    is_picked: bool,
     is_playing: bool,
     /// When the next step is due, by the window's clock. Absent while there is nothing to wait for.
     due: Option<f64>,
@@ -41,7 +43,17 @@ impl Playback {
     pub(crate) fn new(pace: Pace) -> Self {
         let (cursor, horizon, column, shown_until) = (0, 0, 0, None);
         let (request, is_playing, due) = (None, true, None);
-        Self { cursor, horizon, request, column, pace, is_playing, due, shown_until }
+        Self {
+            cursor,
+            horizon,
+            request,
+            column,
+            pace,
+            is_picked: false,
+            is_playing,
+            due,
+            shown_until,
+        }
     }
 
     pub(crate) fn is_playing(&self) -> bool {
@@ -81,15 +93,23 @@ impl Playback {
         self.go_to(recording, number);
     }
 
-    /// Plays on from the newest step.
+    /// Keeps the request on show, since the steps before its first tell what it waited for.
+    pub(crate) fn step_back(&mut self, recording: &Recording) {
+        let shown = self.request.filter(|&id| recording.request(id).is_some());
+        self.seek(recording, self.cursor.saturating_sub(1));
+        self.request = shown.or(self.request);
+    }
+
+    /// Plays on from the newest step, with whichever request is running.
     pub(crate) fn catch_up(&mut self, recording: &Recording) {
+        self.is_picked = false;
         self.go_to(recording, usize::MAX);
         self.set_playing(true);
     }
 
     /// Shows a request where it is running, or else where it ended.
     pub(crate) fn pick(&mut self, recording: &Recording, id: u64) {
-        (self.request, self.column) = (Some(id), 0);
+        (self.request, self.column, self.is_picked) = (Some(id), 0, true);
         if let Some(request) = recording.request(id).filter(|it| !it.runs_at(self.cursor)) {
             self.seek(recording, request.last_step);
         }
@@ -101,7 +121,8 @@ impl Playback {
         let Some(step) = recording.step(number) else { return };
         (self.cursor, self.horizon, self.column) = (number, self.horizon.max(number), 0);
         let shown = self.request.and_then(|id| recording.request(id));
-        if !shown.is_some_and(|request| request.runs_at(number)) {
+        if !shown.is_some_and(|request| self.is_picked || request.runs_at(number)) {
+            self.is_picked = false;
             self.request = step.parts.first().map(|part| part.event.request);
         }
     }

@@ -1,10 +1,14 @@
 //! A message of the user's, with its settings, as a server or a session takes it.
 
-use laguna_chat::{Chat, ChatError, ChatRequest, Generation, Message, Model, ToolChoice};
+use laguna_chat::{
+    BoxError, Chat, ChatError, ChatRequest, Choice, Generation, Message, Model, Session, ToolChoice,
+};
+use laguna_runtime::builtin;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 /// How many drafts each step of a request verifies.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum DraftCount {
     /// All that the drafter can give.
     Full,
@@ -24,7 +28,8 @@ impl DraftCount {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Prompt {
     pub(crate) text: String,
     pub(crate) draft_count: DraftCount,
@@ -72,6 +77,10 @@ impl Prompt {
         request
     }
 
+    pub(crate) fn start(&self, session: &mut Session) -> Result<Option<Choice>, BoxError> {
+        Ok(session.start(&self.generation(session.model())?)?.pop())
+    }
+
     /// What a server would make of [`Self::body`].
     pub(crate) fn generation(&self, model: &Model) -> Result<Generation, ChatError> {
         let mut chat = Chat::new(vec![Message::text("user", &self.text)]);
@@ -88,6 +97,15 @@ impl Prompt {
         generation.draft_count = count.map(|count| count as usize);
         Ok(generation)
     }
+}
+
+/// What the demo asks the built-in model, each with whether tools are on offer.
+pub fn demo_prompts() -> impl Iterator<Item = (&'static str, bool)> {
+    let (unpredictable, others) = builtin::EXAMPLES.split_last().expect("there are examples");
+    others
+        .iter()
+        .map(|&text| (text, false))
+        .chain([("Read src/main.rs", true), (unpredictable, false)])
 }
 
 fn tools() -> Value {

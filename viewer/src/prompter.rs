@@ -1,15 +1,11 @@
 //! Queues the user's prompts, for one to be answered after another. The answers come back through
 //! the trace.
 
-use std::io::BufRead;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
-use std::thread;
-use std::time::Duration;
 
-use crate::feed::{Feed, Status};
+use crate::feed::Feed;
 use crate::prompt::Prompt;
-use crate::remote::{Remote, error_message};
 
 /// The user's end of the queue.
 #[derive(Clone)]
@@ -50,16 +46,19 @@ impl Prompter {
 
 /// The answering end of the queue.
 pub(crate) struct Inbox {
-    feed: Feed,
+    pub(crate) feed: Feed,
     prompts: mpsc::Receiver<Asked>,
     stops: Arc<AtomicU64>,
 }
 
 impl Inbox {
-    /// Waits for a prompt, which must then be settled. `None` once all prompters are gone.
+    /// Waits for a prompt, which must then be settled. `None` once all prompters are gone; and at
+    /// once if there is none in a browser, where nothing can wait.
     pub(crate) fn next(&self) -> Option<Asked> {
         loop {
-            let asked = self.prompts.recv().ok()?;
+            let can_wait = !cfg!(target_arch = "wasm32");
+            let asked =
+                if can_wait { self.prompts.recv().ok() } else { self.prompts.try_recv().ok() }?;
             if self.is_wanted(&asked) {
                 return Some(asked);
             }
@@ -77,32 +76,5 @@ impl Inbox {
             state.unanswered -= 1;
             state.prompt_error = error.or(state.prompt_error.take());
         });
-    }
-
-    /// Has a server answer all the prompts.
-    pub(crate) fn forward_to(self, remote: &Remote) {
-        while let Some(asked) = self.next() {
-            self.settle(self.forward(&asked, remote).err());
-        }
-    }
-
-    /// Hanging up is what cancels the request.
-    fn forward(&self, asked: &Asked, remote: &Remote) -> Result<(), String> {
-        // Steps that run before the trace is connected would never be seen.
-        while self.is_wanted(asked) && self.feed.lock().status != Status::Live {
-            thread::sleep(Duration::from_millis(20));
-        }
-        if !self.is_wanted(asked) {
-            return Ok(());
-        }
-        let max_drafts = self.feed.lock().recording.as_ref().and_then(|it| it.max_drafts());
-        let reply = remote.chat(&asked.prompt.body(max_drafts)).map_err(|it| it.reason)?;
-        for line in reply.lines().take_while(|_| self.is_wanted(asked)) {
-            let line = line.map_err(|error| error.to_string())?;
-            if let Some(message) = line.strip_prefix("data: ").and_then(error_message) {
-                return Err(message);
-            }
-        }
-        Ok(())
     }
 }

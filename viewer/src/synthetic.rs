@@ -141,6 +141,7 @@ impl Synthetic {
             accepted: accepted as u32,
             emitted: accepted as u32 + 1,
             finish: (accepted + 1 == left).then_some(Ending::Stop),
+            elapsed: None,
             routes: self.routes(rows),
         };
         self.length = next + accepted + 1;
@@ -158,15 +159,56 @@ impl Iterator for Synthetic {
         let launches = if self.index % 100 == 1 { 3 * self.target.layers } else { 0 };
         let launch_seconds = (0..launches).map(|launch| (1 + launch % 3) as f32 * 4e-5).collect();
         let step = Step {
-            experts: None,
             index: self.index,
             time: self.index as f64 / 50.0,
             stage: if self.length == 0 { Stage::Prefill } else { Stage::Decode },
             seconds: Phases { schedule: 1e-4, draft: 0.003, verify: 0.012, accept: 2e-4 },
             passes: vec![Pass { plan: 0, launch_seconds }],
             sequences: vec![self.sequence()],
+            ..Step::default()
         };
         self.index += 1;
         Some(step)
     }
+}
+
+/// A busy server: `requests` arrive evenly over about `steps` steps, and four run at once.
+pub(crate) fn crowd(synthetic: Synthetic, requests: u64, steps: u64) -> impl Iterator<Item = Step> {
+    const SLOTS: u64 = 4;
+    let samples: Vec<Step> = synthetic.take(64).collect();
+    let each = steps * SLOTS / requests;
+    (0..steps).map(move |index| {
+        let (first, turn) = (index / each * SLOTS, index % each);
+        let is_prefill = turn < SLOTS || turn % 16 == 0;
+        let mut alike =
+            samples.iter().cycle().filter(|it| (it.stage == Stage::Prefill) == is_prefill);
+        let sample = alike.nth(turn as usize % 32).expect("there are both kinds of step");
+        let time = index as f64 / 50.0;
+        let change = |request, state| Change {
+            request,
+            state,
+            arrival: Some(Arrival {
+                time,
+                id: Some(format!("chatcmpl-{request:024x}")),
+                prompt_length: 9,
+            }),
+            ..Change::default()
+        };
+        let changes = (first..requests.min(first + 2 * SLOTS)).filter(|_| turn == 0);
+        let changes = changes
+            .map(|id| change(id, if id < first + SLOTS { State::Running } else { State::Queued }));
+        let working = if is_prefill {
+            first + turn % SLOTS..first + turn % SLOTS + 1
+        } else {
+            first..first + SLOTS
+        };
+        let sequence = |request| Sequence {
+            request,
+            finish: (turn + 1 == each).then_some(Ending::Stop),
+            ..sample.sequences[0].clone()
+        };
+        let (changes, sequences) = (changes.collect(), working.map(sequence).collect());
+        let (stage, seconds, passes) = (sample.stage, sample.seconds, sample.passes.clone());
+        Step { index, time, stage, seconds, passes, changes, sequences, ..Step::default() }
+    })
 }

@@ -1,8 +1,5 @@
 //! Turns the engine's updates for one sequence into events.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use futures_util::{FutureExt, StreamExt};
 use laguna_runtime::{Finish, Update};
 
@@ -10,7 +7,6 @@ use super::event::{End, Event, Failure, Timings};
 use super::request::Generation;
 use super::scores::Scorer;
 use super::submission::Inbox;
-use crate::host::Host;
 use crate::parser::{Close, Halt, Parser, Piece};
 use crate::text::{Detokenizer, Released, StopStrings, TextModel};
 
@@ -20,8 +16,6 @@ pub struct Choice {
     index: usize,
     /// Until the last event. Dropping it is how an end that only the text shows reaches the engine.
     updates: Option<Inbox>,
-    host: Arc<dyn Host>,
-    opened: Duration,
     detokenizer: Detokenizer,
     end_tokens: Vec<u32>,
     /// Finds an end token that is spelled in pieces, which also counts in the reasoning.
@@ -43,7 +37,6 @@ impl Choice {
         generation: &Generation,
         stop_strings: StopStrings,
         text: &TextModel,
-        host: Arc<dyn Host>,
         updates: Inbox,
     ) -> Self {
         let end_text =
@@ -54,8 +47,6 @@ impl Choice {
         Self {
             index,
             updates: Some(updates),
-            opened: host.now(),
-            host,
             detokenizer: Detokenizer::new(text.tokenizer.clone(), generation.skip_special_tokens),
             end_tokens: text.end_tokens.clone(),
             end_text: StopStrings::new(end_text.as_slice()),
@@ -116,7 +107,6 @@ impl Choice {
         event.cached_tokens = update.cached_tokens;
         event.has_calls = self.parser.calls() > 0;
         event.malformed_calls = self.parser.malformed_calls();
-        event.elapsed = self.host.now().saturating_sub(self.opened);
         Ok(event)
     }
 
@@ -189,7 +179,7 @@ impl Choice {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::test_data::{MadeUpHost, golden};
+    use crate::test_data::golden;
 
     fn encode(pieces: &[&str]) -> Vec<u32> {
         let tokenizer = TextModel::load(&golden()).unwrap().tokenizer;
@@ -201,7 +191,7 @@ mod tests {
         let generation = Generation { min_tokens, ..Generation::new(vec![vec![2]]) };
         let (_, updates) = futures_channel::mpsc::unbounded();
         let text = TextModel::load(&golden()).unwrap();
-        Choice::new(0, &generation, StopStrings::new(&["END"]), &text, MadeUpHost::new(), updates)
+        Choice::new(0, &generation, StopStrings::new(&["END"]), &text, updates)
     }
 
     #[test]

@@ -41,6 +41,7 @@ pub(crate) fn engine_request(
     request.landmarks.clone_from(&generation.landmarks);
     request.cache_salt.clone_from(&generation.cache_salt);
     request.cache_prompt = generation.cache_prompt;
+    request.reply_id.clone_from(&generation.id);
     request.draft_width = generation.draft_count;
     model.limits.check(&request).map(|()| request)
 }

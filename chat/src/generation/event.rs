@@ -23,8 +23,6 @@ pub struct Event {
     pub has_calls: bool,
     /// The choice's calls so far that broke the grammar, and became content.
     pub malformed_calls: usize,
-    /// From when the choice was opened to when this event was read.
-    pub elapsed: Duration,
     /// Where the choice's time has gone so far.
     pub timings: Timings,
     /// How many drafts the step verified.
@@ -75,6 +73,12 @@ pub struct Timings {
     pub prefill: Duration,
     /// From then to its latest token.
     pub decode: Duration,
+}
+
+impl Timings {
+    pub fn total(self) -> Duration {
+        self.queue + self.prefill + self.decode
+    }
 }
 
 /// Why a choice ended.

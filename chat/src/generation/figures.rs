@@ -22,7 +22,8 @@ impl Figures {
     pub fn add(&mut self, event: &Event) {
         self.tokens += event.tokens.len();
         self.cached_tokens = event.cached_tokens;
-        self.times = Some((self.times.map_or(event.elapsed, |(first, _)| first), event.elapsed));
+        let now = event.timings.total();
+        self.times = Some((self.times.map_or(now, |(first, _)| first), now));
         self.draft_rounds += usize::from(event.accepted_drafts.is_some());
         self.accepted_drafts += event.accepted_drafts.unwrap_or(0);
         self.malformed_calls = event.malformed_calls;

@@ -42,7 +42,7 @@ pub struct Generation {
     pub draft_count: Option<usize>,
     /// A choice whose reader falls further behind than this is given up.
     pub max_unread_steps: usize,
-    /// What the log calls the generation. Without it, nothing is logged.
+    /// What the log and the trace call the generation. Without it, nothing is logged.
     pub id: Option<String>,
     /// For the log: earlier answers in the prompt that came back without their reasoning.
     pub turns_without_reasoning: usize,

@@ -24,6 +24,8 @@ pub struct Session {
     engine: Engine,
     model: Arc<Model>,
     sequences: HashMap<RequestId, Tracked>,
+    /// The last step, if it was traced and has not been taken.
+    traced: Option<trace::Step>,
 }
 
 /// A sequence that the engine has.
@@ -54,7 +56,7 @@ pub enum Notice<'a> {
 impl Session {
     pub fn new(text: TextModel, engine: Engine, host: Arc<dyn Host>) -> Self {
         let model = Arc::new(Model::new(text, engine.limits(), host));
-        Self { engine, model, sequences: HashMap::new() }
+        Self { engine, model, sequences: HashMap::new(), traced: None }
     }
 
     /// Takes as long as the source does.
@@ -86,7 +88,8 @@ impl Session {
 
     /// Queues what this session's model has opened.
     pub fn submit(&mut self, Submission { sequences, opened }: Submission) {
-        for Sequence { request, place, outbox } in sequences {
+        for Sequence { mut request, place, outbox } in sequences {
+            request.waited = self.model.host.now().saturating_sub(opened);
             let (place, uncounted_prompt) = (Some(place), request.prompt.len());
             match self.engine.submit(request) {
                 Ok(id) => {
@@ -135,6 +138,7 @@ impl Session {
                 notify(Notice::Started(tracked.timings.queue));
             }
         }
+        self.traced = self.engine.take_trace();
         let count = updates.len();
         updates.into_iter().for_each(|update| self.deliver(update, &mut notify));
         Ok(count)
@@ -150,6 +154,10 @@ impl Session {
             notify(Notice::Prefilled(running));
         }
         tracked.timings.decode = running - tracked.timings.prefill;
+        let mut traced = self.traced.iter_mut().flat_map(|step| &mut step.sequences);
+        if let Some(sequence) = traced.find(|sequence| sequence.request == id.number()) {
+            sequence.elapsed = Some(tracked.timings.total().as_secs_f64());
+        }
         notify(Notice::Update { update: &update, prompt_tokens });
         if update.finish.is_some() {
             tracked.outbox.send(Ok((update, tracked.timings)));
@@ -165,12 +173,16 @@ impl Session {
         self.sequences.remove(&id);
     }
 
-    /// The first event of a trace of this session, whose model came from `source`.
-    pub fn trace_header(&self, source: &impl ModelSource) -> trace::Header {
+    pub fn device_name(&self) -> &str {
+        self.engine.device_name()
+    }
+
+    /// The first event of a trace of this session.
+    pub fn trace_header(&self, name: &str, drafter_name: Option<&str>) -> trace::Header {
         let mut header = self.engine.trace_header();
-        header.target.name = source.name().to_owned();
+        header.target.name = name.to_owned();
         if let Some(drafter) = &mut header.drafter {
-            drafter.name = source.drafter_name().unwrap_or("a drafter").to_owned();
+            drafter.name = drafter_name.unwrap_or("a drafter").to_owned();
         }
         header.run = format!("{:016x}", fastrand::u64(..));
         match self.model.text.tokenizer.unmarked_token_bytes() {
@@ -189,6 +201,6 @@ impl Session {
 
     /// The last step, if it was traced and has not been taken.
     pub fn take_trace(&mut self) -> Option<trace::Step> {
-        self.engine.take_trace()
+        self.traced.take()
     }
 }

@@ -134,7 +134,7 @@ fn nothing_happens_between_polls_and_all_times_are_the_hosts() {
         });
         assert_eq!(block_on(polled).unwrap(), 1);
         let events = choices.iter_mut().flat_map(ready).map(Result::unwrap);
-        times.extend(events.map(|event| (event.choice, event.elapsed.as_secs())));
+        times.extend(events.map(|event| (event.choice, event.timings.total().as_secs())));
     }
     assert_eq!((waits, prefills, prompts), (vec![1, 3], vec![0, 0], vec![3, 0, 3, 0]));
     assert_eq!(times, [(0, 1), (0, 2), (1, 3), (1, 4)]);

@@ -46,8 +46,16 @@ pub(super) fn integers(expected: &[u32], found: &[u32]) -> Result<f32, String> {
     }
 }
 
-/// f32 values, among which may be experts' ids.
 pub(super) fn floats(expected: &[u32], found: &[u32], tolerance: f32) -> Result<f32, String> {
+    within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS, mean_size)
+}
+
+/// f32 values, among which may be the ids of experts or of tokens.
+pub(super) fn floats_and_ids(
+    expected: &[u32],
+    found: &[u32],
+    tolerance: f32,
+) -> Result<f32, String> {
     const SMALLEST_FLOAT: u32 = f32::MIN_POSITIVE.to_bits();
     let is_other_id = |(&a, &b): (&u32, &u32)| {
         a != b && a < SMALLEST_FLOAT && b < SMALLEST_FLOAT && a.max(b) <= 1 << 16
@@ -55,7 +63,7 @@ pub(super) fn floats(expected: &[u32], found: &[u32], tolerance: f32) -> Result<
     if let Some(at) = expected.iter().zip(found).position(is_other_id) {
         return Err(format!("the id at word {at} is {}, not {}", found[at], expected[at]));
     }
-    within(cast_slice(expected), cast_slice(found), tolerance, NEIGHBOURS, mean_size)
+    floats(expected, found, tolerance)
 }
 
 /// Logits after their penalties, or the integers that sort like their maxima.
@@ -200,13 +208,14 @@ mod tests {
         let with = |at: usize, word: u32| {
             let mut found = expected;
             found[at] = word;
-            floats(&expected, &found, F32_TOLERANCE)
+            floats_and_ids(&expected, &found, F32_TOLERANCE)
         };
         assert!(with(1, 0.50001_f32.to_bits()).is_ok_and(|share| share > 0.0));
         assert!(with(1, 0.501_f32.to_bits()).is_err(), "a wrong value");
         assert!(with(0, POISON).is_err(), "a value not written");
         assert!(with(2, 0).is_err(), "a write out of place");
         assert!(with(3, 8).is_err(), "another expert");
+        assert!(floats(&[19_841], &[0], F32_TOLERANCE).is_ok(), "a subnormal that was flushed");
     }
 
     #[test]

@@ -205,6 +205,14 @@ async fn run_alone(
     device.complete(Job { writes: &[], plan, context: u32::MAX, reads: &reads }).await
 }
 
+/// An id has the bits of a subnormal float, which a GPU may flush to zero.
+fn writes_only_floats(kernel: &Kernel) -> bool {
+    match kernel {
+        Kernel::Matmul(matmul) => matmul.route.is_none(),
+        _ => matches!(kernel, Kernel::Map(_) | Kernel::Attention(_) | Kernel::Spans(_)),
+    }
+}
+
 fn written_cache(spans: &Spans, buffer: BufferId) -> Option<&CacheView> {
     spans.jobs.iter().find_map(|job| match &job.sink {
         Sink::Cache(cache, _) if cache.shards.contains(&buffer) => Some(cache),
@@ -245,8 +253,10 @@ fn judge(
                 let paired = matches!(writer, Some(Kernel::Matmul(matmul)) if matmul.paired);
                 if paired {
                     compare::products(expected, &found, tolerance, is_spared)
-                } else {
+                } else if writer.is_some_and(writes_only_floats) {
                     compare::floats(expected, &found, tolerance)
+                } else {
+                    compare::floats_and_ids(expected, &found, tolerance)
                 }
             }
         };

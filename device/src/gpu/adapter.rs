@@ -60,7 +60,8 @@ impl Adapter {
     pub fn name(&self) -> String {
         let info = self.0.get_info();
         let driver = format!("{} {} {}", info.backend, info.driver, info.driver_info);
-        format!("{} [{}]", info.name, driver.trim())
+        // A browser may keep the name to itself.
+        format!("{} [{}]", if info.name.is_empty() { "a GPU" } else { &info.name }, driver.trim())
     }
 
     /// What stays of its name when the driver is updated.

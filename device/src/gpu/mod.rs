@@ -269,6 +269,18 @@ impl Device for Gpu {
         self.healthy()
     }
 
+    #[cfg(target_arch = "wasm32")]
+    fn catch_up(&mut self) -> Pending<'_, ()> {
+        Box::pin(async move {
+            if self.unflushed_bytes == 0 {
+                let (sender, done) = futures_channel::oneshot::channel();
+                self.queue.on_submitted_work_done(move || _ = sender.send(()));
+                done.await.map_err(|error| self.error(error))?;
+            }
+            self.healthy()
+        })
+    }
+
     fn copy(
         &mut self,
         _: usize,

@@ -43,6 +43,7 @@ pub(super) struct Tensor<'a> {
     pub element: Element,
     pub shape: &'a [usize],
     pub stored_bytes: u64,
+    offset: u64,
     /// They may start at any address. Empty if only the file's header was fetched.
     pub bytes: &'a [u8],
 }
@@ -80,7 +81,8 @@ impl TensorFiles {
     pub(super) fn get(&self, name: &str) -> Option<Tensor<'_>> {
         let (name, (file, Entry { element, shape, at })) = self.tensors.get_key_value(name)?;
         let (file, stored_bytes) = (&self.files[*file], at.end - at.start);
-        Some(Tensor { file, name, element: *element, shape, stored_bytes, bytes: file.bytes(at) })
+        let (offset, bytes) = (at.start, file.bytes(at));
+        Some(Tensor { file, name, element: *element, shape, stored_bytes, offset, bytes })
     }
 
     pub(super) fn require(&self, name: &str) -> Result<Tensor<'_>, LoadError> {
@@ -150,12 +152,27 @@ impl Tensor<'_> {
     pub(super) fn row(&self, index: usize) -> Result<Vec<f32>, LoadError> {
         let (float, columns) = (self.float()?, self.shape.last().copied().unwrap_or(1));
         let row_bytes = columns * float.bytes() as usize;
-        let Some(bytes) = self.bytes.get(index * row_bytes..(index + 1) * row_bytes) else {
+        let fetched = self.fetch(index..index + 1, row_bytes)?;
+        let mapped = self.bytes.get(index * row_bytes..(index + 1) * row_bytes);
+        let Some(bytes) = fetched.as_deref().or(mapped) else {
             return Ok(Vec::new());
         };
         let mut values = vec![0.0; columns];
         float.decode(bytes, &mut values);
         Ok(values)
+    }
+
+    /// Those rows, if its file is streamed and it has them.
+    pub(super) fn fetch(
+        &self,
+        rows: Range<usize>,
+        row_bytes: usize,
+    ) -> Result<Option<Vec<u8>>, LoadError> {
+        let [start, end] = [rows.start, rows.end].map(|row| row as u64 * row_bytes as u64);
+        if end > self.stored_bytes {
+            return Ok(None);
+        }
+        self.file.fetch(self.offset + start..self.offset + end)
     }
 
     /// Says that `bytes`, a part of this tensor, will not be read again soon.

@@ -1,11 +1,14 @@
-//! A set of named files: on disk, in memory, or on the hub.
+//! A set of named files: on disk, in memory, streamed, or on the hub.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fs, io};
 
 use laguna_compiler::config::gguf::HeaderError;
 
+use super::streamed::{StreamedFile, read_start};
 use crate::LoadError;
 
 /// Files by name, such as those that a program embeds.
@@ -20,9 +23,11 @@ pub(super) enum Folder {
     Disk(PathBuf),
     /// With a name for messages.
     Memory(PathBuf, StaticFiles),
+    /// The parts of a GGUF.
+    Streamed(Vec<Arc<dyn StreamedFile>>),
     /// Only small files and headers are read from here.
     #[cfg(feature = "hub")]
-    Hub(std::sync::Arc<crate::hub::Snapshot>),
+    Hub(Arc<crate::hub::Snapshot>),
 }
 
 /// A file of weights.
@@ -30,6 +35,8 @@ pub(super) struct File {
     pub path: PathBuf,
     pub size: u64,
     contents: Contents,
+    /// If so, `contents` are empty.
+    streamed: Option<Arc<dyn StreamedFile>>,
 }
 
 enum Contents {
@@ -44,6 +51,7 @@ impl Folder {
     pub(super) fn path(&self) -> &Path {
         match self {
             Self::Disk(path) | Self::Memory(path, _) => path,
+            Self::Streamed(_) => Path::new(""),
             #[cfg(feature = "hub")]
             Self::Hub(snapshot) => Path::new(snapshot.id()),
         }
@@ -54,6 +62,7 @@ impl Folder {
         let mut names = match self {
             Self::Disk(path) => list(path),
             Self::Memory(_, files) => files.iter().map(|(name, _)| (*name).to_owned()).collect(),
+            Self::Streamed(files) => files.iter().map(|file| file.name().to_owned()).collect(),
             #[cfg(feature = "hub")]
             Self::Hub(snapshot) => snapshot.names(),
         };
@@ -65,6 +74,7 @@ impl Folder {
         match self {
             Self::Disk(path) => path.join(name).is_file(),
             Self::Memory(_, files) => files.iter().any(|(own, _)| *own == name),
+            Self::Streamed(files) => streamed(files, name).is_ok(),
             #[cfg(feature = "hub")]
             Self::Hub(snapshot) => snapshot.has(name),
         }
@@ -89,6 +99,7 @@ impl Folder {
         let bytes = match self {
             Self::Disk(_) => fs::read(&path),
             Self::Memory(_, files) => embedded(files, name).map(Vec::from),
+            Self::Streamed(files) => streamed(files, name).and_then(|it| it.read(0..it.size())),
             #[cfg(feature = "hub")]
             Self::Hub(snapshot) => {
                 snapshot.download(
@@ -121,7 +132,15 @@ impl Folder {
             let contents = contents.map_err(|error| LoadError::at(&path, error))?;
             Ok::<_, LoadError>((contents.len() as u64, contents))
         };
+        let is_enough = |start: &[u8]| !matches!(parse(start), Err(HeaderError::Truncated));
+        let mut source = None;
         let (size, contents) = match self {
+            Self::Streamed(files) => {
+                let file = streamed(files, name).map_err(|error| LoadError::at(&path, error))?;
+                let start = read_start(file.as_ref(), is_enough);
+                source = Some(file.clone());
+                (file.size(), whole(start.map(|start| Contents::Bytes(start.into())))?.1)
+            }
             Self::Disk(_) => whole(map(&path))?,
             Self::Memory(_, files) => {
                 whole(embedded(files, name).map(|bytes| Contents::Bytes(bytes.into())))?
@@ -132,14 +151,17 @@ impl Folder {
             }
             #[cfg(feature = "hub")]
             Self::Hub(snapshot) => {
-                let is_enough = |start: &[u8]| !matches!(parse(start), Err(HeaderError::Truncated));
                 let (size, start) = snapshot.read_start(name, is_enough)?;
                 (size, Contents::Bytes(start.into()))
             }
         };
-        let file = File { path, size, contents };
+        let mut file = File { path, size, contents, streamed: source };
         refuse_pointer(&file.path, &file.contents)?;
-        match parse(&file.contents) {
+        let header = parse(&file.contents);
+        if file.streamed.is_some() {
+            file.contents = Contents::Bytes(Cow::default());
+        }
+        match header {
             Ok(header) => Ok((file, header)),
             Err(HeaderError::Truncated) => Err(file.truncated(None)),
             Err(HeaderError::Invalid(problem)) => Err(LoadError::at(&file.path, problem)),
@@ -172,6 +194,13 @@ fn list(folder: &Path) -> Vec<String> {
 fn embedded(files: StaticFiles, name: &str) -> io::Result<&'static [u8]> {
     let file = files.iter().find(|(own, _)| *own == name);
     Ok(file.ok_or(io::ErrorKind::NotFound)?.1)
+}
+
+fn streamed<'a>(
+    files: &'a [Arc<dyn StreamedFile>],
+    name: &str,
+) -> io::Result<&'a Arc<dyn StreamedFile>> {
+    Ok(files.iter().find(|file| file.name() == name).ok_or(io::ErrorKind::NotFound)?)
 }
 
 fn refuse_pointer(path: &Path, contents: &[u8]) -> Result<(), LoadError> {
@@ -208,8 +237,14 @@ impl std::ops::Deref for Contents {
 }
 
 impl File {
-    /// Empty for a part of a file on the hub that has not been fetched.
-    pub(super) fn bytes(&self, range: &std::ops::Range<u64>) -> &[u8] {
+    /// `None` unless the file is streamed.
+    pub(super) fn fetch(&self, range: Range<u64>) -> Result<Option<Vec<u8>>, LoadError> {
+        let bytes = self.streamed.as_ref().map(|file| file.read(range)).transpose();
+        bytes.map_err(|error| LoadError::at(&self.path, error))
+    }
+
+    /// Empty if the file is streamed, or is on the hub and that part has not been fetched.
+    pub(super) fn bytes(&self, range: &Range<u64>) -> &[u8] {
         self.contents.get(range.start as usize..range.end as usize).unwrap_or_default()
     }
 

@@ -67,23 +67,50 @@ impl<'a> StoredMatrix<'a> {
     }
 
     /// Writes a shard's rows in the device's layout, each into the next of `out`, which are zeroed.
-    pub(crate) fn pack<'b>(&self, shard: &Shard, out: impl Iterator<Item = &'b mut [u8]>) {
+    pub(crate) fn pack<'b>(
+        &self,
+        shard: &Shard,
+        out: impl Iterator<Item = &'b mut [u8]>,
+    ) -> Result<(), LoadError> {
+        let head = self.interleaved_head.unwrap_or(1);
+        let (start, end) = (shard.rows.start / head * head, shard.rows.end.next_multiple_of(head));
+        let rows = self.first_row + start as usize..self.first_row + end as usize;
+        match self.codes.fetch(rows, self.source.row_bytes())? {
+            // Only GGUFs are streamed, and each of their rows holds its own scales.
+            Some(codes) => {
+                let rows = shard.rows.start - start..shard.rows.end - start;
+                let source = Source { codes: &codes, ..self.source };
+                self.pack_from(source, 0, &Shard { rows, ..shard.clone() }, out);
+            }
+            None => self.pack_from(self.source, self.first_row, shard, out),
+        }
+        Ok(())
+    }
+
+    fn pack_from<'b>(
+        &self,
+        source: Source,
+        first_row: usize,
+        shard: &Shard,
+        out: impl Iterator<Item = &'b mut [u8]>,
+    ) {
         if let Some(head) = self.interleaved_head {
             for (row, out) in shard.rows.clone().zip(out) {
                 let (channel, half) = (row % head, head / 2);
                 let stored = row - channel + 2 * (channel % half) + channel / half;
                 let one_row = Shard { rows: stored..stored + 1, ..shard.clone() };
-                self.source.repack(self.first_row, &one_row, std::iter::once(out));
+                source.repack(first_row, &one_row, std::iter::once(out));
             }
         } else {
-            self.source.repack(self.first_row, shard, out);
+            source.repack(first_row, shard, out);
         }
     }
 
     /// Lets the system take back the pages of the file that a shard's rows were read from.
     pub(crate) fn release(&self, shard: &Shard) {
         let byte_of = |row: u32| (self.first_row + row as usize) * self.source.row_bytes();
-        self.codes.release(&self.codes.bytes[byte_of(shard.rows.start)..byte_of(shard.rows.end)]);
+        let mapped = self.codes.bytes.get(byte_of(shard.rows.start)..byte_of(shard.rows.end));
+        mapped.into_iter().for_each(|bytes| self.codes.release(bytes));
         self.others.iter().for_each(|tensor| tensor.release(tensor.bytes));
     }
 }

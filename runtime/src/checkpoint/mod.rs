@@ -9,6 +9,7 @@ mod model_files;
 mod overrides;
 mod quantization;
 mod safetensors;
+mod streamed;
 mod summary;
 
 use std::collections::HashSet;
@@ -23,6 +24,7 @@ pub use model_files::{ModelFiles, ModelName};
 pub use overrides::merge_json;
 use quantization::Declared;
 use serde_json::Value;
+pub use streamed::StreamedFile;
 pub use summary::{Summary, TensorGroup};
 
 use crate::LoadError;

@@ -102,16 +102,17 @@ impl Engine {
         }
         for part in parts.iter_mut().filter(|part| part.draws) {
             let sequence = &mut self.scheduler.running[part.share.index].sequence;
-            sequence.shaper.follow(&mut part.shaping, &mut part.drafts);
+            let cut = sequence.shaper.follow(&mut part.shaping, &mut part.drafts);
             if let Some(fixed) =
                 sequence.fixed_drafts.filter(|_| self.block.is_some() && sequence.is_generating())
             {
                 let reason = if part.share.drafts < fixed { Reason::NoRoom } else { Reason::Fixed };
                 part.decision = Some(trace::Decision { reason, ..Default::default() });
             }
-            part.decision
-                .iter_mut()
-                .for_each(|decision| decision.drafts = part.drafts.len() as u32);
+            if let Some(decision) = &mut part.decision {
+                decision.drafts = part.drafts.len() as u32;
+                decision.reason = cut.unwrap_or(decision.reason);
+            }
         }
     }
 }

@@ -93,7 +93,7 @@ impl<'a> Piece<'a> {
             let own_rows = out.chunks_mut(layout.bytes as usize).skip(turn).step_by(turns);
             let matrix = &weights.matrices[shard.matrix.0 as usize];
             matrix.refuse_nan(&shard)?;
-            matrix.pack(&shard, own_rows);
+            matrix.pack(&shard, own_rows)?;
         }
         layout.bundle(out);
         Ok(())
@@ -105,10 +105,10 @@ impl<'a> Piece<'a> {
     }
 }
 
-pub(super) fn upload(
+pub(super) async fn upload(
     device: &mut dyn Device,
     program: &Program,
-    weights: &Weights,
+    weights: &Weights<'_>,
     mut report: impl FnMut(Progress),
 ) -> Result<(), LoadError> {
     upload_vectors(device, program, |id| &weights.vectors[id.0 as usize])?;
@@ -132,6 +132,7 @@ pub(super) fn upload(
         let places: Vec<&mut [u8]> = batch.iter().filter_map(claim).collect();
         batch.par_iter().zip(places).try_for_each(|(piece, out)| piece.pack(weights, out))?;
         device.write(*card, *buffer, at.start, &staging[..length])?;
+        device.catch_up().await?;
 
         for own in batch.chunk_by(|a, b| std::ptr::eq(a.upload, b.upload)) {
             let rows = own[0].rows.start..own[own.len() - 1].rows.end;

@@ -94,8 +94,8 @@ impl Engine {
         let blueprint = Blueprint::from_checkpoints(target, drafter)?;
         let weights = Weights::find(blueprint.model.tensors(), target, drafter)?;
         let formats: Vec<_> = weights.matrices.iter().map(|matrix| matrix.format).collect();
-        let fill = |device: &mut dyn Device, program: &Program| {
-            load::upload(device, program, &weights, progress)
+        let fill = async |device: &mut dyn Device, program: &Program| {
+            load::upload(device, program, &weights, progress).await
         };
         Self::build(device, &blueprint, &formats, settings, fill).await
     }
@@ -110,7 +110,7 @@ impl Engine {
         progress: impl FnMut(Progress),
     ) -> Result<Self, LoadError> {
         let tensors = blueprint.model.tensors();
-        let fill = |device: &mut dyn Device, program: &Program| {
+        let fill = async |device: &mut dyn Device, program: &Program| {
             load::fill_randomly(device, program, tensors, progress)
         };
         Self::build(device, blueprint, formats, settings, fill).await
@@ -121,7 +121,7 @@ impl Engine {
         blueprint: &Blueprint,
         formats: &[Format],
         settings: &Settings,
-        fill: impl FnOnce(&mut dyn Device, &Program) -> Result<(), LoadError>,
+        fill: impl AsyncFnOnce(&mut dyn Device, &Program) -> Result<(), LoadError>,
     ) -> Result<Self, LoadError> {
         let Blueprint { config, .. } = blueprint;
         let (open, options, mut program) =
@@ -158,7 +158,7 @@ impl Engine {
         let inputs = inputs.map(|(&id, &bytes)| (id, bytes)).collect();
         program.buffers.resize(cards.len(), inputs);
         let mut device = offload::allocate(open, &options, &program).await?;
-        fill(device.as_mut(), &program)?;
+        fill(device.as_mut(), &program).await?;
         let planned_bytes = program.buffers.iter().map(|it| Footprint::of(it).total()).collect();
 
         let runner = Runner::new(device, program.plans, program.encoder, settings.step_deadline);
@@ -287,6 +287,7 @@ impl Engine {
     /// Drops a request and frees its pages. One that has already ended is ignored.
     pub fn cancel(&mut self, id: RequestId) {
         self.scheduler.remove(id);
+        self.tracer.note_closed(id);
     }
 
     /// Forgets every cached prefix. Running requests go on, but no other starts from their pages.

@@ -1,6 +1,7 @@
 //! What goes into the engine and what comes out of it.
 
 use std::fmt::{self, Debug, Formatter};
+use std::time::Duration;
 
 use laguna_compiler::step::MOST_RANKED;
 
@@ -138,6 +139,11 @@ pub struct Request {
     /// The drafter's drafts to verify in each step, as far as [`Limits::draft_width`] and the step
     /// have room. Any count turns look-up drafts off. By default, what the engine was set up with.
     pub draft_width: Option<usize>,
+    /// For the trace: the id of its reply, and how long it has waited before it is submitted.
+    #[doc(hidden)]
+    pub reply_id: Option<String>,
+    #[doc(hidden)]
+    pub waited: Duration,
 }
 
 impl Request {
@@ -158,6 +164,8 @@ impl Request {
             cache_salt: None,
             cache_prompt: true,
             draft_width: None,
+            reply_id: None,
+            waited: Duration::ZERO,
         }
     }
 }
@@ -165,6 +173,14 @@ impl Request {
 /// Names a request for as long as it is in the engine. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(super) u64);
+
+impl RequestId {
+    /// What the trace calls it.
+    #[doc(hidden)]
+    pub fn number(self) -> u64 {
+        self.0
+    }
+}
 
 /// What one step did for one request.
 #[derive(Clone, Debug, PartialEq)]

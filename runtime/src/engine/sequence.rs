@@ -7,6 +7,7 @@ use super::look_up::{Index, Match};
 use super::policy::{Bets, Draft, Evidence};
 use super::runner::Drawn;
 use super::shaping::Shaper;
+use super::tracer::Traced;
 use super::{Finish, Limits, Logprobs, PerRow, Request, RequestId, Sampling, Update};
 
 pub(super) struct Sequence {
@@ -23,6 +24,8 @@ pub(super) struct Sequence {
     reuses: bool,
     /// The length of the last prefix that it waited for another to compute.
     pub awaited: usize,
+    /// Whether it still did when it was last passed over.
+    pub awaits_prefix: bool,
     pub landmarks: Vec<usize>,
     pub sampling: Sampling,
     pub shaper: Shaper,
@@ -33,8 +36,7 @@ pub(super) struct Sequence {
     index: Index,
     /// Where its last tokens have come before.
     pub found: Option<Match>,
-    /// The last audience of the trace that was told its history.
-    pub told_audience: Option<u64>,
+    pub traced: Traced,
     /// The length at which it ends.
     max_len: usize,
     logprobs: Option<usize>,
@@ -48,6 +50,7 @@ impl Sequence {
         Self {
             id,
             shaper: Shaper::new(&mut request, limits.vocab_size),
+            traced: Traced::new(&mut request),
             tokens: request.prompt,
             prompt_len,
             cached: 0,
@@ -55,13 +58,13 @@ impl Sequence {
             prefix: Prefix::salted(request.cache_salt),
             reuses: request.cache_prompt,
             awaited: 0,
+            awaits_prefix: false,
             landmarks: request.landmarks,
             sampling: request.sampling,
             fixed_drafts: request.draft_width,
             bets: Bets::default(),
             index: Index::default(),
             found: None,
-            told_audience: None,
             max_len: prompt_len.saturating_add(request.max_tokens).min(limits.max_model_len),
             logprobs: request.logprobs.map(|ranked| ranked.min(limits.vocab_size)),
             prompt_logprobs: request.prompt_logprobs.then(Vec::new),

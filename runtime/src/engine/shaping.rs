@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use laguna_compiler::step::Edit;
 
 use super::{Constraint, Penalties, PerRow, Request};
+use crate::trace::Reason;
 
 /// For the rows of one segment that draw a token.
 #[derive(Default)]
@@ -97,11 +98,16 @@ impl Shaper {
 
     /// Adds a row to `shaping` for each draft, and drops the drafts from the first that the
     /// target could not draw.
-    pub(super) fn follow(&mut self, shaping: &mut Shaping, drafts: &mut PerRow<u32>) {
+    /// Gives the reason if it cuts any.
+    pub(super) fn follow(
+        &mut self,
+        shaping: &mut Shaping,
+        drafts: &mut PerRow<u32>,
+    ) -> Option<Reason> {
         if !self.rows_differ() {
-            return;
+            return None;
         }
-        let mut tallies = BTreeMap::new();
+        let (mut tallies, mut reason) = (BTreeMap::new(), Reason::Forbidden);
         for (index, &draft) in drafts.iter().enumerate() {
             if shaping.rows[index].mask.as_ref().is_some_and(|mask| !allows(mask, draft)) {
                 break;
@@ -111,6 +117,7 @@ impl Shaper {
                 // The target can draw the end without a draft. A failure here shows again if the
                 // draft turns out right.
                 if is_end || constraint.push(draft).is_err() {
+                    reason = if is_end { Reason::End } else { reason };
                     break;
                 }
                 self.pushed_drafts += 1;
@@ -123,7 +130,9 @@ impl Shaper {
             let edits = tallies.iter().map(|(&token, &tally)| self.edit(token, tally)).collect();
             shaping.rows.push(RowShaping { mask, edits });
         }
+        let is_cut = drafts.len() >= shaping.rows.len();
         drafts.truncate(shaping.rows.len() - 1);
+        is_cut.then_some(reason)
     }
 
     /// Ends a step that generated `tokens`, all but the last of them drafts.

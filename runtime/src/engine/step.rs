@@ -54,11 +54,11 @@ impl Engine {
             Ok(parts) if parts.is_empty() => return Ok(Vec::new()),
             Ok(parts) => parts,
             Err(failure) => {
-                self.scheduler.remove(failure.id);
+                self.cancel(failure.id);
                 return Ok(vec![*failure]);
             }
         };
-        self.tracer.begin(watch.0, family);
+        self.tracer.begin(watch.0, family, &mut self.scheduler);
         let situation = self.situation(&parts);
         let mut intent = (!situation.rooms.is_empty()).then(|| self.policy.intend(&situation));
         let mut seconds = trace::Phases { schedule: watch.lap(), ..Default::default() };

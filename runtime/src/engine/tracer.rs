@@ -12,10 +12,14 @@ use web_time::Instant;
 use super::cache::Cache;
 use super::policy::{Draft, Evidence, Odds};
 use super::runner::{Drawn, Readback, Runner, Segment, Watch};
+use super::scheduler::Scheduler;
 use super::sequence::Sequence;
 use super::step::Part;
-use super::{Engine, Finish, Limits, Settings, Update};
-use crate::trace::{self, Choice, Ending, ExpertCache, Header, History, Residents, Routes, Stage};
+use super::{Engine, Finish, Limits, Request, RequestId, Settings, Update};
+use crate::trace::{
+    self, Arrival, Change, Choice, Ending, ExpertCache, Header, History, Obstacle, Residents,
+    Routes, Stage, State,
+};
 use crate::{Blueprint, DeviceError};
 
 /// A long run of a prompt tells the experts of so many of its last rows.
@@ -35,7 +39,27 @@ pub(super) struct Tracer {
     next_timing: [[Instant; 2]; 2],
     /// Seconds that timing has taken since they were last asked for.
     overhead: f32,
+    /// Since the last step.
+    closed: Vec<Change>,
     step: Option<trace::Step>,
+}
+
+/// What the trace knows of a sequence.
+pub(super) struct Traced {
+    reply_id: Option<String>,
+    submitted: Instant,
+    waited: Duration,
+    /// The last audience that was told its history.
+    history_told: Option<u64>,
+    /// The last that was told its state, and that state.
+    state_told: Option<(u64, State, Option<Obstacle>)>,
+}
+
+impl Traced {
+    pub(super) fn new(request: &mut Request) -> Self {
+        let (reply_id, waited) = (request.reply_id.take(), request.waited);
+        Self { reply_id, submitted: Instant::now(), waited, history_told: None, state_told: None }
+    }
 }
 
 impl Engine {
@@ -46,6 +70,11 @@ impl Engine {
             plans: self.runner.plans().map(Into::into).collect(),
             ..self.tracer.header.clone()
         }
+    }
+
+    #[doc(hidden)]
+    pub fn device_name(&self) -> &str {
+        &self.tracer.header.device
     }
 
     /// Each call that turns it on makes every sequence tell its history again.
@@ -103,18 +132,47 @@ impl Tracer {
             started,
             next_timing: [[started; 2]; 2],
             overhead: 0.0,
+            closed: Vec::new(),
             step: None,
         }
     }
 
-    pub(super) fn begin(&mut self, at: Instant, family: Family) {
+    pub(super) fn begin(&mut self, at: Instant, family: Family, scheduler: &mut Scheduler) {
+        let closed = std::mem::take(&mut self.closed);
         self.step = self.is_on.then(|| trace::Step {
             index: self.steps,
             time: (at - self.started).as_secs_f64(),
             stage: if family == Family::Prefill { Stage::Prefill } else { Stage::Decode },
+            changes: closed.into_iter().chain(self.changes(scheduler)).collect(),
             ..Default::default()
         });
         self.steps += 1;
+    }
+
+    fn changes(&self, scheduler: &mut Scheduler) -> impl Iterator<Item = Change> {
+        scheduler.states().filter_map(|(sequence, state, awaits)| {
+            let (traced, now) = (&mut sequence.traced, (self.audience, state, awaits));
+            let told = traced.state_told.replace(now);
+            let is_new = told.is_none_or(|(audience, ..)| audience != self.audience);
+            (told != Some(now)).then(|| Change {
+                request: sequence.id.0,
+                state,
+                awaits,
+                cached: sequence.cached_tokens.map(|tokens| tokens as u32),
+                arrival: is_new.then(|| Arrival {
+                    time: (traced.submitted - self.started)
+                        .saturating_sub(traced.waited)
+                        .as_secs_f64(),
+                    id: traced.reply_id.clone(),
+                    prompt_length: sequence.prompt_len as u32,
+                }),
+            })
+        })
+    }
+
+    pub(super) fn note_closed(&mut self, id: RequestId) {
+        let change = Change { request: id.0, state: State::Closed, ..Change::default() };
+        self.closed.extend(self.is_on.then_some(change));
     }
 
     /// Call it straight after the pass, which it may run again: that writes the same to the cache.
@@ -134,6 +192,7 @@ impl Tracer {
             pass.launch_seconds = times.iter().map(Duration::as_secs_f32).collect();
             let taken = started.elapsed();
             (*due, self.overhead) = (started + TIMING_PAUSE * taken, taken.as_secs_f32());
+            step.overhead += self.overhead;
         }
         step.passes.push(pass);
         Ok(())
@@ -171,7 +230,7 @@ impl Tracer {
         rows: Range<usize>,
     ) {
         let Some(step) = &mut self.step else { return };
-        let is_news = sequence.told_audience.replace(self.audience) != Some(self.audience);
+        let is_news = sequence.traced.history_told.replace(self.audience) != Some(self.audience);
         let history = is_news.then(|| History {
             tokens: sequence.tokens.clone(),
             prompt_length: sequence.prompt_len as u32,

@@ -18,3 +18,7 @@ pub(super) fn one<S: Serializer>(value: &f32, serializer: S) -> Result<S::Ok, S:
 pub(super) fn all<S: Serializer>(values: &[f32], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(values.iter().copied().map(rounded))
 }
+
+pub(super) fn is_zero(value: &f32) -> bool {
+    *value == 0.0
+}

@@ -68,36 +68,42 @@ struct Versioned {
     version: u32,
 }
 
-/// The events of a file or a stream, as far as it goes. An error is the last item.
-pub struct Reader<R> {
-    source: R,
+/// Reads a trace from pieces of any length, for a caller that cannot block.
+#[derive(Default)]
+pub struct Parser {
+    /// The start of a line.
     buffer: Vec<u8>,
     line: u64,
     has_header: bool,
-    has_failed: bool,
 }
 
-impl<R: BufRead> Reader<R> {
-    /// Reads nothing yet.
-    pub fn new(source: R) -> Self {
-        Self { source, buffer: Vec::new(), line: 0, has_header: false, has_failed: false }
-    }
-
-    fn read(&mut self) -> Result<Option<Event>, ReadError> {
-        loop {
-            self.buffer.clear();
-            self.line += 1;
-            if self.source.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut self.buffer)? == 0 {
-                return if self.has_header { Ok(None) } else { Err(ReadError::NotATrace) };
-            }
-            // An idle server sends empty lines, to show that it is still there.
-            if self.buffer.trim_ascii().is_empty() {
-                continue;
-            }
-            if let Some(event) = self.parse()? {
-                return Ok(Some(event));
+impl Parser {
+    /// Calls `take` with the event of each line that `bytes` complete.
+    pub fn push(&mut self, mut bytes: &[u8], mut take: impl FnMut(Event)) -> Result<(), ReadError> {
+        while self.fill(&mut bytes)? > 0 {
+            if self.buffer.ends_with(b"\n") || self.buffer.len() as u64 == LONGEST_LINE {
+                self.end_line()?.into_iter().for_each(&mut take);
             }
         }
+        Ok(())
+    }
+
+    /// The event of a last line that has no newline.
+    pub fn finish(&mut self) -> Result<Option<Event>, ReadError> {
+        let event = self.end_line()?;
+        if self.has_header { Ok(event) } else { Err(ReadError::NotATrace) }
+    }
+
+    fn fill(&mut self, source: &mut impl BufRead) -> io::Result<usize> {
+        source.take(LONGEST_LINE - self.buffer.len() as u64).read_until(b'\n', &mut self.buffer)
+    }
+
+    fn end_line(&mut self) -> Result<Option<Event>, ReadError> {
+        self.line += 1;
+        // An idle server sends empty lines, to show that it is still there.
+        let event = if self.buffer.trim_ascii().is_empty() { Ok(None) } else { self.parse() };
+        self.buffer.clear();
+        event
     }
 
     fn parse(&mut self) -> Result<Option<Event>, ReadError> {
@@ -127,6 +133,29 @@ impl<R: BufRead> Reader<R> {
             }
             _ => Ok(()),
         }
+    }
+}
+
+/// The events of a file or a stream, as far as it goes. An error is the last item.
+pub struct Reader<R> {
+    source: R,
+    parser: Parser,
+    has_failed: bool,
+}
+
+impl<R: BufRead> Reader<R> {
+    /// Reads nothing yet.
+    pub fn new(source: R) -> Self {
+        Self { source, parser: Parser::default(), has_failed: false }
+    }
+
+    fn read(&mut self) -> Result<Option<Event>, ReadError> {
+        while self.parser.fill(&mut self.source)? > 0 {
+            if let Some(event) = self.parser.end_line()? {
+                return Ok(Some(event));
+            }
+        }
+        self.parser.finish()
     }
 }
 
@@ -191,6 +220,18 @@ mod tests {
                 Some(ReadError::Truncated { line }) => assert_eq!(line, whole as u64 + 1),
                 Some(other) => panic!("at {length}: {other}"),
             }
+        }
+    }
+
+    #[test]
+    fn pieces_of_any_length_give_the_same_events() {
+        for length in [1, 7, 700, VERSION_1.len()] {
+            let (mut parser, mut events) = (Parser::default(), Vec::new());
+            for piece in VERSION_1.trim_end().as_bytes().chunks(length) {
+                parser.push(piece, |event| events.push(event)).unwrap();
+            }
+            events.extend(parser.finish().unwrap());
+            assert_eq!(events, read(VERSION_1.as_bytes()).0);
         }
     }
 

@@ -5,12 +5,14 @@
 //! a default and readers skip what they do not know.
 
 mod brief;
+mod change;
 mod header;
 mod lines;
 mod step;
 
+pub use change::{Arrival, Change, Obstacle, State};
 pub use header::{Drafter, Header, Launch, Model, Piece, Plan, VERSION};
-pub use lines::{Event, Lost, ReadError, Reader};
+pub use lines::{Event, Lost, Parser, ReadError, Reader};
 pub use step::{
     Candidate, Choice, Decision, Draft, Ending, ExpertCache, History, Pass, Phases, Reason,
     Residents, Routes, Sequence, Stage, Step,

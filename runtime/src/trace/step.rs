@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::brief;
+use super::{Change, brief};
 
 /// One pass of the target, with the drafter's pass before it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +16,12 @@ pub struct Step {
     pub stage: Stage,
     /// Where its time went.
     pub seconds: Phases,
+    /// Seconds besides those, in which a pass was run again to time its launches.
+    #[serde(serialize_with = "brief::one", skip_serializing_if = "brief::is_zero")]
+    pub overhead: f32,
+    /// Each request whose state is not what it was in the last step.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<Change>,
     /// The plans that ran, in order.
     pub passes: Vec<Pass>,
     /// Each sequence that had rows in it.
@@ -135,7 +141,10 @@ pub struct Sequence {
     pub accepted: u32,
     /// How many of the choices, from the first, joined the text.
     pub emitted: u32,
-    /// Set on its last step. A request that is cancelled just has no more steps.
+    /// Seconds from its arrival until those were handed over, as the log counts them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub elapsed: Option<f64>,
+    /// Set on its last step, unless it is closed between steps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finish: Option<Ending>,
     /// For each sparse layer, in the header's order.
@@ -210,6 +219,10 @@ pub enum Reason {
     Measure,
     /// The request's limit, the cache or the step had no room for more.
     NoRoom,
+    /// The next draft was a token that the request's format, or its `min_tokens`, forbids.
+    Forbidden,
+    /// The next draft would end a request that has a format. The target can draw that unaided.
+    End,
     /// From a later release.
     #[serde(other)]
     Other,

@@ -11,6 +11,7 @@ use super::body_store::BodyStore;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::limits::{ALL_STOP_BYTES, FEW_STOP_BYTES};
+use super::page::Page;
 use super::readers::Readers;
 use super::server_options::ServerOptions;
 use crate::error::Error;
@@ -30,6 +31,8 @@ pub(super) struct App {
     pub(super) metrics: Arc<Metrics>,
     /// Present with a trace of either kind.
     pub(super) recorder: Option<Arc<Recorder>>,
+    /// Present if the trace is streamed and there is a page to show it.
+    pub(super) page: Option<Page>,
     /// Turns true when the server takes no more connections.
     pub(super) is_closing: watch::Sender<bool>,
     bodies: BodyStore,
@@ -51,6 +54,7 @@ impl App {
         Ok(Self {
             root: root.to_owned(),
             recorder,
+            page: Page::load(options.viewer_page.as_deref())?.filter(|_| options.trace),
             is_closing: watch::Sender::new(false),
             started: jiff::Timestamp::now().as_second(),
             metrics: Arc::new(Metrics::new(&names[0])),

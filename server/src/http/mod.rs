@@ -18,6 +18,7 @@ mod models;
 mod openai;
 mod options;
 mod pace;
+mod page;
 mod readers;
 mod remarks;
 mod request_id;

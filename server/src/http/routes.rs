@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::app::App;
 use super::error::ApiError;
-use super::{access, anthropic, models, openai, responses, trace, utilities, welcome};
+use super::{access, anthropic, models, openai, page, responses, trace, utilities, welcome};
 use crate::error::Error;
 use crate::metrics::Metrics;
 
@@ -34,6 +34,9 @@ pub(super) fn router(app: Arc<App>) -> Router {
         .route("/health", get(health))
         .route("/metrics", get(metrics))
         .route("/trace", get(trace::follow))
+        .route("/viewer", get(page::redirect))
+        .route("/viewer/", get(page::file))
+        .route("/viewer/{name}", get(page::file))
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(app.clone(), access::guard))

@@ -14,7 +14,7 @@ use crate::error::Error;
 pub struct ServerOptions {
     /// What clients may call the model; replies use the first. Empty means the source's name.
     pub model_names: Vec<String>,
-    /// What every request must present, except those for `/health`, `/metrics`, `/version` and `/`.
+    /// What every request must present, except those for `/health`, `/metrics`, `/version`, `/viewer` and `/`.
     pub api_key: Option<String>,
     /// A Jinja file, or its text, to use in place of the checkpoint's chat template.
     pub chat_template: Option<PathBuf>,
@@ -43,6 +43,8 @@ pub struct ServerOptions {
     /// A file to record every step in. An earlier recording there is moved to a numbered name, and
     /// any other file is refused.
     pub trace_file: Option<PathBuf>,
+    /// A folder from `scripts/build-web`, to offer at `/viewer` if `trace` is on.
+    pub viewer_page: Option<PathBuf>,
 }
 
 impl Default for ServerOptions {
@@ -63,6 +65,7 @@ impl Default for ServerOptions {
             step_timeout: None,
             trace: false,
             trace_file: None,
+            viewer_page: None,
         }
     }
 }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
 use axum::extract::{ConnectInfo, State};
-use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
 
+use super::access::asks_for_localhost;
 use super::app::App;
 use super::error::ApiError;
 use super::limits::PING_INTERVAL;
@@ -45,16 +45,10 @@ pub(super) async fn follow(
 
 /// A loopback peer is not enough: it may be a proxy, or a web page whose name was rebound to here.
 fn is_from_this_machine(peer: IpAddr, headers: &HeaderMap) -> bool {
-    let is_loopback = |address: IpAddr| address.to_canonical().is_loopback();
-    let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let names_this_machine = host.is_some_and(|host| {
-        let name = host.host().trim_matches(['[', ']']);
-        name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(is_loopback)
-    });
     let is_forwarded = ["forwarded", "x-forwarded-for", "x-real-ip"]
         .iter()
         .any(|&name| headers.contains_key(name));
-    is_loopback(peer) && names_this_machine && !is_forwarded
+    peer.to_canonical().is_loopback() && asks_for_localhost(headers) && !is_forwarded
 }
 
 #[cfg(test)]

@@ -1,15 +1,20 @@
 //! GGUF files: those that llama.cpp wrote, and conversions of the committed cases.
 
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use half::f16;
 use laguna_compiler::compile;
 use laguna_device::gpu::desktop;
-use laguna_runtime::{Blueprint, Request, Settings};
+use laguna_runtime::{
+    Blueprint, Checkpoint, DeviceSettings, Engine, ModelFiles, Request, Settings, StreamedFile,
+};
 use laguna_shaders::Tiling;
 use laguna_tests::checks::golden::{Fusion, check_exact, check_logits, check_long_prompts};
 use laguna_tests::checks::speculation::{EVERY_COUNT, Pair, check_acceptance, check_draft_logits};
 use laguna_tests::{Gguf, Setup, Tensors, generate, golden, logits, max_difference, on_emulator};
+use pollster::block_on;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::tempdir;
@@ -120,6 +125,51 @@ fn converted(case: &str) -> Gguf {
 fn logits_of(gguf: &Gguf) -> Vec<f32> {
     let folder = tempdir().unwrap();
     logits(&gguf.write(folder.path().join("m.gguf")))
+}
+
+struct InPieces(String, Vec<u8>);
+
+impl StreamedFile for InPieces {
+    fn name(&self) -> &str {
+        &self.0
+    }
+
+    fn size(&self) -> u64 {
+        self.1.len() as u64
+    }
+
+    fn read(&self, range: Range<u64>) -> std::io::Result<Vec<u8>> {
+        let bytes = &self.1[range.start as usize..range.end as usize];
+        assert!(bytes.len() <= 1 << 20, "a piece of {} bytes", bytes.len());
+        Ok(bytes.to_vec())
+    }
+}
+
+#[test]
+fn files_that_are_streamed_give_the_bits_of_mapped_ones() {
+    let folder = tempdir().unwrap();
+    write_llama(folder.path(), false);
+    let llama = Gguf::convert(folder.path()).write_split(folder.path(), "llama", 2);
+    for parts in [vec![golden("gguf/mixed").join("model.gguf")], llama] {
+        let part = |path: &PathBuf| {
+            let name = path.file_name().unwrap().to_str().unwrap().to_owned();
+            Arc::new(InPieces(name, std::fs::read(path).unwrap())) as _
+        };
+        let streamed = ModelFiles::streamed(parts.iter().rev().map(part).collect());
+        let [streamed, mapped] = [streamed, ModelFiles::at(&parts[0])].map(|files| {
+            let target = Checkpoint::from_files(&files.unwrap()).unwrap();
+            let (device, mut settings) =
+                (DeviceSettings::default().adopt(Setup::CPU.device()), Settings::default());
+            settings.max_model_len = Some(16);
+            let mut engine =
+                block_on(Engine::new(device, &target, None, &settings, |_| {})).unwrap();
+            let mut request = Request::new(vec![1, 2, 3, 4], 1);
+            request.logprobs = Some(20);
+            engine.submit(request).unwrap();
+            block_on(engine.step()).unwrap().remove(0).logprobs
+        });
+        assert!(streamed == mapped && !mapped.is_empty());
+    }
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use laguna_chat::Section;
-use laguna_runtime::trace::{self, ExpertCache, Model, Pass, Phases, Routes, Sequence, Stage};
+use laguna_runtime::trace::{
+    self, ExpertCache, Model, Pass, Phases, Reason, Routes, Sequence, Stage,
+};
 
 use super::sums::Sums;
 
@@ -120,12 +122,14 @@ pub(crate) struct Part {
     /// Of the text where the step began.
     pub(crate) section: Section,
     pub(crate) routing: Routing,
+    /// Without seconds.
+    pub(crate) sums: Sums,
 }
 
 impl Part {
     pub(super) fn new(mut event: Sequence, section: Section, grid: Grid) -> Self {
         let routing = Routing::new(&std::mem::take(&mut event.routes), grid).unwrap_or_default();
-        let mut part = Self { event, section, routing };
+        let mut part = Self { event, section, routing, sums: Sums::default() };
         part.event.emitted = part.event.emitted.min(part.event.choices.len() as u32);
         part.event.accepted =
             part.event.accepted.min(part.event.emitted.min(part.verified() as u32));
@@ -137,7 +141,17 @@ impl Part {
         self.event.choices.len().saturating_sub(1).min(self.event.drafts.len())
     }
 
-    pub(super) fn sums(&self) -> Sums {
+    pub(crate) fn reason(&self) -> Option<Reason> {
+        self.event.decision.as_ref().map(|decision| decision.reason)
+    }
+
+    /// The position of its first choice.
+    pub(super) fn first_position(&self) -> usize {
+        let last = self.event.position.saturating_add(self.event.rows).min(1 << 30) as usize;
+        (last + 1).saturating_sub(self.event.choices.len())
+    }
+
+    fn counts(&self) -> Sums {
         Sums {
             turns: f64::from(self.event.emitted > 0),
             verifies: f64::from(self.verified() > 0),
@@ -197,6 +211,10 @@ pub(crate) struct RecordedStep {
     pub(crate) number: usize,
     /// Its place among the engine's steps.
     pub(crate) index: u64,
+    /// In seconds since the engine started. It begins no earlier than the last one ended.
+    pub(crate) time: Range<f64>,
+    /// Whether steps before it are missing.
+    pub(crate) follows_gap: bool,
     pub(crate) stage: Stage,
     pub(crate) seconds: Phases,
     pub(crate) passes: Vec<Pass>,
@@ -209,37 +227,51 @@ pub(crate) struct RecordedStep {
 
 impl RecordedStep {
     pub(super) fn new(
-        number: usize,
+        last: Option<&Self>,
         event: trace::Step,
-        parts: Vec<Part>,
+        mut parts: Vec<Part>,
+        follows_gap: bool,
         grid: Grid,
-        before: Sums,
     ) -> Self {
-        let trace::Step { index, stage, seconds, passes, experts: cache, .. } = event;
-        let sums = Sums::default();
-        let mut step = Self { number, index, stage, seconds, passes, parts, cache, before, sums };
-        if stage == Stage::Decode {
-            step.sums = step.parts.iter().map(Part::sums).fold(sums, |all, one| all + one);
-            step.sums.seconds = seconds.total().into();
-            if step.parts.iter().any(|part| part.routing.rows > 0) {
-                let uses = step.uses(grid);
-                let per_layer = |count: usize| count as f64 / grid.layers as f64;
-                step.sums.routed_steps = 1.0;
-                step.sums.experts = per_layer(uses.iter().filter(|it| it.rows > 0).count());
-                step.sums.needed_experts = per_layer(uses.iter().filter(|it| it.is_needed).count());
-            }
+        let trace::Step { index, time, stage, seconds, overhead, passes, experts: cache, .. } =
+            event;
+        let (number, before) =
+            last.map_or((0, Sums::default()), |it| (it.number + 1, it.before + it.sums));
+        let start = believable(time).max(last.map_or(0.0, |last| last.time.end));
+        let time = start..believable(time + f64::from(seconds.total() + overhead)).max(start);
+
+        let experts = |parts: &[Part]| match stage {
+            Stage::Decode => distinct_experts(parts, grid),
+            _ => Sums::default(),
+        };
+        let mut sums = Sums { seconds: time.end - time.start, ..experts(&parts) };
+        for part in &mut parts {
+            part.sums = part.counts() + experts(std::slice::from_ref(part));
+            sums = sums + part.counts();
         }
-        step
+        Self {
+            number,
+            index,
+            time,
+            follows_gap,
+            stage,
+            seconds,
+            passes,
+            parts,
+            cache,
+            before,
+            sums,
+        }
     }
 
     pub(crate) fn part(&self, request: u64) -> Option<&Part> {
         self.parts.iter().find(|part| part.event.request == request)
     }
 
-    /// For each cell of the grid, over all requests.
-    pub(crate) fn uses(&self, grid: Grid) -> Vec<Use> {
+    /// For each cell of the grid, over one request or all.
+    pub(crate) fn uses(&self, grid: Grid, request: Option<u64>) -> Vec<Use> {
         let mut uses = vec![Use::default(); grid.cells()];
-        for part in &self.parts {
+        for part in self.parts.iter().filter(|it| request.is_none_or(|id| id == it.event.request)) {
             part.routing.visit(0..part.routing.rows, |cell| uses[cell].rows += 1);
             part.routing.visit(0..part.needed_rows(), |cell| uses[cell].is_needed = true);
         }
@@ -263,4 +295,23 @@ impl RecordedStep {
         let residents: usize = layers.map(|it| size_of_val(it) + it.0.capacity()).sum();
         size_of::<Self>() + passes + residents + self.parts.iter().map(Part::bytes).sum::<usize>()
     }
+}
+
+/// Keeps a damaged time within thirty years.
+pub(super) fn believable(seconds: f64) -> f64 {
+    if seconds.is_nan() { 0.0 } else { seconds.clamp(0.0, 1e9) }
+}
+
+fn distinct_experts(parts: &[Part], grid: Grid) -> Sums {
+    if parts.iter().all(|part| part.routing.rows == 0) {
+        return Sums::default();
+    }
+    let mut is_seen = vec![false; grid.cells()];
+    let mut per_layer = |rows: fn(&Part) -> Range<usize>| {
+        parts.iter().for_each(|part| part.routing.visit(rows(part), |cell| is_seen[cell] = true));
+        is_seen.iter().filter(|&&it| it).count() as f64 / grid.layers as f64
+    };
+    let needed_experts = per_layer(|part| 0..part.needed_rows());
+    let experts = per_layer(|part| part.needed_rows()..part.routing.rows);
+    Sums { routed_steps: 1.0, experts, needed_experts, ..Sums::default() }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Sub};
 
-/// Counts over decode steps. The difference of two gives those of the steps between them.
+/// Counts over steps. The difference of two gives those of the steps between them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Sums {
     /// Times that a request gained tokens.
@@ -13,7 +13,7 @@ pub(crate) struct Sums {
     pub(crate) accepted: f64,
     pub(crate) emitted: f64,
     pub(crate) seconds: f64,
-    /// Steps whose routing is known.
+    /// Decode steps whose routing is known.
     pub(crate) routed_steps: f64,
     /// For each of those, the distinct experts in an average layer.
     pub(crate) experts: f64,

@@ -1,15 +1,12 @@
 //! A request's text, token by token.
 
 use laguna_chat::{Section, SectionReader};
-use laguna_runtime::trace::{Ending, History, Piece};
+use laguna_runtime::trace::{History, Piece};
 
 use super::step::{Mark, Part};
-use super::sums::Sums;
 
 /// An agent's prompt can be a hundred thousand tokens, of which only the end is kept.
 const PROMPT_TOKENS: usize = 512;
-/// A request without a last step counts as cancelled after this many steps without it.
-const ABSENT_STEPS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Token {
@@ -22,13 +19,9 @@ pub(crate) struct Token {
     end: usize,
 }
 
-pub(crate) struct Request {
-    pub(crate) id: u64,
+#[derive(Default)]
+pub(crate) struct Text {
     pub(crate) tokens: Vec<Token>,
-    pub(crate) first_step: usize,
-    pub(crate) last_step: usize,
-    pub(crate) finish: Option<Ending>,
-    pub(crate) sums: Sums,
     text: String,
     /// The start of a character.
     unfinished: Vec<u8>,
@@ -39,21 +32,10 @@ pub(crate) struct Request {
     next_position: usize,
 }
 
-impl Request {
-    pub(super) fn new(id: u64, step: usize) -> Self {
-        Self {
-            id,
-            tokens: Vec::new(),
-            first_step: step,
-            last_step: step,
-            finish: None,
-            sums: Sums::default(),
-            text: String::new(),
-            unfinished: Vec::new(),
-            prompt_length: 0,
-            sections: None,
-            next_position: 0,
-        }
+impl Text {
+    /// The tokens after the prompt, with any that are not known.
+    pub(crate) fn generated(&self) -> usize {
+        self.next_position.saturating_sub(self.prompt_length)
     }
 
     /// It has no control characters but newlines and tabs.
@@ -71,18 +53,13 @@ impl Request {
         words.flat_map(|word| word.chars().chain([' '])).take(80).collect()
     }
 
-    pub(crate) fn runs_at(&self, step: usize) -> bool {
-        let patience = if self.finish.is_some() { 0 } else { ABSENT_STEPS };
-        (self.first_step..=self.last_step + patience).contains(&step)
-    }
-
     /// Of the next token.
     pub(super) fn section(&self) -> Section {
         self.sections.as_ref().map_or(Section::Content, SectionReader::section)
     }
 
     pub(super) fn bytes(&self) -> usize {
-        size_of::<Self>() + self.text.capacity() + self.tokens.capacity() * size_of::<Token>()
+        self.text.capacity() + self.tokens.capacity() * size_of::<Token>()
     }
 
     /// Adds what the history has beyond the tokens that are known.
@@ -96,16 +73,14 @@ impl Request {
 
     pub(super) fn extend(&mut self, part: &Part, step: usize, vocabulary: &[Piece]) {
         let event = &part.event;
-        (self.last_step, self.finish, self.sums) = (step, event.finish, self.sums + part.sums());
         if event.emitted > 0 {
-            let after_last_choice = event.position as usize + event.rows as usize + 1;
-            self.skip_to(after_last_choice.saturating_sub(event.choices.len()), step);
+            self.skip_to(part.first_position(), step);
         }
         for (column, choice) in event.choices.iter().enumerate() {
             let Some(mark) = part.mark(column) else { break };
             self.add(choice.token, mark, (step, column), vocabulary);
         }
-        if self.finish.is_some() {
+        if event.finish.is_some() {
             self.sections = None;
         }
     }
@@ -173,10 +148,10 @@ mod tests {
     /// The text of each piece, and the section that follows it. The first is the prompt.
     fn follow(pieces: &[&[u8]]) -> (Vec<String>, Vec<Section>) {
         let vocabulary: Vec<Piece> = pieces.iter().map(|piece| piece.to_vec().into()).collect();
-        let mut request = Request::new(0, 0);
+        let mut text = Text::default();
         let add = |index| {
-            request.add(index as u32, Mark::Plain, (0, 0), &vocabulary);
-            (request.text_of(index).to_owned(), request.section())
+            text.add(index as u32, Mark::Plain, (0, 0), &vocabulary);
+            (text.text_of(index).to_owned(), text.section())
         };
         (0..pieces.len()).map(add).unzip()
     }

@@ -61,7 +61,7 @@ fn a_local_model_answers_what_was_not_stopped_and_shows_a_refusal() {
     let recording = state.recording.as_ref().unwrap();
     let [request] = recording.requests().collect::<Vec<_>>()[..] else { panic!("not one request") };
     assert_eq!(
-        (request.title().trim(), request.finish),
+        (request.text.title().trim(), request.finish),
         (builtin::EXAMPLES[0], Some(Ending::Stop))
     );
     let section = |number| recording.step(number).unwrap().parts[0].section;

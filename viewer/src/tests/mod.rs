@@ -4,16 +4,16 @@ mod benchmark;
 mod local;
 mod panels;
 mod sources;
+mod stories;
 
 use std::time::{Duration, Instant};
 
 use egui_kittest::Harness;
-use egui_kittest::kittest::Queryable;
+use egui_kittest::kittest::{NodeT, Queryable};
 use laguna_runtime::trace::Event;
 
 use crate::Viewer;
 use crate::feed::Feed;
-use crate::playback::Pace;
 use crate::synthetic::Synthetic;
 use crate::ui::{self, App};
 
@@ -30,7 +30,7 @@ fn small_run(steps: usize) -> impl Iterator<Item = Event> {
 fn viewer_of(events: impl IntoIterator<Item = Event>) -> Viewer {
     let feed = Feed::default();
     events.into_iter().for_each(|event| feed.push(event));
-    Viewer { feed, prompter: None, local: None, pace: Pace::READABLE }
+    Viewer::of(feed)
 }
 
 struct Window(Harness<'static, App>);
@@ -38,7 +38,11 @@ struct Window(Harness<'static, App>);
 impl Window {
     /// Each of its frames takes a hundredth of a second.
     fn open(viewer: &Viewer) -> Self {
-        let builder = Harness::builder().with_size([1280.0, 720.0]).with_step_dt(0.01);
+        Self::of_size(viewer, [1280.0, 720.0])
+    }
+
+    fn of_size(viewer: &Viewer, size: [f32; 2]) -> Self {
+        let builder = Harness::builder().with_size(size).with_step_dt(0.01);
         let builder = builder.with_context_setup(ui::set_up);
         let show = |ui: &mut eframe::egui::Ui, app: &mut App| {
             // The harness adds a margin, which the real window does not have.
@@ -64,7 +68,9 @@ impl Window {
 
     #[track_caller]
     fn expect(&self, text: &str) {
-        assert!(self.has(text), "nothing says {text:?} in {:#?}", self.0.root());
+        let said = |node: egui_kittest::Node<'_>| node.value().or(node.accesskit_node().label());
+        let all = || self.0.query_all_by_label_contains("").filter_map(said).collect::<Vec<_>>();
+        assert!(self.has(text), "nothing says {text:?} in {:?}", all());
     }
 
     /// Draws frames until another thread has made the text appear.
@@ -89,7 +95,7 @@ impl Window {
     }
 
     fn visit_every_tab(&mut self) {
-        for tab in ["Acceptance", "Experts", "Time", "Plan", "Overview"] {
+        for tab in ["Timeline", "Acceptance", "Experts", "Time", "Plan", "Overview"] {
             self.click(tab);
         }
     }

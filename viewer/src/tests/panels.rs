@@ -1,6 +1,8 @@
 use eframe::egui::{Key, Theme};
 use egui_kittest::kittest::Queryable;
-use laguna_runtime::trace::{Event, ExpertCache, Header, Model, Reader, Residents, Step};
+use laguna_runtime::trace::{
+    Arrival, Change, Event, ExpertCache, Header, Model, Reader, Residents, Step,
+};
 
 use super::{Window, small_run, viewer_of};
 
@@ -24,7 +26,8 @@ fn each_panel_shows_the_numbers_of_the_trace() {
         "draft count 2, expected to be fastest",
         "The drafter proposed “a” (id 1) at 50.0%.\nThe target chose “\\x88” (id 4) at 80.0%.",
         "Position 3: computed, and thrown away.",
-        "125 tokens per second",
+        // Five more tokens, three of them in lost steps, between the ends at 0.522 s and 0.641 s.
+        "42.0 tokens per second",
         "2.00 tokens per verify",
         "50% drafts accepted",
         "4.00 experts per layer",
@@ -52,6 +55,24 @@ fn each_panel_shows_the_numbers_of_the_trace() {
 }
 
 #[test]
+fn a_version_1_recording_has_all_its_steps_and_calls_the_rest_unknown() {
+    let mut window = Window::open(&viewer_of(version_1()));
+    window.click("Newest step");
+    window.click("Timeline");
+    for text in [
+        "step 2 of 2",
+        "It reached its limit after at least 141 ms, and generated 6; first token after an unknown time",
+        "Its id and its wait in the queue are unknown.",
+        "Its prompt has 2 tokens; how many were cached is unknown.",
+        "103 ms (73%): steps that are not in the recording",
+        "22.0 ms (16%): its own prefill",
+        "16.0 ms (11%): its own decode",
+    ] {
+        window.expect(text);
+    }
+}
+
+#[test]
 fn the_heat_map_tells_which_experts_were_on_the_card() {
     let offloaded = version_1().map(|mut event| {
         if let Event::Step(step) = &mut event {
@@ -69,6 +90,19 @@ fn the_heat_map_tells_which_experts_were_on_the_card() {
         window.0.run_steps(100);
         window.expect(text);
     }
+}
+
+#[test]
+fn drafts_that_were_not_verified_are_not_called_none() {
+    let unverified = version_1().map(|mut event| {
+        if let Event::Step(step) = &mut event {
+            step.sequences[0].choices.truncate(1);
+        }
+        event
+    });
+    let mut window = Window::open(&viewer_of(unverified));
+    window.click("Next step");
+    window.expect("2 drafts made, and none verified.");
 }
 
 #[test]
@@ -146,8 +180,8 @@ fn a_token_selects_its_step_and_the_picker_its_request() {
     let token = {
         let state = viewer.feed.lock();
         let request = state.recording.as_ref().unwrap().request(0).unwrap();
-        let index = (0..).find(|&index| request.text_of(index) == " avoids").unwrap();
-        request.tokens[index]
+        let index = (0..).find(|&index| request.text.text_of(index) == " avoids").unwrap();
+        request.text.tokens[index]
     };
     assert!(token.step < window.cursor());
     window.0.get_by_label_contains("token avoids").click();
@@ -165,7 +199,7 @@ fn a_token_selects_its_step_and_the_picker_its_request() {
 
 #[test]
 fn a_trace_that_contradicts_itself_is_shown_as_far_as_it_can_be() {
-    let faults: [fn(&mut Step); 9] = [
+    let faults: [fn(&mut Step); 12] = [
         |step| step.sequences.clear(),
         |step| step.sequences[0].accepted = u32::MAX,
         |step| step.sequences[0].emitted = u32::MAX,
@@ -174,6 +208,20 @@ fn a_trace_that_contradicts_itself_is_shown_as_far_as_it_can_be() {
         |step| step.sequences[0].routes[1].experts[0] = 16,
         |step| step.sequences[0].routes[0].weights.clear(),
         |step| (step.sequences[0].position, step.index) = (u32::MAX, u64::MAX),
+        |step| step.time = -1.0,
+        |step| {
+            let arrival = Some(Arrival { time: 1e300, id: Some("é".into()), prompt_length: 0 });
+            let cached = Some(u32::MAX);
+            step.changes = [0, 7]
+                .map(|request| Change {
+                    request,
+                    cached,
+                    arrival: arrival.clone(),
+                    ..Change::default()
+                })
+                .into();
+        },
+        |step| (step.time, step.overhead) = (f64::MAX, f32::MIN),
         |step| (step.passes[0].plan, step.seconds) = (9, Default::default()),
     ];
     let mut events: Vec<_> = small_run(faults.len() + 1).collect();
@@ -185,7 +233,7 @@ fn a_trace_that_contradicts_itself_is_shown_as_far_as_it_can_be() {
     for step in 1..=faults.len() {
         window.scrub_to(step);
         window.visit_every_tab();
-        window.expect(&format!("step {} of 10", step + 1));
+        window.expect(&format!("step {} of 13", step + 1));
     }
 
     let target = Model { sparse_layers: vec![0], experts: u32::MAX, ..Model::default() };

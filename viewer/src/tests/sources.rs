@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::{Window, small_run, viewer_of};
 use crate::Viewer;
+use crate::native::terminal::Printer;
 use crate::synthetic::{PROMPT, REPLY};
-use crate::terminal::Printer;
 
 fn lines(events: impl Iterator<Item = Event>) -> Vec<u8> {
     events.flat_map(|event| event.to_line()).collect()

@@ -1,8 +1,8 @@
 //! One step of one request: the drafted block over the target's choices.
 
 use eframe::egui::{
-    Align, Align2, CursorIcon, FontId, Label, Layout, Rect, RichText, Role, Sense, Stroke,
-    StrokeKind, Ui, pos2,
+    Align, Align2, CursorIcon, FontId, Label, Layout, Rect, RichText, Role, ScrollArea, Sense,
+    Stroke, StrokeKind, Ui, Vec2, pos2, vec2,
 };
 use eframe::epaint::text::{LayoutJob, TextWrapping};
 use laguna_runtime::trace::{Choice, Decision, Draft, Ending, Reason, Stage};
@@ -10,25 +10,52 @@ use laguna_runtime::trace::{Choice, Decision, Draft, Ending, Reason, Stage};
 use super::text::fill;
 use super::theme::small;
 use super::view::View;
-use super::widgets::{caption, counted, describe, duration, notice, percent};
+use super::widgets::{caption, describe, is_narrow, notice};
 use crate::playback::Playback;
 use crate::recording::{Mark, Part, token_label};
+use crate::summary::doing;
+use crate::words::{counted, duration, percent};
 
 const NAMES_WIDTH: f32 = 56.0;
 const NUMBERS_HEIGHT: f32 = 15.0;
 /// There is room for this many columns even in a narrow step, so that cells stay where they are.
 const USUAL_COLUMNS: usize = 16;
+/// A narrower window scrolls.
+const NARROWEST_COLUMN: f32 = 56.0;
 
 pub(super) fn show(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
     heading(ui, view);
     let Some(part) = view.part else {
-        return notice(ui, "This step worked on other requests.");
+        return notice(ui, &absence(view));
     };
     let columns = part.event.choices.len().max(part.event.drafts.len());
     if columns == 0 {
         return notice(ui, "The prompt is still being read.");
     }
-    let (id, area) = ui.allocate_space(ui.available_size());
+    let least = NAMES_WIDTH + columns.max(USUAL_COLUMNS) as f32 * NARROWEST_COLUMN;
+    let size = ui.available_size().max(vec2(least, 0.0));
+    ScrollArea::horizontal().show(ui, |ui| cells(ui, view, part, size, playback));
+}
+
+/// What the request on show was doing in a step that had no rows of its own.
+pub(super) fn absence(view: View<'_>) -> String {
+    let (time, number) = (&view.step.time, view.step.number);
+    let Some(request) = view.request else { return "This step has no request.".to_owned() };
+    match request.story.during(time.start..time.end.next_down()).last() {
+        Some(span) => format!("Request #{} spent this step {}.", request.id, doing(span.activity)),
+        None if number > request.last_step && request.has_ended() => {
+            format!("Request #{} had ended before this step.", request.id)
+        }
+        None if number <= request.first_step && request.has_arrival => {
+            format!("Request #{} had not arrived yet.", request.id)
+        }
+        None => format!("What request #{} was doing in this step is unknown.", request.id),
+    }
+}
+
+fn cells(ui: &mut Ui, view: View<'_>, part: &Part, size: Vec2, playback: &mut Playback) {
+    let columns = part.event.choices.len().max(part.event.drafts.len());
+    let (id, area) = ui.allocate_space(size);
     let pitch = (area.width() - NAMES_WIDTH) / columns.max(USUAL_COLUMNS) as f32;
     let halves = |rect: Rect| {
         let cells = rect.with_min_y(rect.top() + NUMBERS_HEIGHT);
@@ -46,6 +73,9 @@ pub(super) fn show(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
         let mark = part.mark(column);
         let (place, colour) = match mark {
             Some(Mark::Correction) => (format!("{} refused", column + 1), view.palette.orange),
+            _ if forbidden(part) == Some(column) => {
+                (format!("{} cut", column + 1), view.palette.orange)
+            }
             _ if first_looked_up(part) == Some(column) && column > 0 => {
                 (format!("{} look-up", column + 1), view.palette.weak)
             }
@@ -79,6 +109,12 @@ pub(super) fn show(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
 /// Look-up drafts come after the drafter's, if it made any.
 fn first_looked_up(part: &Part) -> Option<usize> {
     part.event.drafts.iter().position(|draft| draft.matched.is_some())
+}
+
+/// The draft that the request's format does not allow.
+fn forbidden(part: &Part) -> Option<usize> {
+    let is_cut = part.reason() == Some(Reason::Forbidden);
+    Some(part.verified()).filter(|&column| is_cut && column < part.event.drafts.len())
 }
 
 fn source(part: &Part) -> &'static str {
@@ -143,6 +179,7 @@ fn heading(ui: &mut Ui, view: View<'_>) {
                 facts.push(counted(step.parts.len(), "request"));
             }
             facts.extend(view.part.and_then(|part| part.event.decision.as_ref()).map(draft_count));
+            facts.truncate(if is_narrow(ui) { 1 } else { 3 });
             caption(ui, facts.join("  ·  "));
             if let Some(part) = view.part {
                 ui.with_layout(Layout::left_to_right(Align::Center), |ui| {
@@ -160,6 +197,8 @@ pub(super) fn draft_count(decision: &Decision) -> String {
         Reason::Probe => "to see whether drafting pays again",
         Reason::Measure => "to measure what it costs",
         Reason::NoRoom => "all there was room for",
+        Reason::Forbidden => "cut short by its format",
+        Reason::End => "as the next draft would end it",
         Reason::Other => "for a reason that is newer than this viewer",
     };
     format!("draft count {}, {reason}", decision.drafts)
@@ -172,11 +211,19 @@ fn outcome(view: View<'_>, part: &Part) -> String {
         (Stage::Prefill, _) => {
             format!("Read {} of the prompt.", counted(event.rows as usize, "token"))
         }
-        (_, 0) => "No drafts.".to_owned(),
+        (_, 0) if event.drafts.is_empty() => "No drafts.".to_owned(),
+        (_, 0) => format!("{} made, and none verified.", counted(event.drafts.len(), "draft")),
         _ => format!("{accepted} of {} accepted.", counted(verified, "draft")),
     };
+    let label = |id| token_label(id, &view.recording.header.vocabulary);
+    if let Some(column) = forbidden(part) {
+        let draft = label(event.drafts[column].token);
+        text += &format!(
+            " Its format forbids draft {}, “{draft}”, so the block was cut there.",
+            column + 1
+        );
+    }
     if part.mark(accepted) == Some(Mark::Correction) {
-        let label = |id| token_label(id, &view.recording.header.vocabulary);
         let (draft, choice) = (event.drafts[accepted], event.choices[accepted]);
         text += &format!(
             " It broke at draft {}: the target chose “{}” over “{}”. {}",
@@ -213,10 +260,13 @@ fn story(view: View<'_>, part: &Part, column: usize) -> String {
         "Position {}: {}",
         column + 1,
         match part.mark(column) {
+            _ if forbidden(part) == Some(column) => "the request's format forbids this draft.",
             Some(Mark::Accepted) => "accepted.",
             Some(Mark::Correction) => "refused, and corrected.",
             Some(_) => "the target's own token.",
             None if column < part.event.choices.len() => "computed, and thrown away.",
+            None if forbidden(part).is_some() =>
+                "drafted, and cut with the forbidden one before it.",
             None => "drafted, and not worth verifying.",
         }
     )];

@@ -7,9 +7,10 @@ use laguna_runtime::trace::ExpertCache;
 use super::charts::{self, Column, Series};
 use super::theme::small;
 use super::view::View;
-use super::widgets::{caption, counted, describe, notice, number, swatch, title};
+use super::widgets::{caption, describe, is_narrow, notice, swatch, title};
 use crate::playback::Playback;
 use crate::recording::{Grid, Part, Sums, Use, token_label};
+use crate::words::{counted, number};
 
 /// In the map of all steps, an expert with this many times an even share has the full colour.
 const HOTTEST_SHARE: f32 = 3.0;
@@ -48,21 +49,28 @@ impl HeatMap {
     pub(super) fn show(&mut self, ui: &mut Ui, view: View<'_>, column: usize) {
         let (grid, palette) = (view.recording.grid, view.palette);
         let help = "Each row is a sparse layer, and each column one of its experts.";
-        title(ui, "Expert routing", help, |ui| {
+        let name = if is_narrow(ui) { "Routing of" } else { "Expert routing of" };
+        title(ui, &format!("{name} {}", view.whose()), help, |ui| {
             ui.selectable_value(&mut self.is_cumulative, true, "All steps");
             ui.selectable_value(&mut self.is_cumulative, false, "This step");
-            ui.add_space(8.0);
-            let mut shows_path = !self.hides_path;
-            ui.checkbox(&mut shows_path, "Token's path");
-            self.hides_path = !shows_path;
+            if !is_narrow(ui) {
+                ui.add_space(8.0);
+                let mut shows_path = !self.hides_path;
+                ui.checkbox(&mut shows_path, "Token's path");
+                self.hides_path = !shows_path;
+            }
         });
         if grid.cells() == 0 {
             return notice(ui, "This model has no experts.");
         }
+        if view.all.experts.is_empty() {
+            return notice(ui, "The routing of this step has made room for that of later ones.");
+        }
         let (id, area) = ui.allocate_space(ui.available_size() - vec2(0.0, 22.0));
         let map = Map { rect: Rect::from_min_max(area.min + vec2(50.0, 15.0), area.max), grid };
-        let uses = view.step.uses(grid);
-        let picks: u64 = view.totals.experts[..grid.experts].iter().sum();
+        let uses = view.step.uses(grid, view.subject.map(|request| request.id));
+        let picks: u64 =
+            view.totals.experts[..grid.experts].iter().map(|&rows| u64::from(rows)).sum();
         let even_share = (picks as f32 / grid.experts as f32).max(f32::MIN_POSITIVE);
         let most_rows = uses.iter().map(|it| it.rows).max().unwrap_or(0).max(1) as f32;
         let shade = |colour, strength: f32| palette.well.lerp_to_gamma(colour, strength.min(1.0));
@@ -215,6 +223,7 @@ pub(super) fn by_rows(ui: &mut Ui, view: View<'_>) {
             value,
             figure: format!("{value:.0}"),
             colour: if row < part.needed_rows() { palette.blue } else { palette.orange },
+            spread: None,
             tooltip: format!(
                 "{}: {} of {} experts",
                 counted(row + 1, "row"),
@@ -233,11 +242,11 @@ pub(super) fn over_time(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
         Series { name: "read", colour: palette.orange, value: Sums::experts_per_layer },
         Series { name: "needed", colour: palette.blue, value: Sums::needed_experts_per_layer },
     ];
-    let help = "In an average layer, over all requests of a step. The gap between the lines was \
+    let help = "In an average layer, by the wall clock. The gap between the lines was \
                 read for drafts that were refused. Click to go to a step.";
-    title(ui, "Distinct experts per verify", help, |ui| {
+    title(ui, &format!("Distinct experts of {}", view.whose()), help, |ui| {
         for Series { name, colour, value } in series.iter().rev() {
-            let now = value(view.step.sums).map_or(String::new(), number);
+            let now = value(view.step_sums()).map_or(String::new(), number);
             swatch(ui, *colour, &format!("{name} {now}"));
         }
     });

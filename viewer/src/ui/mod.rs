@@ -5,17 +5,20 @@ mod block;
 mod charts;
 mod experts;
 mod glyphs;
+mod lanes;
 mod plan;
 mod prompt_box;
+mod summary;
 mod text;
 mod theme;
+mod timeline;
 mod timing;
 mod top_bar;
 mod transport;
 mod view;
 mod widgets;
 
-use eframe::egui::{self, CentralPanel, Frame, Margin, Panel, Ui, ViewportCommand};
+use eframe::egui::{self, CentralPanel, Frame, Margin, Panel, Ui};
 use theme::Palette;
 use view::View;
 
@@ -25,24 +28,6 @@ use crate::prompter::Prompter;
 use crate::recording::Totals;
 use prompt_box::PromptBox;
 
-/// Blocks while the window is open. The error says why there is none.
-pub(crate) fn open_window(app: App) -> Result<(), String> {
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    if cfg!(all(unix, not(target_os = "macos"))) && !is_set("DISPLAY") && !is_set("WAYLAND_DISPLAY")
-    {
-        return Err("neither DISPLAY nor WAYLAND_DISPLAY is set".to_owned());
-    }
-    let viewport = egui::ViewportBuilder::default()
-        .with_inner_size([1280.0, 720.0])
-        .with_min_inner_size([1000.0, 640.0]);
-    let options = eframe::NativeOptions { viewport, ..Default::default() };
-    let create = |context: &eframe::CreationContext<'_>| {
-        set_up(&context.egui_ctx);
-        Ok(Box::new(app) as Box<dyn eframe::App>)
-    };
-    eframe::run_native("laguna-rt", options, Box::new(create)).map_err(|error| error.to_string())
-}
-
 pub(crate) fn set_up(context: &egui::Context) {
     theme::install(context);
     glyphs::install(context);
@@ -50,15 +35,19 @@ pub(crate) fn set_up(context: &egui::Context) {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Tab {
+    /// Only in a narrow window, which has no room for the text beside the others.
+    Text,
     Overview,
+    Timeline,
     Acceptance,
     Experts,
     Time,
     Plan,
 }
 
-pub(crate) const TABS: [(Tab, &str); 5] = [
+pub(crate) const TABS: [(Tab, &str); 6] = [
     (Tab::Overview, "Overview"),
+    (Tab::Timeline, "Timeline"),
     (Tab::Acceptance, "Acceptance"),
     (Tab::Experts, "Experts"),
     (Tab::Time, "Time"),
@@ -71,6 +60,8 @@ pub(crate) struct App {
     run: u64,
     pub(crate) playback: Playback,
     totals: Totals,
+    /// Those of one request, with its id.
+    own_totals: (u64, Totals),
     pub(crate) panels: Panels,
     prompt_box: Option<PromptBox>,
 }
@@ -78,28 +69,34 @@ pub(crate) struct App {
 /// What the panels remember.
 pub(crate) struct Panels {
     pub(crate) tab: Tab,
+    /// Whether the figures are about all requests, and not the one on show.
+    pub(crate) shows_all: bool,
+    pub(crate) timeline: timeline::Timeline,
     text: text::TextPanel,
     heat_map: experts::HeatMap,
     plan: plan::PlanPanel,
 }
 
-impl eframe::App for App {
-    fn ui(&mut self, ui: &mut Ui, _: &mut eframe::Frame) {
-        self.show(ui);
-    }
-}
-
 impl App {
     pub(crate) fn new(feed: Feed, prompter: Option<Prompter>, pace: Pace) -> Self {
-        let (text, heat_map, plan) = Default::default();
+        let (timeline, text, heat_map, plan) = Default::default();
         Self {
             feed,
             run: 0,
             playback: Playback::new(pace),
             totals: Totals::default(),
-            panels: Panels { tab: Tab::Overview, text, heat_map, plan },
+            own_totals: Default::default(),
+            panels: Panels { tab: Tab::Text, shows_all: false, timeline, text, heat_map, plan },
             prompt_box: prompter.map(PromptBox::new),
         }
+    }
+
+    /// The recording in Chrome's format, if the user has just asked for it.
+    pub(crate) fn take_export(&mut self) -> Option<Vec<u8>> {
+        let (state, mut bytes) = (self.feed.lock(), Vec::new());
+        let is_asked = std::mem::take(&mut self.panels.timeline.asks_for_export);
+        crate::export::write(state.recording.as_ref().filter(|_| is_asked)?, &mut bytes).ok()?;
+        Some(bytes)
     }
 
     pub(crate) fn show(&mut self, ui: &mut Ui) {
@@ -113,13 +110,10 @@ impl App {
     }
 
     fn show_state(&mut self, ui: &mut Ui, state: &State) {
-        let Self { run, playback, totals, panels, prompt_box, .. } = self;
-        if matches!(state.status, Status::Stopped(_)) {
-            ui.ctx().send_viewport_cmd(ViewportCommand::Close);
-        }
+        let Self { run, playback, totals, own_totals, panels, prompt_box, .. } = self;
         if std::mem::replace(run, state.run) != state.run {
             (*playback, *totals) = (Playback::new(playback.pace), Totals::default());
-            (panels.text, panels.plan) = Default::default();
+            (*own_totals, panels.timeline, panels.text, panels.plan) = Default::default();
         }
         let palette = Palette::of(ui);
         let view = state.recording.as_ref().and_then(|recording| {
@@ -129,8 +123,17 @@ impl App {
             }
             let step = recording.step(playback.cursor)?;
             recording.bring(totals, step.number);
-            let part = playback.request.and_then(|id| step.part(id));
-            Some(View { recording, step, part, totals, palette })
+            let request = playback.request.and_then(|id| recording.request(id));
+            let part = request.and_then(|request| step.part(request.id));
+            let (subject, all) = (request.filter(|_| !panels.shows_all), &*totals);
+            let totals = subject.map_or(all, |request| {
+                if own_totals.0 != request.id {
+                    *own_totals = (request.id, Totals::default());
+                }
+                recording.bring_own(&mut own_totals.1, request, step.number);
+                &own_totals.1
+            });
+            Some(View { recording, step, request, part, subject, totals, all, palette })
         });
 
         let bare = |panel: Panel, [left, right, top, bottom]: [i8; 4]| {
@@ -138,34 +141,48 @@ impl App {
             let frame = Frame::new().fill(palette.background).inner_margin(margin);
             panel.frame(frame).show_separator_line(false)
         };
-        bare(Panel::top("top"), [16, 12, 6, 6]).exact_size(54.0).show(ui, |ui| {
-            top_bar::show(ui, state, view);
+        let is_narrow = widgets::is_narrow(ui);
+        let height = if is_narrow && view.is_some() { 118.0 } else { 54.0 };
+        bare(Panel::top("top"), [16, 12, 6, 6]).exact_size(height).show(ui, |ui| {
+            top_bar::show(ui, state, view, &mut panels.shows_all);
         });
+        let has_text = !is_narrow || view.is_none() || panels.tab == Tab::Text;
         if let Some(view) = view {
             bare(Panel::bottom("transport"), [12, 16, 6, 6]).exact_size(40.0).show(ui, |ui| {
                 transport::show(ui, view, playback);
             });
-            bare(Panel::bottom("block"), [10, 10, 8, 0]).exact_size(164.0).show(ui, |ui| {
-                widgets::card(ui, |ui| block::show(ui, view, playback));
-            });
+            if has_text {
+                bare(Panel::bottom("block"), [10, 10, 8, 0]).exact_size(164.0).show(ui, |ui| {
+                    widgets::card(ui, |ui| block::show(ui, view, playback));
+                });
+            }
         }
-        let below = if view.is_some() { 0 } else { 10 };
-        let left =
-            Panel::left("text").resizable(true).default_size(510.0).size_range(440.0..=900.0);
-        bare(left, [10, 4, 0, below]).show(ui, |ui| {
+        let mut show_prompt_box = |ui: &mut Ui, playback: &mut Playback| {
             if let Some(prompt_box) = prompt_box {
                 bare(Panel::bottom("prompt"), [0, 0, 8, 0]).show(ui, |ui| {
                     prompt_box.show(ui, state, playback);
                 });
             }
-            widgets::card(ui, |ui| match view {
-                Some(view) => panels.text.show(ui, view, playback),
-                None => widgets::notice(ui, "The text will appear here."),
+        };
+        let below = if view.is_some() { 0 } else { 10 };
+        if !is_narrow {
+            let left =
+                Panel::left("text").resizable(true).default_size(510.0).size_range(440.0..=900.0);
+            bare(left, [10, 4, 0, below]).show(ui, |ui| {
+                show_prompt_box(ui, playback);
+                widgets::card(ui, |ui| match view {
+                    Some(view) => panels.text.show(ui, view, playback),
+                    None => widgets::notice(ui, "The text will appear here."),
+                });
             });
-        });
-        let margin = Margin { left: 4, right: 10, top: 0, bottom: below };
+        }
+        let margin =
+            Margin { left: if is_narrow { 10 } else { 4 }, right: 10, top: 0, bottom: below };
         let frame = Frame::new().fill(palette.background).inner_margin(margin);
         CentralPanel::default().frame(frame).show(ui, |ui| {
+            if is_narrow && has_text {
+                show_prompt_box(ui, playback);
+            }
             widgets::card(ui, |ui| match view {
                 Some(view) => panels.show_tabs(ui, view, playback),
                 None => widgets::notice(ui, &why_empty(&state.status)),
@@ -179,15 +196,30 @@ impl App {
 
 impl Panels {
     fn show_tabs(&mut self, ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
-        ui.horizontal(|ui| {
-            for (tab, name) in TABS {
-                ui.selectable_value(&mut self.tab, tab, name);
+        let is_narrow = widgets::is_narrow(ui);
+        let shown = if self.tab == Tab::Text && !is_narrow { Tab::Overview } else { self.tab };
+        ui.horizontal_wrapped(|ui| {
+            if is_narrow {
+                ui.spacing_mut().item_spacing.x = 0.0;
+                ui.spacing_mut().button_padding.x = 3.5;
+                ui.style_mut().override_text_style = Some(egui::TextStyle::Small);
+            }
+            for (tab, name) in is_narrow.then_some((Tab::Text, "Text")).into_iter().chain(TABS) {
+                if ui.selectable_label(tab == shown, name).clicked() {
+                    self.tab = tab;
+                }
             }
         });
         ui.add_space(4.0);
-        match self.tab {
+        match shown {
+            Tab::Text => self.text.show(ui, view, playback),
+            Tab::Timeline => {
+                let [upper, lower] = &mut widgets::split(ui, 0.52);
+                self.timeline.show(upper, view, playback);
+                summary::show(lower, view);
+            }
             Tab::Overview => {
-                let [upper, lower] = &mut widgets::split(ui, 0.62);
+                let [upper, lower] = &mut widgets::split(ui, if is_narrow { 0.52 } else { 0.62 });
                 self.heat_map.show(upper, view, playback.column);
                 let [left, right] = &mut widgets::side_by_side(lower);
                 acceptance::by_position(left, view);
@@ -209,8 +241,11 @@ fn why_empty(status: &Status) -> String {
     match status {
         Status::Connecting => "Connecting…".to_owned(),
         Status::Loading => "The model is loading…".to_owned(),
-        Status::Live => "Waiting for a request. Write a prompt on the left.".to_owned(),
+        Status::Live => {
+            "Waiting for a request. Write a prompt, or send one to the server.".to_owned()
+        }
         Status::Disconnected(reason) => format!("No trace yet, and retrying: {reason}"),
-        Status::Reading | Status::Read(_) | Status::Stopped(_) => "There are no steps.".to_owned(),
+        Status::Stopped(error) => error.clone(),
+        Status::Reading | Status::Read(_) => "There are no steps.".to_owned(),
     }
 }

@@ -6,7 +6,8 @@ use laguna_runtime::trace::Launch;
 
 use super::theme::small;
 use super::view::View;
-use super::widgets::{caption, describe, duration, notice, number};
+use super::widgets::{caption, describe, notice};
+use crate::words::{duration, number};
 
 const ROW_HEIGHT: f32 = 18.0;
 /// Each column's name and share of the width. The last four hold numbers.
@@ -35,7 +36,7 @@ impl PlanPanel {
         let Some(plan) = plans.get(index) else { return notice(ui, "The trace has no plan.") };
         let times = view.launch_times(index).map_or(&[][..], |(_, times)| times);
 
-        ui.horizontal(|ui| {
+        ui.horizontal_wrapped(|ui| {
             let combo = ComboBox::from_id_salt("plan").width(270.0).height(320.0);
             let combo = combo.selected_text(&plan.name).show_ui(ui, |ui| {
                 ui.selectable_value(&mut self.chosen, None, "The target's plan of each step");

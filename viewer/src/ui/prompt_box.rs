@@ -77,8 +77,12 @@ impl PromptBox {
     fn controls(&mut self, ui: &mut Ui, max_drafts: Option<u32>) {
         let prompt = &mut self.prompt;
         ui.spacing_mut().item_spacing.x = 5.0;
-        ui.horizontal(|ui| {
+        ui.horizontal_wrapped(|ui| {
             let mut number = |name: &str, value: DragValue<'_>| {
+                // A name stays on one line with its value.
+                if ui.available_size_before_wrap().x < 115.0 {
+                    ui.end_row();
+                }
                 let label = caption(ui, name);
                 ui.add(value).labelled_by(label.id);
                 ui.add_space(2.0);
@@ -89,7 +93,7 @@ impl PromptBox {
             number("top-p", fraction(&mut prompt.top_p).range(0.01..=1.0));
             number("max tokens", DragValue::new(&mut prompt.max_tokens).range(1..=1 << 20));
         });
-        ui.horizontal(|ui| {
+        ui.horizontal_wrapped(|ui| {
             if let Some(max_drafts) = max_drafts {
                 draft_count(ui, &mut prompt.draft_count, max_drafts);
                 ui.add_space(6.0);
@@ -107,7 +111,7 @@ fn draft_count(ui: &mut Ui, chosen: &mut DraftCount, max_drafts: u32) {
         DraftCount::Full => format!("full ({max_drafts} drafts)"),
         DraftCount::Default => "server's default".to_owned(),
         DraftCount::Fixed(0) => "no drafts".to_owned(),
-        DraftCount::Fixed(drafts) => super::widgets::counted(drafts as usize, "draft"),
+        DraftCount::Fixed(drafts) => crate::words::counted(drafts as usize, "draft"),
     };
     let label = caption(ui, "draft count");
     let combo = ComboBox::from_id_salt("draft count").width(130.0).selected_text(name(*chosen));

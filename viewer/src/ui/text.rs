@@ -7,14 +7,15 @@ use eframe::egui::{
 
 use super::theme::{Palette, code};
 use super::view::View;
-use super::widgets::{describe, notice, percent, swatch};
+use super::widgets::{describe, is_narrow, notice, swatch};
 use crate::playback::Playback;
 use crate::recording::{Mark, Request};
+use crate::words::percent;
 
 const LINE_HEIGHT: f32 = 21.0;
 /// Keeps the characters of a coloured token off its edges.
 const PADDING: f32 = 3.0;
-/// The picker lists this many of the newest requests. Older ones are reached with the scrubber.
+/// The picker lists this many of the newest requests. The timeline has all.
 const LISTED_REQUESTS: usize = 200;
 
 /// A token, or as much of it as lies on one line.
@@ -40,12 +41,12 @@ struct Lines {
 
 impl Lines {
     fn extend(&mut self, request: &Request, wrap: f32, mut width_of: impl FnMut(char) -> f32) {
-        if self.key != (request.id, wrap) || self.tokens > request.tokens.len() {
+        if self.key != (request.id, wrap) || self.tokens > request.text.tokens.len() {
             *self = Self { key: (request.id, wrap), ..Self::default() };
         }
-        for token in self.tokens..request.tokens.len() {
-            let padding = if request.tokens[token].mark.is_traced() { PADDING } else { 0.0 };
-            for piece in request.text_of(token).replace('\t', "    ").split_inclusive('\n') {
+        for token in self.tokens..request.text.tokens.len() {
+            let padding = if request.text.tokens[token].mark.is_traced() { PADDING } else { 0.0 };
+            for piece in request.text.text_of(token).replace('\t', "    ").split_inclusive('\n') {
                 let characters = || piece.trim_end_matches('\n').chars();
                 let whole = padding + characters().map(&mut width_of).sum::<f32>();
                 let mut must_wrap = self.left + whole > wrap && whole <= wrap;
@@ -63,7 +64,7 @@ impl Lines {
                 }
             }
         }
-        self.tokens = request.tokens.len();
+        self.tokens = request.text.tokens.len();
     }
 
     fn place(&mut self, token: usize, character: char, mut width: f32, padding: f32) {
@@ -91,12 +92,14 @@ pub(super) struct TextPanel {
 
 impl TextPanel {
     pub(super) fn show(&mut self, ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
-        let Some(request) = playback.request.and_then(|id| view.recording.request(id)) else {
+        let Some(request) = view.request else {
             return notice(ui, "This step has no request.");
         };
         ui.horizontal(|ui| {
             ui.with_layout(Layout::right_to_left(Align::Center), |ui| {
-                legend(ui, view.palette);
+                if !is_narrow(ui) {
+                    legend(ui, view.palette);
+                }
                 picker(ui, view, request, playback);
             });
         });
@@ -111,7 +114,7 @@ impl TextPanel {
             });
         });
         let up_to = |step: usize| {
-            self.lines.runs.partition_point(|run| request.tokens[run.token].step <= step)
+            self.lines.runs.partition_point(|run| request.text.tokens[run.token].step <= step)
         };
         let runs = &self.lines.runs[..up_to(playback.horizon)];
         let lines_of = |runs: &[Run]| runs.last().map_or(0, |run| run.line + 1) as f32;
@@ -176,7 +179,7 @@ fn show_run(
     rect: Rect,
     playback: &mut Playback,
 ) {
-    let (palette, token) = (view.palette, request.tokens[run.token]);
+    let (palette, token) = (view.palette, request.text.tokens[run.token]);
     let fill = fill(token.mark, palette);
     let sense = if fill.is_some() { Sense::CLICK } else { Sense::hover() };
     let response = ui.interact(rect, ui.scope_id().with((request.id, index)), sense);
@@ -234,7 +237,8 @@ fn legend(ui: &mut Ui, palette: &Palette) {
 }
 
 fn picker(ui: &mut Ui, view: View<'_>, shown: &Request, playback: &mut Playback) {
-    let name = |request: &Request| format!("#{}  {}", request.id, request.title().trim_end());
+    let name =
+        |request: &Request| format!("{}  {}", request.name(), request.text.title().trim_end());
     let combo = ComboBox::from_id_salt("request").width(ui.available_width() - 6.0).truncate();
     let picker = combo.height(320.0).selected_text(name(shown)).show_ui(ui, |ui| {
         for request in view.recording.requests().rev().take(LISTED_REQUESTS) {

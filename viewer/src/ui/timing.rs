@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use eframe::egui::{ScrollArea, Ui};
-use laguna_runtime::trace::{Candidate, Phases, Plan};
+use laguna_runtime::trace::{Candidate, Phases, Plan, Stage};
 
 use super::charts::{self, Column};
 use super::view::View;
-use super::widgets::{caption, counted, duration, notice, number, percent, side_by_side, title};
+use super::widgets::{caption, notice, side_by_side, title};
+use crate::words::{counted, duration, number, percent};
 
 pub(super) fn show(ui: &mut Ui, view: View<'_>) {
     let [left, right] = &mut side_by_side(ui);
@@ -28,9 +29,13 @@ fn by_phase(ui: &mut Ui, view: View<'_>) {
     let total = view.step.seconds.total();
     let help = "This step by the host's clock: choosing its rows, the drafter's pass, the target's \
                 pass, and comparing their tokens.";
-    title(ui, "By phase", help, |ui| _ = caption(ui, duration(total.into())));
+    title(ui, "The whole step, by phase", help, |ui| _ = caption(ui, duration(total.into())));
     let Phases { schedule, draft, verify, accept } = view.step.seconds;
-    let phases = [("schedule", schedule), ("draft", draft), ("verify", verify), ("accept", accept)];
+    if view.part.is_none() {
+        caption(ui, super::block::absence(view));
+    }
+    let pass = if view.step.stage == Stage::Prefill { "prefill" } else { "verify" };
+    let phases = [("schedule", schedule), ("draft", draft), (pass, verify), ("accept", accept)];
     for (name, seconds) in phases {
         share_bar(ui, view, name, name == "draft", seconds, total);
     }
@@ -67,7 +72,7 @@ fn by_kernel(ui: &mut Ui, view: View<'_>) {
 
 /// A step's number, with a plan of the drafter or of the target and its launches' times.
 fn last_timed(view: View<'_>, is_draft: bool) -> Option<(usize, &Plan, &[f32])> {
-    let timed = view.totals.timed.keys().filter_map(|&index| {
+    let timed = view.all.timed.keys().filter_map(|&index| {
         let plan = view.recording.header.plans.get(index)?;
         let (step, times) = view.launch_times(index)?;
         let is_alike = plan.is_draft == is_draft && step.stage == view.step.stage;
@@ -100,6 +105,7 @@ fn by_draft_count(ui: &mut Ui, view: View<'_>) {
             } else {
                 palette.tint(palette.weak, 0.5)
             },
+            spread: None,
             tooltip: format!("Draft count {drafts}: {tokens} tokens in {time}"),
         }
     };

@@ -5,6 +5,7 @@ use eframe::egui::{
 };
 
 use super::view::View;
+use super::widgets::is_narrow;
 use crate::playback::{Pace, Playback};
 use crate::recording::Recording;
 
@@ -32,7 +33,7 @@ enum Stamp {
 impl Action {
     fn apply(self, recording: &Recording, playback: &mut Playback) {
         match self {
-            Self::Back => playback.seek(recording, playback.cursor.saturating_sub(1)),
+            Self::Back => playback.step_back(recording),
             Self::PlayOrPause => playback.set_playing(!playback.is_playing()),
             Self::Forward => playback.seek(recording, playback.cursor + 1),
             Self::Newest => playback.catch_up(recording),
@@ -70,6 +71,9 @@ pub(super) fn read_keys(ui: &Ui, recording: &Recording, playback: &mut Playback)
 pub(super) fn show(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
     let recording = view.recording;
     ui.horizontal_centered(|ui| {
+        if is_narrow(ui) {
+            ui.spacing_mut().item_spacing.x = 4.0;
+        }
         for (action, key) in ACTIONS {
             let (name, icon) = action.look(playback.is_playing());
             let button = ui.add(Button::new("").min_size(vec2(34.0, 26.0))).accessible_name(name);
@@ -100,9 +104,11 @@ pub(super) fn show(ui: &mut Ui, view: View<'_>, playback: &mut Playback) {
 fn scrubber(ui: &mut Ui, recording: &Recording, playback: &mut Playback) {
     let numbers = recording.numbers();
     let place = format!("step {} of {}", playback.cursor + 1, numbers.end);
-    let label = ui.add_sized([140.0, 22.0], eframe::egui::Label::new(place));
-    if numbers.start > 0 {
-        label.on_hover_text(format!("The first {} steps have made room.", numbers.start));
+    if !is_narrow(ui) {
+        let label = ui.add_sized([140.0, 22.0], eframe::egui::Label::new(place));
+        if numbers.start > 0 {
+            label.on_hover_text(format!("The first {} steps have made room.", numbers.start));
+        }
     }
     ui.spacing_mut().slider_width = ui.available_width() - 8.0;
     let mut number = playback.cursor;

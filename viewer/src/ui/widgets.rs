@@ -33,10 +33,22 @@ pub(super) fn split(ui: &mut Ui, share: f32) -> [Ui; 2] {
     [region(ui, upper.with_max_y(upper.bottom() - 10.0)), region(ui, lower)]
 }
 
-/// Cuts the space into equal columns, with a gutter between them.
+/// Whether the window is as narrow as a phone's or an upright tablet's.
+pub(super) fn is_narrow(ui: &Ui) -> bool {
+    ui.ctx().content_rect().width() < 900.0
+}
+
+/// Cuts the space into equal columns, with a gutter between them; or into rows, on a phone.
 pub(super) fn side_by_side<const N: usize>(ui: &mut Ui) -> [Ui; N] {
     const GUTTER: f32 = 28.0;
     let all = ui.available_rect_before_wrap();
+    if all.width() < 420.0 {
+        let pitch = (all.height() + 6.0) / N as f32;
+        return std::array::from_fn(|index| {
+            let top = all.top() + index as f32 * pitch;
+            region(ui, Rect::from_x_y_ranges(all.x_range(), top..=top + pitch - 6.0))
+        });
+    }
     let pitch = (all.width() + GUTTER) / N as f32;
     std::array::from_fn(|index| {
         let left = all.left() + index as f32 * pitch;
@@ -76,29 +88,4 @@ pub(super) fn caption(ui: &mut Ui, text: impl Into<String>) -> Response {
 /// Names something that was painted, for screen readers and for the tests.
 pub(super) fn describe(response: &Response, role: Role, name: impl Fn() -> String) {
     response.widget_info(|| WidgetInfo::labeled(role, true, name()));
-}
-
-pub(super) fn percent(share: f64) -> String {
-    match share * 100.0 {
-        percent if percent > 0.0 && percent < 0.5 => "<1%".to_owned(),
-        percent => format!("{percent:.0}%"),
-    }
-}
-
-/// About three digits.
-pub(super) fn number(value: f64) -> String {
-    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
-    format!("{value:.decimals$}")
-}
-
-pub(super) fn duration(seconds: f64) -> String {
-    match seconds {
-        ..1e-3 => format!("{:.0} µs", seconds * 1e6),
-        ..1.0 => format!("{} ms", number(seconds * 1e3)),
-        _ => format!("{} s", number(seconds)),
-    }
-}
-
-pub(super) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -11,6 +11,8 @@ mod operations;
 mod settings;
 mod shaping;
 mod sockets;
+#[cfg(all(unix, feature = "viewer"))]
+mod stories;
 mod trace;
 mod trace_file;
 

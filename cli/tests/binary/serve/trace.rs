@@ -1,6 +1,7 @@
 //! The trace from a real server: its route, its file, and `view` on each kind of source.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::process::Command;
 
 use laguna_runtime::trace::{Event, Header, Reader, Step};
@@ -81,6 +82,53 @@ fn the_trace_needs_its_flag_and_the_key() {
     assert_eq!((status, header_of(&mut live).drafter), (200, None));
 }
 
+#[test]
+fn the_page_needs_no_key_and_lets_no_other_origin_in() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in "index.html page.css page.js sources.js worker.js laguna-demo.js laguna-demo_bg.wasm secret.js".split(' ') {
+        std::fs::write(folder.path().join(name), r#"data-source="builtin""#).unwrap();
+    }
+    let with_page = |flags: &[&str]| {
+        let mut serve = drafting("serve", 64);
+        ServerProcess::start(
+            serve.args(flags).arg("--trace").arg("--viewer-page").arg(folder.path()),
+        )
+    };
+    let status = |server: &ServerProcess, host: &str, origin: &str, key: &str| {
+        let mut connection = TcpStream::connect(&server.address).unwrap();
+        let head =
+            format!("host: {host}\r\norigin: {origin}\r\nx-api-key: {key}\r\nconnection: close");
+        write!(connection, "POST /reset_prefix_cache HTTP/1.1\r\n{head}\r\n\r\n").unwrap();
+        let reply = std::io::read_to_string(connection).unwrap();
+        assert!(!reply.contains("access-control-allow-origin"), "{reply}");
+        reply[9..12].parse::<u16>().unwrap()
+    };
+
+    let server = with_page(&["--api-key", "sesame"]);
+    assert_eq!(server.get("/viewer"), (200, r#"data-source="server""#.to_owned()));
+    for (path, expected) in [
+        ("/viewer/page.js", 200),
+        ("/viewer/secret.js", 404),
+        ("/viewer/../trace", 404),
+        ("/trace", 401),
+    ] {
+        assert_eq!(server.get(path).0, expected, "{path}");
+    }
+    assert_eq!(status(&server, "rig.test", "http://rig.test", "sesame"), 200);
+    assert_eq!(status(&server, "rig.test", "http://rig.test", "barley"), 401);
+    assert_eq!(status(&server, "rig.test", "http://other.test", "sesame"), 403);
+
+    let server = with_page(&[]);
+    assert_eq!(status(&server, "localhost:1", "http://localhost:1", ""), 200);
+    assert_eq!(status(&server, "localhost:1", "http://localhost:2", ""), 403);
+    assert_eq!(status(&server, "rebound.test", "http://rebound.test", ""), 403);
+
+    let server = serve_small("--max-model-len 64 --trace");
+    let (code, text) = server.get("/viewer");
+    assert!(code == 404 && text.contains("--viewer-page"), "{code} {text}");
+    assert_eq!(status(&server, "localhost:1", "http://localhost:1", ""), 403);
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 fn a_full_disk_stops_only_the_recording() {
@@ -95,7 +143,7 @@ fn a_full_disk_stops_only_the_recording() {
 
 /// What it prints without a display.
 #[cfg(feature = "viewer")]
-fn view(command: &mut Command) -> String {
+pub(super) fn view(command: &mut Command) -> String {
     let output = command.arg("--terminal").stdin(std::process::Stdio::null()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()

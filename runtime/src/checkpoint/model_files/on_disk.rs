@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use laguna_compiler::config::gguf::Header;
 use laguna_compiler::tensors::Role;
@@ -10,7 +11,7 @@ use laguna_compiler::tensors::Role;
 use super::{CONFIG, INDEX, ModelFiles, has_safetensors};
 use crate::LoadError;
 use crate::checkpoint::folder::{Folder, StaticFiles, is_unfinished};
-use crate::checkpoint::gguf;
+use crate::checkpoint::{StreamedFile, gguf};
 use crate::paths::snapshot_of_ref;
 
 impl ModelFiles {
@@ -22,6 +23,14 @@ impl ModelFiles {
     /// A model whose files are in memory, by name. `name` stands for their folder in messages.
     pub fn in_memory(name: &str, files: StaticFiles) -> Result<Self, LoadError> {
         Self::in_folder(Folder::Memory(name.into(), files), Role::Target)
+    }
+
+    /// The GGUF of which `parts` are all the parts.
+    #[doc(hidden)]
+    pub fn streamed(parts: Vec<Arc<dyn StreamedFile>>) -> Result<Self, LoadError> {
+        let first = parts.first().map(|part| gguf::first_part(part.name()));
+        let first = first.ok_or_else(|| LoadError("no file was given".into()))?;
+        Ok(Self::new(Folder::Streamed(parts), Some(first)))
     }
 
     pub(super) fn on_disk(path: &Path, role: Role) -> Result<Self, LoadError> {

@@ -4,6 +4,7 @@
 use super::{Running, Scheduler};
 use crate::engine::cache::Cache;
 use crate::engine::sequence::Sequence;
+use crate::trace::{Obstacle, State};
 
 /// Each costs a search of the cache.
 const MOST_PASSED: usize = 32;
@@ -14,7 +15,8 @@ impl Scheduler {
         while self.cache.has_free_table()
             && let Some(sequence) = self.waiting.get_mut(next)
         {
-            if awaits_prefix(sequence, &mut self.running, &self.cache) {
+            sequence.awaits_prefix = awaits_prefix(sequence, &mut self.running, &self.cache);
+            if sequence.awaits_prefix {
                 next += 1;
                 continue;
             }
@@ -37,6 +39,21 @@ impl Scheduler {
             sequence.cached_tokens.get_or_insert(sequence.cached);
             self.running.push(Running { sequence, pages, turn: self.prefill_steps });
         }
+    }
+
+    /// Every sequence, with what keeps it in the queue.
+    pub(in crate::engine) fn states(
+        &mut self,
+    ) -> impl Iterator<Item = (&mut Sequence, State, Option<Obstacle>)> {
+        let has_slot = self.cache.has_free_table();
+        let waiting = self.waiting.iter_mut().map(move |sequence| match sequence.cached_tokens {
+            Some(_) => (sequence, State::Preempted, None),
+            None if !has_slot => (sequence, State::Queued, Some(Obstacle::Slot)),
+            None if sequence.awaits_prefix => (sequence, State::Queued, Some(Obstacle::Prefix)),
+            None => (sequence, State::Queued, Some(Obstacle::Cache)),
+        });
+        let running = self.running.iter_mut().map(|it| (&mut it.sequence, State::Running, None));
+        running.chain(waiting)
     }
 
     pub(super) fn preempt_newest(&mut self) {

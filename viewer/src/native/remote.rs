@@ -1,11 +1,15 @@
 //! The two requests that the viewer makes of a server.
 
 use std::io::{BufRead, BufReader};
+use std::thread;
 use std::time::Duration;
 
 use serde_json::Value;
 use ureq::http::{Response, Uri};
 use ureq::{Agent, Body, RequestBuilder};
+
+use crate::feed::Status;
+use crate::prompter::{Asked, Inbox};
 
 /// An idle server sends something every ten seconds, so this much silence means that it is gone.
 const LONGEST_SILENCE: Duration = Duration::from_secs(25);
@@ -75,8 +79,37 @@ fn stream(response: Result<Response<Body>, ureq::Error>) -> Result<impl BufRead,
     Err(Refusal { reason, is_temporary: status == 503 })
 }
 
+impl Inbox {
+    /// Has a server answer all the prompts.
+    pub(super) fn forward_to(self, remote: &Remote) {
+        while let Some(asked) = self.next() {
+            self.settle(self.forward(&asked, remote).err());
+        }
+    }
+
+    /// Hanging up is what cancels the request.
+    fn forward(&self, asked: &Asked, remote: &Remote) -> Result<(), String> {
+        // Steps that run before the trace is connected would never be seen.
+        while self.is_wanted(asked) && self.feed.lock().status != Status::Live {
+            thread::sleep(Duration::from_millis(20));
+        }
+        if !self.is_wanted(asked) {
+            return Ok(());
+        }
+        let max_drafts = self.feed.lock().recording.as_ref().and_then(|it| it.max_drafts());
+        let reply = remote.chat(&asked.prompt.body(max_drafts)).map_err(|it| it.reason)?;
+        for line in reply.lines().take_while(|_| self.is_wanted(asked)) {
+            let line = line.map_err(|error| error.to_string())?;
+            if let Some(message) = line.strip_prefix("data: ").and_then(error_message) {
+                return Err(message);
+            }
+        }
+        Ok(())
+    }
+}
+
 /// The message of an error in OpenAI's form.
-pub(crate) fn error_message(json: &str) -> Option<String> {
+fn error_message(json: &str) -> Option<String> {
     Some(json.parse::<Value>().ok()?["error"]["message"].as_str()?.to_owned())
 }
 

@@ -1,4 +1,4 @@
-//! The viewer on the built-in model, already generating.
+//! The demo as a program.
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use laguna_chat::{BoxError, ModelSource};
 use laguna_runtime::{Backend, Checkpoint, DeviceSettings, Engine, ModelFiles, Settings, builtin};
-use laguna_viewer::Viewer;
+use laguna_viewer::{Viewer, demo_prompts};
 use pollster::block_on;
 
 /// Shows speculative decoding and expert routing live, on a toy Laguna model that is built in.
@@ -52,14 +52,11 @@ impl ModelSource for Toy {
 fn show(args: &Args) -> Result<(), BoxError> {
     let mut viewer = Viewer::run(Toy(if args.cpu { Backend::Cpu } else { Backend::Auto }))?;
     viewer.slow_down();
-    let (unpredictable, others) = builtin::EXAMPLES.split_last().expect("there are examples");
-    others.iter().try_for_each(|prompt| viewer.ask(prompt, false))?;
-    viewer.ask("Read src/main.rs", true)?;
-    viewer.ask(unpredictable, false)?;
+    demo_prompts().try_for_each(|(text, offers_tools)| viewer.ask(text, offers_tools))?;
     if args.terminal { viewer.show_in_terminal() } else { viewer.show() }
 }
 
-fn main() -> ExitCode {
+pub(super) fn main() -> ExitCode {
     let Err(error) = show(&Args::parse()) else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen enough.
     if error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == ErrorKind::BrokenPipe) {

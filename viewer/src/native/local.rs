@@ -3,13 +3,13 @@
 use std::io;
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use laguna_chat::{Choice, Host, ModelSource, Overrides, Session};
+use laguna_chat::{Choice, ModelSource, Overrides, Session};
 use laguna_runtime::trace::Event;
 
+use crate::clock::Clock;
 use crate::feed::{Feed, Status};
-use crate::prompt::Prompt;
 use crate::prompter::{Inbox, Prompter};
 
 /// Shader compilers recurse deeply, and expect more than a spawned thread's usual 2 MiB.
@@ -63,27 +63,14 @@ impl Drop for LocalModel {
     }
 }
 
-struct Clock(Instant);
-
-impl Host for Clock {
-    fn now(&self) -> Duration {
-        self.0.elapsed()
-    }
-
-    fn date(&self) -> jiff::ZonedDateTime {
-        jiff::ZonedDateTime::now()
-    }
-}
-
 /// Ends when no more prompts can come. An error is the model's or the device's, not a prompt's.
 fn serve(source: &impl ModelSource, feed: &Feed, inbox: &Inbox) -> anyhow::Result<()> {
-    let mut session =
-        Session::load(source, &Overrides::default(), Arc::new(Clock(Instant::now())))?;
+    let mut session = Session::load(source, &Overrides::default(), Arc::new(Clock::default()))?;
     session.set_tracing(true);
-    feed.push(Event::Header(Box::new(session.trace_header(source))));
+    feed.push(Event::Header(Box::new(session.trace_header(source.name(), source.drafter_name()))));
     feed.set_status(Status::Live);
     while let Some(asked) = inbox.next() {
-        let (mut choice, mut error) = match start(&mut session, &asked.prompt) {
+        let (mut choice, mut error) = match asked.prompt.start(&mut session) {
             Ok(choice) => (choice, None),
             Err(refusal) => (None, Some(refusal.to_string())),
         };
@@ -102,9 +89,4 @@ fn serve(source: &impl ModelSource, feed: &Feed, inbox: &Inbox) -> anyhow::Resul
         inbox.settle(error);
     }
     Ok(())
-}
-
-fn start(session: &mut Session, prompt: &Prompt) -> anyhow::Result<Option<Choice>> {
-    let generation = prompt.generation(session.model())?;
-    Ok(session.start(&generation)?.pop())
 }

@@ -11,6 +11,7 @@ use crate::feed::{Feed, Status};
 use crate::prompt::Prompt;
 use crate::prompter::Prompter;
 use crate::recording::{Mark, Recording, Request};
+use crate::summary::Summary;
 
 /// With a model that `is_local`, it reads another prompt whenever all have been answered.
 pub(crate) fn run(feed: &Feed, prompter: Option<&Prompter>, is_local: bool) -> io::Result<()> {
@@ -100,11 +101,11 @@ impl Printer {
             if request.id != self.request {
                 (self.request, self.tokens) = (request.id, 0);
             }
-            for (index, token) in request.tokens.iter().enumerate().skip(self.tokens) {
-                text += &painted(token.mark, request.text_of(index));
+            for (index, token) in request.text.tokens.iter().enumerate().skip(self.tokens) {
+                text += &painted(token.mark, request.text.text_of(index));
             }
-            self.tokens = request.tokens.len();
-            let runs = request.finish.is_none() && request.runs_at(recording.numbers().end);
+            self.tokens = request.text.tokens.len();
+            let runs = !request.has_ended() && request.runs_at(recording.numbers().end);
             if runs && !is_complete {
                 break;
             }
@@ -116,11 +117,15 @@ impl Printer {
 }
 
 fn summary(request: &Request) -> String {
-    let sums = request.sums;
+    let sums = request.turns.sums();
     let mut summary = format!("-- {} tokens in {} steps", sums.emitted, sums.turns);
     if let Some(length) = sums.acceptance_length() {
         summary += &format!("; {} of {} drafts accepted", sums.accepted, sums.drafts);
         summary += &format!(", acceptance length {length:.2}");
     }
-    summary
+    let story = Summary::of(request);
+    let name = format!("#{} {}", request.id, request.reply_id.as_deref().unwrap_or_default());
+    let times = story.times.iter().map(|&time| format!("  {}", story.line(time)));
+    let lines = [format!("{}: {}", name.trim_end(), story.cause)].into_iter().chain(times);
+    lines.chain(story.facts.iter().cloned()).fold(summary, |all, line| all + "\n   " + &line)
 }
