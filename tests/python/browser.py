@@ -76,7 +76,12 @@ class Tab:
         self.status, self.alert = self.page.get_by_role("status").first, self.page.locator("#alert")
         expect(self.page.get_by_role("button", name="Toy model")).to_be_enabled()
 
+    def await_frames(self):
+        for _ in range(3):
+            self.page.evaluate("new Promise(requestAnimationFrame)")
+
     def choose(self, path):
+        self.page.evaluate("longestTask = 0")
         with self.page.expect_file_chooser() as chooser:
             self.page.get_by_role("button", name="Open a file").click()
         chooser.value.set_files(path)

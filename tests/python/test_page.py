@@ -102,8 +102,14 @@ def test_it_opens_generating_and_each_mishap_has_a_message(tmp_path, open_tab):
     expect(tab.status).to_have_text("Showing the recording run.jsonl.")
     assert not tab.alert.text_content()
 
-    # In one task, so that loading cannot end between the two.
-    tab.page.evaluate("for (const id of ['builtin', 'cancel']) document.getElementById(id).click()")
+    # The page goes on drawing and taking clicks, though this worker's loading never ends.
+    stuck = {"body": "onmessage = () => { for (;;); };", "content_type": "text/javascript"}
+    tab.page.route("**/worker.js", lambda route: route.fulfill(**stuck))
+    with tab.page.expect_worker():
+        tab.page.get_by_role("button", name="Toy model").click()
+    tab.await_frames()
+    tab.page.get_by_role("button", name="Cancel").click()
+    tab.page.unroute("**/worker.js")
     expect(tab.status).to_have_text("Loading was cancelled.")
     tab.page.get_by_role("button", name="Toy model").click()
     assert tab.answer()[0]
@@ -152,9 +158,7 @@ def test_a_servers_page_takes_a_key_from_the_keyboard_and_outlives_the_server(op
             if tab.page.evaluate("document.activeElement.tagName") == "INPUT":
                 break
             keys.press("Tab")
-            tab.page.evaluate(
-                "async () => { for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame) }"
-            )
+            tab.await_frames()
         keys.type("Hello!")
         with tab.page.expect_response("**/v1/chat/completions") as reply:
             keys.press("Enter")
