@@ -53,6 +53,10 @@ impl Memory {
     pub fn of_host() -> Self {
         let mut system = sysinfo::System::new();
         system.refresh_memory();
+        // As in a root that has no /proc, where asking for a container's limit would panic.
+        if system.total_memory() == 0 {
+            return Self::Unknown;
+        }
         // A container's page cache counts as used, though it can be had; so take its whole limit.
         let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
         match system.available_memory().min(container) {

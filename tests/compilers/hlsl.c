@@ -33,7 +33,8 @@ static HRESULT compile(HMODULE library, const char* text, size_t size, ID3DBlob*
         ID3DBlob* code;
         return fxc(text, size, NULL, NULL, NULL, "main", "cs_5_1", D3DCOMPILE_ENABLE_STRICTNESS, 0, &code, errors);
     }
-    LPCWSTR flags[] = {L"-E", L"main", L"-T", L"cs_6_0", L"-HV", L"2018", L"-no-warnings", L"-Ges"};
+    // Optimising takes several times as long.
+    LPCWSTR flags[] = {L"-E", L"main", L"-T", L"cs_6_0", L"-HV", L"2018", L"-no-warnings", L"-Ges", L"-Od"};
     Dxc* dxc;
     DxcResult* result;
     HRESULT status = create(&DXC, &COMPILER_3, &dxc);

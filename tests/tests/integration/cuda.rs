@@ -150,7 +150,7 @@ fn layout_2x2() {
 }
 
 #[test]
-#[ignore = "needs the CUDA emulator"]
+#[ignore = "long; needs the CUDA emulator"]
 fn layout_1x3() {
     check_layout(1, 3, HOST);
 }

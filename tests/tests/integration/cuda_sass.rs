@@ -121,7 +121,7 @@ fn every_kernel_compiles_for_sm_86_onto_tensor_cores_without_spills() {
 }
 
 #[test]
-#[ignore = "needs NVRTC"]
+#[ignore = "long; needs NVRTC"]
 fn every_kernel_compiles_for_sm_90_onto_tensor_cores_without_spills() {
     check_machine_code(&H100, kernels(real_plans(&H100)), KINDS);
 }
