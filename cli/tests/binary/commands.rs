@@ -166,7 +166,7 @@ fn a_factor_alone_stretches_a_model_without_scaling_linearly() {
 fn plan_needs_only_a_config() {
     let plan = |flags: &[&str]| stdout(laguna_rt("plan").arg(config("s-2.1-w8a16")).args(flags));
     let report: Value = plan(&["--json"]).parse().unwrap();
-    assert_eq!(report["launches"], 388);
+    assert_eq!(report["launches"], 340);
     assert_eq!(report["weight_bytes_read"].as_u64().unwrap() / 10_000_000, 1212);
     assert_eq!(report["kernels"].as_array().unwrap().len(), 388);
 

@@ -83,7 +83,7 @@ fn fast_paths_that_are_turned_off_leave_the_plan() {
     let [fast, some, none] =
         ["", "joins_router, joins_combine", "all"].map(|it| launches(it).unwrap());
     assert!(fast < some && some < none, "{fast} {some} {none}");
-    assert!(launches("joins").unwrap_err().contains("joins_attention, joins_router"));
+    assert!(launches("joins").unwrap_err().contains("joins_attention, joins_spans, joins_router"));
 }
 
 /// By its own name, a model would be planned with its drafter anyway.
