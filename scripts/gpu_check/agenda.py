@@ -24,6 +24,8 @@ ON_ONE_CARD = {
 }
 ACROSS_CARDS = ["samples_slices", "prefetches"]
 FETCHES = "fetches_experts"
+# wgpu's own have no switch. Its start-up check tries them under fast precision.
+ON_WGPU = ["joins_spans", "integer_dots"]
 
 
 def checks(rig: Rig) -> Iterator[Check]:

@@ -75,7 +75,8 @@ def test_every_fast_path_is_on_the_agenda():
     environment = {**os.environ, "LAGUNA_CUDA_PLAIN": "?"}
     refusal = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
     names = refusal.strip().rpartition(": ")[2].split(", ")
-    assert sorted(names) == sorted([*agenda.ON_ONE_CARD, *agenda.ACROSS_CARDS, agenda.FETCHES])
+    on_cuda = [*agenda.ON_ONE_CARD, *agenda.ACROSS_CARDS, agenda.FETCHES]
+    assert sorted(names) == sorted([*on_cuda, *agenda.ON_WGPU])
 
 
 def test_a_report_names_no_user_and_no_folder(monkeypatch):

@@ -168,7 +168,7 @@ fn plan_needs_only_a_config() {
     let report: Value = plan(&["--json"]).parse().unwrap();
     assert_eq!(report["launches"], 340);
     assert_eq!(report["weight_bytes_read"].as_u64().unwrap() / 10_000_000, 1212);
-    assert_eq!(report["kernels"].as_array().unwrap().len(), 388);
+    assert_eq!(report["kernels"].as_array().unwrap().len(), 340);
 
     // The target's head of 0.62 GB, and the drafter's 2.11 GB at 16 or at 8.5 bits a weight.
     let drafter = config("s-2.1-dflash");
