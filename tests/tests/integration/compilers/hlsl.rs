@@ -2,7 +2,7 @@
 //! Both come with the npm package that has Tint.
 
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use laguna_compiler::format::Format;
 use laguna_shaders::{Shader, Tiling};
@@ -38,15 +38,18 @@ fn ask(library: &str, model: ShaderModel, shaders: &[(String, Shader)]) -> Vec<S
         std::fs::write(folder.path().join(name), translate(shader, model)).unwrap();
         name.clone()
     };
-    refusals(&shaders.iter().map(write).collect::<Vec<_>>(), || {
-        let mut wine = Command::new("wine");
-        let prefix = concat!(env!("CARGO_TARGET_TMPDIR"), "/wine");
-        wine.arg("hlsl.exe")
-            .current_dir(&folder)
-            .env("WINEDEBUG", "-all")
-            .env("WINEPREFIX", prefix);
+    let wine = |program: &str| {
+        let (mut wine, prefix) =
+            (Command::new("wine"), concat!(env!("CARGO_TARGET_TMPDIR"), "/wine"));
+        wine.arg(program).current_dir(&folder).env("WINEDEBUG", "-all").env("WINEPREFIX", prefix);
         wine
-    })
+    };
+    let files: Vec<_> = shaders.iter().map(write).collect();
+    // Wine's services outlive the program that starts them, and would hold its pipes open.
+    assert!(
+        wine("hlsl.exe").stdout(Stdio::null()).stderr(Stdio::null()).status().unwrap().success()
+    );
+    refusals(&files, || wine("hlsl.exe"))
 }
 
 #[test]
