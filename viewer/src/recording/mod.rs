@@ -21,8 +21,8 @@ pub(crate) use sums::Sums;
 pub(crate) use text::token_label;
 pub(crate) use totals::{Tally, Totals};
 
-/// The oldest steps make room beyond this. It holds the routing of 5,000 or more steps of Laguna S
-/// with all drafts, and the rest of 100,000.
+/// The oldest steps make room beyond this. It holds 30,000 steps of Laguna S with four requests
+/// and all drafts, and the routing of the last 800 or so.
 const BUDGET_BYTES: usize = 256 << 20;
 
 pub(crate) struct Recording {
