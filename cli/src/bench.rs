@@ -11,6 +11,7 @@ use laguna_runtime::{Engine, Request, StepTiming};
 use pollster::block_on;
 use serde_json::{Value, json};
 
+use crate::bench_tiers;
 use crate::model::EngineArgs;
 use crate::output::stdout;
 
@@ -29,6 +30,9 @@ pub(crate) struct Args {
     /// Also time each kernel of one prefill step that ends at this position
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     prefill_context: Option<u32>,
+    /// Also time a prefix of N tokens: computed, and brought back from each tier of the cache
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(16..))]
+    restore_tokens: Option<u32>,
     /// Print the figures as JSON
     #[arg(long)]
     json: bool,
@@ -41,6 +45,8 @@ pub(crate) fn main(args: Args) -> Result<()> {
     settings.min_decode_rows = args.rows.iter().copied().max().unwrap_or(1).into();
     let prefill_context = args.prefill_context.map(|context| context as usize);
     let contexts = args.contexts.iter().copied().chain(prefill_context);
+    let restored = args.restore_tokens.map(|tokens| tokens as usize);
+    let contexts = contexts.chain(restored.map(|tokens| tokens + 2));
     let longest = contexts.fold(args.prefill_tokens.saturating_add(1), usize::max);
     settings.preferred_model_len = Some(longest);
     let sequences = settings.min_decode_rows.div_ceil(8);
@@ -78,14 +84,22 @@ pub(crate) fn main(args: Args) -> Result<()> {
     }
 
     let timed = prefill_context.map(|it| prefill_report(&mut engine, it.min(limit), bandwidth));
+    let folder = settings.cache_dir.as_deref();
+    let restore =
+        restored.map(|tokens| bench_tiers::report(&mut engine, tokens.min(limit - 2), folder));
     let peak = CardModel::find(&name).map(|card| card.flops_per_second / 1e12);
     let report = json!({
         "model": args.engine.name(), "device": name, "copy_gb_per_second": bandwidth / 1e9,
         "maker_tflops_per_second": peak, "prefill_step": timed.transpose()?,
         "prefill": prefill.map(|rate| json!({ "tokens": prefill_tokens, "tokens_per_second": rate })),
         "steps": steps, "drafting": drafting_report(&mut engine, contexts[0])?,
+        "restore": restore.transpose()?,
     });
-    let text = if args.json { format!("{report:#}\n") } else { as_text(&report) };
+    let text = if args.json {
+        format!("{report:#}\n")
+    } else {
+        as_text(&report) + &bench_tiers::as_text(&report["restore"])
+    };
     Ok(stdout().write_all(text.as_bytes())?)
 }
 

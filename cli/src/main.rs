@@ -6,6 +6,7 @@ mod log;
 
 mod aliases;
 mod bench;
+mod bench_tiers;
 mod cache_type;
 mod device;
 mod digests;
@@ -24,6 +25,7 @@ mod run;
 mod sampling;
 mod serve;
 #[cfg(feature = "viewer")]
+mod tiers;
 mod view;
 
 use std::io::ErrorKind;

@@ -21,6 +21,7 @@ use serde_json::{Map, Value};
 use crate::cache_type;
 use crate::device::DeviceArgs;
 use crate::offload::{ForeignPlacement, OffloadArgs};
+use crate::tiers::TierArgs;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum LoadFormat {
@@ -145,6 +146,8 @@ pub(crate) struct EngineArgs {
     #[arg(long, value_name = "N")]
     max_total_tokens: Option<usize>,
     #[command(flatten)]
+    tiers: TierArgs,
+    #[command(flatten)]
     offload: OffloadArgs,
     /// Where the weights come from
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
@@ -230,6 +233,7 @@ impl EngineArgs {
         settings.gpu_memory_utilization =
             self.gpu_memory_utilization.unwrap_or(settings.gpu_memory_utilization);
         settings.may_raise_utilization = self.gpu_memory_utilization.is_none();
+        self.tiers.apply(&mut settings);
         self.offload.apply(&mut settings);
         settings
     }

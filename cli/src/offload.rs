@@ -25,7 +25,7 @@ pub(crate) struct OffloadArgs {
     host_memory: Option<ByteSize>,
 }
 
-fn gibibytes(text: &str) -> Result<u64> {
+pub(crate) fn gibibytes(text: &str) -> Result<u64> {
     let count: f64 = text.parse()?;
     ensure!(count >= 0.0, "it must be 0 or more");
     Ok((count * f64::from(1 << 30)) as u64)

@@ -9,7 +9,7 @@ use crate::passes::Passes;
 use crate::plan::{BufferId, Family, Plan, Pool, StepShape};
 use crate::step::{DECODE_ROWS, Encoder};
 use crate::tensors::Role;
-use crate::{Capabilities, CompileError, Model, Options, Program};
+use crate::{Capabilities, CompileError, Model, Options, PageMap, Program};
 
 /// Short prompts get a plan of their own, which launches fewer idle workgroups.
 const SHORT_PREFILL_ROWS: u32 = 64;
@@ -178,6 +178,7 @@ impl<'a> Compiler<'a> {
                 page_bytes[node.card] += resources.caches[layer].page_bytes(options.cache_element);
             }
         }
-        Ok(Program { buffers, page_bytes, uploads: placement.uploads, plans, encoder })
+        let page_map = PageMap::new(placement.caches.into_values().flatten().collect(), &buffers);
+        Ok(Program { buffers, page_bytes, page_map, uploads: placement.uploads, plans, encoder })
     }
 }

@@ -16,6 +16,7 @@ mod ir;
 mod layout;
 mod models;
 mod options;
+mod page_map;
 mod passes;
 pub mod plan;
 pub mod predict;
@@ -31,6 +32,7 @@ pub use error::CompileError;
 pub use layout::Layout;
 pub use models::{Model, Rounded};
 pub use options::{Offload, Options};
+pub use page_map::{PageMap, Place};
 pub use program::{Footprint, Program, Upload};
 
 /// A byte count for people.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::PageMap;
 use crate::plan::{BufferId, Plan};
 use crate::step::Encoder;
 use crate::tensors::Shard;
@@ -22,6 +23,7 @@ pub struct Program {
     pub buffers: Vec<BTreeMap<BufferId, u64>>,
     /// For each card, the bytes that each page of the full-attention pool takes there.
     pub page_bytes: Vec<u64>,
+    pub page_map: PageMap,
     pub uploads: Vec<Upload>,
     pub plans: Vec<Plan>,
     /// For the step buffer that the plans share.

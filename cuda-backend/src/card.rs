@@ -133,6 +133,11 @@ impl OpenCard {
         self.stream.wait_for(&self.aside.1)
     }
 
+    pub(crate) fn cache_buffers(&self) -> BTreeMap<BufferId, Arc<Buffer>> {
+        let cache = self.buffers.iter().filter(|(id, _)| matches!(id, BufferId::Cache(_)));
+        cache.map(|(&id, buffer)| (id, Arc::clone(buffer))).collect()
+    }
+
     pub(crate) fn has(&self, buffer: BufferId) -> bool {
         self.buffers.contains_key(&buffer)
     }

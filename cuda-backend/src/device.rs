@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use laguna_compiler::Layout;
 use laguna_compiler::plan::{BufferId, Plan};
+use laguna_device::porter::Porter;
 use laguna_device::{
     Counters, Deadline, Description, Device, DeviceError, Job, Memory, Pending, PlanId, Reads,
     Ticket,
@@ -13,6 +14,7 @@ use laguna_device::{
 use crate::card::OpenCard;
 use crate::links::{Groups, Transport, Trial, choice};
 use crate::machine::Machine;
+use crate::porter::CudaPorter;
 use crate::{Result, discovery};
 
 /// One or more CUDA cards.
@@ -113,6 +115,10 @@ impl Device for Cuda {
         bytes: u64,
     ) -> Result<()> {
         self.attempt(|machine| machine.card_mut(card).copy(buffer, from, to, bytes as usize))
+    }
+
+    fn porter(&mut self, bytes: usize) -> Result<Box<dyn Porter>> {
+        Ok(Box::new(CudaPorter::new(self.idle_machine()?.cards(), bytes)?))
     }
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {

@@ -20,6 +20,7 @@ mod machine;
 #[doc(hidden)]
 pub mod nvrtc;
 mod plain;
+mod porter;
 mod prepared;
 mod queue;
 mod waiting;

@@ -10,6 +10,7 @@ mod description;
 pub mod disk_cache;
 pub mod experts;
 pub mod gpu;
+pub mod porter;
 mod random;
 mod rig;
 
@@ -21,6 +22,7 @@ pub use deadline::Deadline;
 pub use description::{Description, Memory, names};
 use laguna_compiler::Layout;
 use laguna_compiler::plan::{BufferId, Plan};
+use porter::Porter;
 pub use random::random_row;
 pub use rig::Rig;
 use web_time::Instant;
@@ -127,6 +129,11 @@ pub trait Device {
         to: u64,
         bytes: u64,
     ) -> Result<(), DeviceError>;
+
+    /// One for the buffers of the cache, until they are next allocated, that takes so many bytes at a time.
+    fn porter(&mut self, _bytes: usize) -> Result<Box<dyn Porter>, DeviceError> {
+        Err(DeviceError::new(format!("{} cannot copy beside its steps", names(self.cards()))))
+    }
 
     /// Does once all that running `plan` needs.
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId>;

@@ -35,10 +35,11 @@ pub mod trace;
 pub use checkpoint::{Blueprint, StreamedFile, Summary, TensorGroup, merge_json};
 pub use checkpoint::{Checkpoint, ModelFiles, ModelName};
 #[doc(hidden)]
-pub use engine::{Advice, Candidate, DraftTiming, Fitting, StepTiming, Survey};
+pub use engine::{Advice, Candidate, DraftTiming, Fitting, StepTiming, Survey, Tier, TierSizes};
 pub use engine::{
     CacheType, Constraint, Engine, Finish, Inspection, Limits, Load, Logprobs, Penalties,
-    Precision, Progress, Quantize, Request, RequestError, RequestId, Sampling, Settings, Update,
+    Precision, Progress, Quantize, Request, RequestError, RequestId, Restored, Sampling, Settings,
+    TierLoad, Update,
 };
 pub use laguna_device::DeviceError;
 pub use laguna_device::cpu::Instructions;

@@ -11,6 +11,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+type ByTier<M> = Family<[(&'static str, &'static str); 1], M>;
+
 pub(crate) struct Metrics {
     registry: Registry,
     cache_config: Family<[(&'static str, usize); 2], Gauge>,
@@ -31,6 +33,10 @@ pub(crate) struct Metrics {
     cached_tokens: Counter,
     cache_queries: Counter,
     cache_hits: Counter,
+    tier_bytes: ByTier<Gauge>,
+    tier_limit: ByTier<Gauge>,
+    restored_tokens: ByTier<Counter>,
+    restore_seconds: ByTier<Counter<f64, AtomicU64>>,
     malformed_calls: Counter,
     first_token_time: Histogram,
     queue_time: Histogram,
@@ -85,6 +91,10 @@ impl Metrics {
             cached_tokens: add(all, "prompt_tokens_cached", "Prompt tokens taken from the cache"),
             cache_queries: add(all, "prefix_cache_queries", "Tokens looked for in the cache"),
             cache_hits: add(all, "prefix_cache_hits", "Tokens found in the cache"),
+            tier_bytes: add(all, "kv_cache_tier_bytes", "What a tier below the device holds"),
+            tier_limit: add(all, "kv_cache_tier_limit_bytes", "The most that it may hold"),
+            restored_tokens: add(all, "kv_cache_restored_tokens", "Tokens copied back from a tier"),
+            restore_seconds: add(all, "kv_cache_restore_seconds", "Time that those copies took"),
             malformed_calls: add(all, "malformed_tool_calls", "Tool calls that became content"),
             first_token_time: histogram(
                 all,
@@ -156,6 +166,18 @@ impl Metrics {
             (&self.expert_bytes, load.expert_bytes_copied),
         ] {
             counter.inc_by(total.saturating_sub(counter.get()));
+        }
+        for (name, tier) in [("host", load.host_tier), ("disk", load.disk_tier)] {
+            let label = &[("tier", name)];
+            for (gauge, bytes) in
+                [(&self.tier_bytes, tier.bytes), (&self.tier_limit, tier.limit_bytes)]
+            {
+                gauge.get_or_create(label).set(bytes.try_into().unwrap_or(i64::MAX));
+            }
+            let tokens = self.restored_tokens.get_or_create(label);
+            tokens.inc_by(tier.restored_tokens.saturating_sub(tokens.get()));
+            let seconds = self.restore_seconds.get_or_create(label);
+            seconds.inc_by((tier.restore_time.as_secs_f64() - seconds.get()).max(0.0));
         }
     }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use laguna_chat::{Event, Figures, Generation};
+use laguna_runtime::trace;
 
 use crate::metrics::Metrics;
 
@@ -65,6 +66,9 @@ impl fmt::Display for Record {
         let Figures { tokens, cached_tokens: cached, times, malformed_calls, .. } = self.figures;
         let prompt = self.prompt_tokens;
         write!(line, "{}; prompt {prompt} tokens, the first {cached} cached", self.outcome)?;
+        if let Some(restored) = trace::Restored::of(self.figures.restored) {
+            write!(line, "{restored}")?;
+        }
         if let answers @ 1.. = self.answer_ends.len() {
             let within = self.answer_ends.partition_point(|&end| end < cached);
             write!(line, ", leaving the cache after {within} of {answers} earlier answers")?;

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt};
-use laguna_chat::{Generation, Model, ModelSource, Overrides, Session, Submission};
+use laguna_chat::{Generation, Model, ModelSource, Notice, Overrides, Session, Submission};
 use laguna_runtime::RequestError;
 use tokio::sync::{oneshot, watch};
 
@@ -23,6 +23,8 @@ use crate::watchdog::Watchdog;
 
 /// Shader compilers recurse deeply, and expect more than a spawned thread's usual 2 MiB.
 const STACK_BYTES: usize = 16 << 20;
+/// How often an idle engine is asked about the copies of its cache, for the metrics.
+const COPY_POLL: Duration = Duration::from_millis(50);
 
 /// The way to the engine's thread.
 pub(crate) struct Intake {
@@ -89,6 +91,7 @@ impl Worker {
             metrics.announce(model.limits.draft_width, model.limits.cache_tokens);
             let header = || session.trace_header(source.name(), source.drafter_name());
             let tap = recorder.map(|it| it.start(header())).transpose()?;
+            metrics.record(Notice::Load(session.engine_load()));
             on_ready(Intake { model, commands: submissions, stall, metrics: metrics.clone() });
             Driver { session, tap, metrics, watchdog: watched }.run(&inbox)
         };
@@ -137,7 +140,11 @@ struct Driver {
 impl Driver {
     fn run(mut self, inbox: &mpsc::Receiver<Command>) -> Result<(), Error> {
         loop {
-            let awaited = self.session.is_idle().then(|| inbox.recv().unwrap_or(Command::Stop));
+            let awaited = match (self.session.is_idle(), self.session.is_copying()) {
+                (true, false) => Some(inbox.recv().unwrap_or(Command::Stop)),
+                (true, true) => inbox.recv_timeout(COPY_POLL).ok(),
+                (false, _) => None,
+            };
             for command in awaited.into_iter().chain(inbox.try_iter()) {
                 match command {
                     Command::Submit(submission) => self.session.submit(submission),

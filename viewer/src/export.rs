@@ -58,6 +58,7 @@ fn of_request(request: &Request) -> Vec<Value> {
         "cause": Summary::of(request).cause,
         "prompt_tokens": request.prompt_length,
         "cached_tokens": request.cached,
+        "restored": request.restored,
         "generated_tokens": request.text.generated(),
     });
     let mut events = vec![

@@ -24,6 +24,7 @@ pub(crate) fn doing(activity: Activity) -> String {
         Activity::Queued(Some(Obstacle::Slot)) => "waiting in the queue for a free slot",
         Activity::Queued(Some(Obstacle::Cache)) => "waiting in the queue for room in the cache",
         Activity::Queued(Some(Obstacle::Prefix)) => "waiting in the queue for a shared prefix",
+        Activity::Queued(Some(Obstacle::Copy)) => "waiting for its prefix to be copied back",
         Activity::Queued(_) => "waiting in the queue",
         Activity::Preempted => "waiting after it was preempted",
         Activity::BehindPrefill(other) => return format!("waiting for the prefill of #{other}"),
@@ -111,14 +112,15 @@ fn pace(request: &Request, seconds: f64) -> String {
 
 fn prompt(request: &Request) -> String {
     let Some(length) = request.prompt_length else { return "Its prompt is unknown.".to_owned() };
+    let tiers = request.restored.map(|it| it.to_string()).unwrap_or_default();
     let cached = match (request.cached, &request.parting) {
         (Some(cached), Some([old, new])) => {
             format!(
-                ", the first {cached} cached. It left the cached prefix between “…{old}” and “{new}…”."
+                ", the first {cached} cached{tiers}. It left the cached prefix between “…{old}” and “{new}…”."
             )
         }
         (Some(0), _) => ", none of them cached.".to_owned(),
-        (Some(cached), _) => format!(", the first {cached} cached."),
+        (Some(cached), _) => format!(", the first {cached} cached{tiers}."),
         (None, _) => "; how many were cached is unknown.".to_owned(),
     };
     format!("Its prompt has {}{cached}", counted(length, "token"))

@@ -104,7 +104,7 @@ impl Choice {
         }
         (event.timings, event.drafts) = (timings, update.drafted);
         event.accepted_drafts = (update.drafted > 0).then_some(update.accepted);
-        event.cached_tokens = update.cached_tokens;
+        (event.cached_tokens, event.restored) = (update.cached_tokens, update.restored);
         event.has_calls = self.parser.calls() > 0;
         event.malformed_calls = self.parser.malformed_calls();
         Ok(event)

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use laguna_runtime::Restored;
+
 use super::scores::Score;
 use crate::parser::Piece;
 
@@ -19,6 +21,7 @@ pub struct Event {
     pub reasoning_tokens: usize,
     /// Tokens of the choice's prompt that were found in the cache.
     pub cached_tokens: usize,
+    pub restored: Restored,
     /// Whether the choice has a complete tool call so far.
     pub has_calls: bool,
     /// The choice's calls so far that broke the grammar, and became content.

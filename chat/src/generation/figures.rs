@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use laguna_runtime::Restored;
+
 use super::event::Event;
 
 /// How long a choice is so far, and how fast it came.
@@ -10,6 +12,7 @@ pub struct Figures {
     pub tokens: usize,
     /// Tokens of the prompt that were found in the cache.
     pub cached_tokens: usize,
+    pub restored: Restored,
     /// From the start to the first event, and to the latest.
     pub times: Option<(Duration, Duration)>,
     /// Steps that verified drafts.
@@ -21,7 +24,7 @@ pub struct Figures {
 impl Figures {
     pub fn add(&mut self, event: &Event) {
         self.tokens += event.tokens.len();
-        self.cached_tokens = event.cached_tokens;
+        (self.cached_tokens, self.restored) = (event.cached_tokens, event.restored);
         let now = event.timings.total();
         self.times = Some((self.times.map_or(now, |(first, _)| first), now));
         self.draft_rounds += usize::from(event.accepted_drafts.is_some());

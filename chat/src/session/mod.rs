@@ -112,6 +112,11 @@ impl Session {
         self.engine.is_idle()
     }
 
+    /// Whether an idle session's cache is still being copied, so that a poll may have news of its load.
+    pub fn is_copying(&self) -> bool {
+        self.engine.is_copying()
+    }
+
     /// Lets go of the choices that were dropped, and runs one step for the rest. Gives how many of
     /// them have a new event. After an error they have all failed, and the session is of no more
     /// use.
@@ -120,7 +125,7 @@ impl Session {
             self.engine.cancel(id);
         }
         notify(Notice::Load(self.engine.load()));
-        if self.is_idle() {
+        if self.is_idle() && !self.is_copying() {
             return Ok(0);
         }
         let started = self.model.host.now();
@@ -171,6 +176,10 @@ impl Session {
             return tracked.outbox.send(Ok((update, tracked.timings)));
         }
         self.sequences.remove(&id);
+    }
+
+    pub fn engine_load(&self) -> Load {
+        self.engine.load()
     }
 
     pub fn device_name(&self) -> &str {

@@ -107,6 +107,8 @@ pub(super) const MAPPED: &[(&str, Meaning)] = {
         ("-ctv --cache-type-v", CacheType(1)),
         ("--disable-prefix-caching --no-cache-prompt", Switch("--no-enable-prefix-caching")),
         ("--disable-radix-cache --disable-radix", Switch("--no-enable-prefix-caching")),
+        ("-cram", Same("--cache-ram")),
+        ("--slot-save-path", Same("--cache-dir")),
         ("-cmoe", Switch("--cpu-moe")),
         ("-ncmoe", Same("--n-cpu-moe")),
         ("-ngl --gpu-layers --n-gpu-layers", GpuLayers),

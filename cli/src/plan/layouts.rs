@@ -2,7 +2,7 @@
 
 use laguna_compiler::predict::{Assumptions, Prediction, Turn};
 use laguna_compiler::{Footprint, human_bytes};
-use laguna_runtime::{Candidate, Survey};
+use laguna_runtime::{Candidate, Survey, TierSizes};
 use serde_json::{Value, json};
 
 use super::constants;
@@ -53,6 +53,8 @@ pub(super) struct Layouts {
     pub assumed: Option<Assumptions>,
     pub turn: Turn,
     pub usable_host_bytes: u64,
+    /// Beside the chosen layout.
+    pub tiers: TierSizes,
     /// If that matters.
     pub lack_of_ram: Option<String>,
     /// If the chosen layout does not fit, one that does.
@@ -66,6 +68,12 @@ impl Layouts {
         })
     }
 
+    /// The bytes and the tokens of the host tier, and of the disk tier.
+    fn tier_rooms(&self) -> [(u64, u64); 2] {
+        let tokens = |bytes| TierSizes::tokens_in(bytes, self.survey.chosen().page_bytes);
+        [self.tiers.host_bytes, self.tiers.disk_bytes].map(|bytes| (bytes, tokens(bytes)))
+    }
+
     /// Adds its fields to `report`.
     pub(super) fn add_json(&self, report: &mut Value) {
         let chosen = self.survey.chosen();
@@ -73,6 +81,10 @@ impl Layouts {
         let mut all = Vec::new();
         report["rig"] = self.cards.as_str().into();
         (report["fits"], report["kv_tokens"]) = (chosen.fits.into(), chosen.kv_tokens.into());
+        let [host, disk] =
+            self.tier_rooms().map(|(bytes, tokens)| json!({ "bytes": bytes, "tokens": tokens }));
+        report["cache_tiers"] =
+            json!({ "device": { "tokens": chosen.kv_tokens }, "host": host, "disk": disk });
         for (candidate, layout) in layouts {
             if candidate.layout == chosen.layout {
                 report["layout"] = layout.clone();
@@ -188,6 +200,17 @@ impl Layouts {
                 )
             }
         };
+        if chosen.fits {
+            let [host, disk] = self.tier_rooms().map(|(bytes, tokens)| match bytes {
+                0 => "none".to_owned(),
+                _ => format!("{tokens} in {}", human_bytes(bytes)),
+            });
+            text += &format!(
+                "Tokens that each tier of the cache has room for: the device {}; host memory {host} (--cache-ram); \
+                 disk {disk} (--cache-dir).\n",
+                chosen.kv_tokens
+            );
+        }
         text.extend(
             self.lack_of_ram.iter().map(|clause| format!("More RAM would help: {clause}.\n")),
         );

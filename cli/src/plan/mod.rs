@@ -19,7 +19,7 @@ use laguna_compiler::step::DECODE_ROWS;
 use laguna_compiler::tensors::Role;
 use laguna_compiler::{Capabilities, Footprint, Program, compile_shapes};
 use laguna_device::{Description, gpu, names};
-use laguna_runtime::Fitting;
+use laguna_runtime::{Fitting, TierSizes};
 use laguna_shaders::{Emitter, Tiling};
 use serde_json::{Value, json};
 
@@ -119,6 +119,7 @@ pub(crate) fn main(mut args: Args) -> Result<()> {
         let advice = if chosen.fits { None } else { fitting.advice(&chosen.layout) };
         let serves = args.engine.is_as_stored() && dimensions::config(args.engine.name()).is_none();
         let given = || std::env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned());
+        let hosted = chosen.hosted().map_or(0, |(bytes, _)| bytes);
         layouts = Some(Layouts {
             cards: names(&cards),
             assumed,
@@ -128,6 +129,7 @@ pub(crate) fn main(mut args: Args) -> Result<()> {
                 .lack_of_ram()
                 .filter(|_| !chosen.fits || chosen.hosted().is_some()),
             usable_host_bytes: fitting.usable_host_bytes(),
+            tiers: TierSizes::new(&settings, &cards[..chosen.layout.cards()], hosted),
             survey,
         });
         named = is_named.then_some(cards);

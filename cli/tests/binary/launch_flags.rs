@@ -35,11 +35,11 @@ fn every_published_line_starts_a_server_that_answers() {
     let lines = as_really_sent("launch-flags.txt");
     let expected = [
         "cached as int8",
-        "--cache-ram (the KV cache stays on the device)",
+        "--mlock",
         "keys in q4_0 and values in q4_0 are cached as int8",
         "equal requests get equal answers",
         "ready: ",
-        "--swap-space",
+        "there is no host tier",
         "--prefix-match-unit",
         "--enable-prompt-tokens-details",
         "q8_0 is taken as int8",

@@ -103,8 +103,14 @@ impl Pinned {
     /// `offset` counts words.
     pub(crate) fn write_bytes(&mut self, offset: usize, bytes: &[u8]) {
         let to = self.at(offset, bytes.len().div_ceil(4)).cast::<u8>();
-        // SAFETY: the range is checked, and no slice of this memory is ever lent out.
+        // SAFETY: the range is checked, and no slice of this memory is lent out meanwhile.
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// For memory that was made [zeroed](Self::zeroed), while no card is using it.
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range is its own, and the borrow keeps new work from being given it.
+        unsafe { std::slice::from_raw_parts_mut(self.start.0.cast(), 4 * self.words) }
     }
 
     /// Words that a card has written.

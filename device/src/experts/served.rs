@@ -15,6 +15,7 @@ use super::feed::Feed;
 use super::misses::Misses;
 use super::{Admitted, Books};
 use crate::cpu::Processor;
+use crate::porter::Porter;
 use crate::{
     Counters, Deadline, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket,
 };
@@ -271,6 +272,10 @@ impl Device for Served {
         let [from, to, words] = [from, to, bytes].map(|bytes| bytes as usize / 4);
         self.host.words(buffer).copy_within(from..from + words, to);
         Ok(())
+    }
+
+    fn porter(&mut self, bytes: usize) -> Result<Box<dyn Porter>, DeviceError> {
+        self.feed.device.porter(bytes)
     }
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {

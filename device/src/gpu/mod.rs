@@ -2,9 +2,12 @@
 
 mod adapter;
 mod capabilities;
+mod handle;
 mod memory;
 mod panics;
 mod pipelines;
+#[cfg(feature = "native")]
+mod porter;
 mod staging;
 mod tally;
 mod timing;
@@ -12,11 +15,11 @@ mod timing;
 pub mod tuning;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use adapter::{Adapter, adapters};
 pub use capabilities::{Kind, desktop, webgpu};
+use handle::Handle;
 use laguna_compiler::human_bytes;
 use laguna_compiler::plan::{BufferId, Plan};
 use laguna_shaders::Tiling;
@@ -24,7 +27,7 @@ use pipelines::{Bound, Pipelines};
 use staging::{Lent, Staging};
 use tally::Tally;
 use web_time::Instant;
-use wgpu::{BufferUsages, PollError, PollType, SubmissionIndex};
+use wgpu::{BufferUsages, SubmissionIndex};
 
 use crate::{
     Counters, Deadline, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket,
@@ -36,11 +39,8 @@ const LOAD_STAGING_BYTES: u64 = 32 << 20;
 const LAUNCHES_PER_SUBMISSION: usize = 64;
 
 pub struct Gpu {
-    device: wgpu::Device,
-    queue: wgpu::Queue,
+    handle: Handle,
     description: Description,
-    /// The first error that wgpu reported. After it, nothing that the device computes is trusted.
-    fault: Arc<OnceLock<String>>,
     pipelines: Pipelines,
     tally: Tally,
     buffers: HashMap<BufferId, wgpu::Buffer>,
@@ -50,8 +50,6 @@ pub struct Gpu {
     /// By ticket, with each job's last submission.
     in_flight: BTreeMap<u64, (SubmissionIndex, Lent)>,
     submitted: u64,
-    /// The last wait ended at its deadline.
-    is_overdue: bool,
     /// Given to the queue since its last submission.
     unflushed_bytes: u64,
     counters: Counters,
@@ -64,29 +62,18 @@ impl Gpu {
         description: Description,
         tiling: Tiling,
     ) -> Self {
-        let fault = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (Arc::clone(&fault), Arc::clone(&fault));
-        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
-            on_error.get_or_init(|| error.to_string());
-        }));
-        device.set_device_lost_callback(move |_, message| {
-            on_loss.get_or_init(|| format!("the device was lost: {message}"));
-        });
         Self {
             pipelines: Pipelines::new(tiling),
             tally: Tally::new(&device),
             staging: Vec::new(),
             in_flight: BTreeMap::new(),
             submitted: 0,
-            is_overdue: false,
             buffers: HashMap::new(),
             plans: Vec::new(),
             unflushed_bytes: 0,
             counters: Counters::default(),
-            device,
-            queue,
+            handle: Handle::new(device, queue, description.name.clone()),
             description,
-            fault,
         }
     }
 
@@ -97,36 +84,13 @@ impl Gpu {
         (self.description.tiling, self.pipelines) = (Some(tiling), Pipelines::new(tiling));
     }
 
-    /// An error for `problem`, or for the fault that came before it.
-    fn error(&self, problem: impl ToString) -> DeviceError {
-        DeviceError::new(format!(
-            "{}: {}",
-            self.description.name,
-            self.fault.get_or_init(|| problem.to_string())
-        ))
-    }
-
-    fn healthy(&self) -> Result<(), DeviceError> {
-        self.fault.get().map_or(Ok(()), |fault| Err(self.error(fault)))
-    }
-
-    /// Natively, blocks until a submission is done, or all of them. A browser does not block.
     fn poll(
         &mut self,
         submission_index: Option<SubmissionIndex>,
         deadline: &Deadline,
     ) -> Result<(), DeviceError> {
         self.counters.waits += 1;
-        let polled = deadline.wait(|timeout| {
-            let (submission_index, timeout) = (submission_index.clone(), Some(timeout));
-            let polled =
-                panics::catch(|| self.device.poll(PollType::Wait { submission_index, timeout }));
-            Some(polled).filter(|polled| !matches!(polled, Ok(Err(PollError::Timeout))))
-        });
-        self.is_overdue = polled.is_none();
-        let polled = polled.ok_or_else(|| DeviceError::overdue(&self.description.name))?;
-        let polled = polled.map_err(|cause| self.error(format!("the device was lost: {cause}")))?;
-        polled.map_err(|error| self.error(error)).and_then(|_| self.healthy())
+        self.handle.wait(submission_index, deadline)
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {
@@ -136,9 +100,9 @@ impl Gpu {
     /// The encoder must have a pass of the tally's.
     fn send(&mut self, encoder: wgpu::CommandEncoder) -> SubmissionIndex {
         if std::mem::take(&mut self.unflushed_bytes) > 0 {
-            self.tally.mark_writes(&self.queue);
+            self.tally.mark_writes(&self.handle.queue);
         }
-        self.queue.submit([encoder.finish()])
+        self.handle.queue.submit([encoder.finish()])
     }
 
     /// Submits the queue's writes and the encoder's copies, and waits for them.
@@ -151,24 +115,20 @@ impl Gpu {
 
     /// With room to write and to read so many bytes.
     fn take_staging(&mut self, bytes: [u64; 2]) -> Staging {
-        let mut staging = self.staging.pop().unwrap_or_else(|| Staging::new(&self.device));
-        staging.reserve(&self.device, bytes, &mut self.counters);
+        let mut staging = self.staging.pop().unwrap_or_else(|| Staging::new(&self.handle.device));
+        staging.reserve(&self.handle.device, bytes, &mut self.counters);
         staging
-    }
-
-    fn encoder(&self) -> wgpu::CommandEncoder {
-        self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
     }
 
     /// Submits the job with these batches of its plan's launches.
     fn start(&mut self, job: Job, batches: &[Vec<usize>]) -> Result<Ticket, DeviceError> {
-        self.healthy()?;
+        self.handle.healthy()?;
         let written = job.writes.iter().map(|(_, _, words)| 4 * words.len() as u64).sum();
         let read = job.reads.iter().map(|&(.., words)| 4 * words as u64).sum();
-        let (staging, mut encoder) = (self.take_staging([written, read]), self.encoder());
+        let (staging, mut encoder) = (self.take_staging([written, read]), self.handle.encoder());
         staging
             .record_writes(job, &self.buffers, &mut encoder)
-            .map_err(|error| self.error(error))?;
+            .map_err(|error| self.handle.error(error))?;
 
         self.tally.mark_copies(&mut encoder);
 
@@ -177,7 +137,7 @@ impl Gpu {
         let first = passes.next().unwrap_or_default();
         for (index, batch) in [first].into_iter().chain(passes).enumerate() {
             if index > 0 {
-                let next = self.encoder();
+                let next = self.handle.encoder();
                 self.send(std::mem::replace(&mut encoder, next));
             }
             let (_, launches) = &self.plans[job.plan.0];
@@ -199,15 +159,6 @@ impl Gpu {
     }
 }
 
-impl Drop for Gpu {
-    fn drop(&mut self) {
-        // wgpu waits for the work of a queue that is dropped, and this one's may never end.
-        if self.is_overdue {
-            std::mem::forget(self.queue.clone());
-        }
-    }
-}
-
 impl Device for Gpu {
     fn cards(&self) -> &[Description] {
         std::slice::from_ref(&self.description)
@@ -219,17 +170,17 @@ impl Device for Gpu {
             self.plans.clear();
             // Writes that still wait would go to buffers that are gone.
             if self.unflushed_bytes > 0 {
-                self.flush(self.encoder())?;
+                self.flush(self.handle.encoder())?;
             }
             self.buffers.drain().for_each(|(_, buffer)| buffer.destroy());
             self.drain()?;
 
-            let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
+            let scope = self.handle.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
             let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
             for (&id, &size) in buffers {
                 let descriptor =
                     wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-                self.buffers.insert(id, self.device.create_buffer(&descriptor));
+                self.buffers.insert(id, self.handle.device.create_buffer(&descriptor));
             }
             self.counters.objects += buffers.len() as u64;
             // A step writes at most these, and reads less than it writes.
@@ -249,7 +200,7 @@ impl Device for Gpu {
                     human_bytes(buffers.values().sum()),
                 )));
             }
-            self.healthy()
+            self.handle.healthy()
         })
     }
 
@@ -260,13 +211,13 @@ impl Device for Gpu {
         offset: u64,
         bytes: &[u8],
     ) -> Result<(), DeviceError> {
-        self.queue.write_buffer(&self.buffers[&buffer], offset, bytes);
+        self.handle.queue.write_buffer(&self.buffers[&buffer], offset, bytes);
         self.counters.objects += 1;
         self.unflushed_bytes += bytes.len() as u64;
         if self.unflushed_bytes >= LOAD_STAGING_BYTES {
-            self.flush(self.encoder())?;
+            self.flush(self.handle.encoder())?;
         }
-        self.healthy()
+        self.handle.healthy()
     }
 
     #[cfg(target_arch = "wasm32")]
@@ -274,10 +225,10 @@ impl Device for Gpu {
         Box::pin(async move {
             if self.unflushed_bytes == 0 {
                 let (sender, done) = futures_channel::oneshot::channel();
-                self.queue.on_submitted_work_done(move || _ = sender.send(()));
-                done.await.map_err(|error| self.error(error))?;
+                self.handle.queue.on_submitted_work_done(move || _ = sender.send(()));
+                done.await.map_err(|error| self.handle.error(error))?;
             }
-            self.healthy()
+            self.handle.healthy()
         })
     }
 
@@ -292,13 +243,13 @@ impl Device for Gpu {
         // wgpu copies only between different buffers.
         let size = bytes.min(LOAD_STAGING_BYTES);
         let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let between = self.device.create_buffer(&wgpu::BufferDescriptor {
+        let between = self.handle.device.create_buffer(&wgpu::BufferDescriptor {
             label: None,
             size,
             usage,
             mapped_at_creation: false,
         });
-        let (buffer, mut encoder) = (&self.buffers[&buffer], self.encoder());
+        let (buffer, mut encoder) = (&self.buffers[&buffer], self.handle.encoder());
         for done in (0..bytes).step_by(size as usize) {
             let piece = size.min(bytes - done);
             encoder.copy_buffer_to_buffer(buffer, from + done, &between, 0, piece);
@@ -308,18 +259,25 @@ impl Device for Gpu {
         self.flush(encoder)
     }
 
+    #[cfg(feature = "native")]
+    fn porter(&mut self, bytes: usize) -> Result<Box<dyn crate::Porter>, DeviceError> {
+        let cache = self.buffers.iter().filter(|(id, _)| matches!(id, BufferId::Cache(_)));
+        let cache = cache.map(|(&id, buffer)| (id, buffer.clone())).collect();
+        Ok(Box::new(porter::GpuPorter::new(self.handle.clone(), cache, bytes)?))
+    }
+
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {
         Box::pin(async move {
-            let scope = self.device.push_error_scope(wgpu::ErrorFilter::Validation);
+            let scope = self.handle.device.push_error_scope(wgpu::ErrorFilter::Validation);
             let kernels = plan.launches.iter().map(|launch| &launch.kernel);
             let bound = kernels.map(|kernel| {
-                self.pipelines.bind(&self.device, kernel, &self.buffers, &mut self.counters)
+                self.pipelines.bind(&self.handle.device, kernel, &self.buffers, &mut self.counters)
             });
             self.plans.push((plan.clone(), bound.collect()));
             if let Some(error) = scope.pop().await {
-                return Err(self.error(error));
+                return Err(self.handle.error(error));
             }
-            self.healthy()?;
+            self.handle.healthy()?;
             #[cfg(feature = "native")]
             self.pipelines.save();
             Ok(PlanId(self.plans.len() - 1))
@@ -336,7 +294,8 @@ impl Device for Gpu {
         let (submission, lent) = in_flight.expect("the ticket is this device's");
         Box::pin(async move {
             self.poll(Some(submission), deadline)?;
-            let (staging, reads) = lent.take_back().await.map_err(|error| self.error(error))?;
+            let (staging, reads) =
+                lent.take_back().await.map_err(|error| self.handle.error(error))?;
             self.staging.push(staging);
             Ok(reads)
         })
@@ -352,7 +311,7 @@ impl Device for Gpu {
             let [a, b] = [0, 1].map(BufferId::Scratch);
             self.allocate(&[BTreeMap::from([(a, bytes), (b, bytes)])]).await?;
             let mut copies = |count| {
-                let (started, mut encoder) = (Instant::now(), self.encoder());
+                let (started, mut encoder) = (Instant::now(), self.handle.encoder());
                 (0..count).for_each(|_| {
                     encoder.copy_buffer_to_buffer(&self.buffers[&a], 0, &self.buffers[&b], 0, bytes)
                 });

@@ -129,11 +129,7 @@ impl Lent {
         let mapped = self.staging.download.get_mapped_range(..)?;
         let (tally, mut unread) = mapped.split_at(TALLY_BYTES as usize);
         if tally != self.expected_tally.to_le_bytes() {
-            return Err(
-                "the driver dropped some of its work, as it may when memory runs out; close other \
-                        programs that use the GPU, or lower --gpu-memory-utilization"
-                    .into(),
-            );
+            return Err(super::tally::DROPPED.into());
         }
         let take = |words: usize| unread.split_off(..4 * words).map(pod_collect_to_vec);
         let reads = self.reads.into_iter().filter_map(take).collect();

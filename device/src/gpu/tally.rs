@@ -17,6 +17,8 @@ struct Tally { count: u32, written: u32, copied: u32 }
 fn main() {
     tally = Tally(tally.count + 1u + tally.written + tally.copied, 0u, 0u);
 }";
+pub(super) const DROPPED: &str = "the driver dropped some of its work, as it may when memory runs out; close other \
+                                  programs that use the GPU, or lower --gpu-memory-utilization";
 const WRITTEN_AT: u64 = 4;
 const COPIED_AT: u64 = 8;
 const MARK: [u8; 4] = 1_u32.to_le_bytes();

@@ -26,7 +26,7 @@ impl Gpu {
         let mut times = vec![Duration::ZERO; plan.launches.len()];
         let batches =
             plan.submissions(job.context, self.description.capabilities.longest_submission);
-        if self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+        if self.handle.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             for launches in batches.iter().flat_map(|batch| batch.chunks(MOST_TIMED)) {
                 let stamped = self.stamp(job, launches, deadline).await?;
                 launches.iter().zip(stamped).for_each(|(&launch, time)| times[launch] = time);
@@ -60,10 +60,13 @@ impl Gpu {
         launches: &[usize],
         deadline: &Deadline,
     ) -> Result<Vec<Duration>, DeviceError> {
-        let (count, mut encoder) = (2 * launches.len() as u32, self.encoder());
+        let (count, mut encoder) = (2 * launches.len() as u32, self.handle.encoder());
         let ty = wgpu::QueryType::Timestamp;
-        let query_set =
-            &self.device.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty, count });
+        let query_set = &self.handle.device.create_query_set(&wgpu::QuerySetDescriptor {
+            label: None,
+            ty,
+            count,
+        });
         for (first, &launch) in (0..).step_by(2).zip(launches) {
             let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
                 query_set,
@@ -82,19 +85,22 @@ impl Gpu {
         .map(|usage| {
             let descriptor =
                 wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-            self.device.create_buffer(&descriptor)
+            self.handle.device.create_buffer(&descriptor)
         });
         encoder.resolve_query_set(query_set, 0..count, &resolved, 0);
         encoder.copy_buffer_to_buffer(&resolved, 0, &readable, 0, size);
-        let submission = self.queue.submit([encoder.finish()]);
+        let submission = self.handle.queue.submit([encoder.finish()]);
         let (sender, mapped) = oneshot::channel();
         readable.map_async(wgpu::MapMode::Read, .., |result| _ = sender.send(result));
         self.poll(Some(submission), deadline)?;
-        mapped.await.map_err(|error| self.error(error))?.map_err(|error| self.error(error))?;
+        mapped
+            .await
+            .map_err(|error| self.handle.error(error))?
+            .map_err(|error| self.handle.error(error))?;
 
-        let bytes = readable.get_mapped_range(..).map_err(|error| self.error(error))?;
+        let bytes = readable.get_mapped_range(..).map_err(|error| self.handle.error(error))?;
         let (ticks, period) =
-            (pod_collect_to_vec::<u8, u64>(&bytes), self.queue.get_timestamp_period());
+            (pod_collect_to_vec::<u8, u64>(&bytes), self.handle.queue.get_timestamp_period());
         let time = |&[start, end]: &[u64; 2]| {
             Duration::from_secs_f64(end.saturating_sub(start) as f64 * f64::from(period) / 1e9)
         };

@@ -4,6 +4,7 @@
 //! The host carries each exchange, so a job gets past its first only while the host waits.
 
 mod phases;
+mod porter;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use laguna_compiler::plan::{BufferId, Plan};
 use phases::{Flight, Prepared};
 
+use crate::porter::Porter;
 use crate::{
     Counters, Deadline, Description, Device, DeviceError, Job, Pending, PlanId, Reads, Ticket,
 };
@@ -115,6 +117,11 @@ impl Device for Rig {
         bytes: u64,
     ) -> Result<(), DeviceError> {
         self.devices[card].copy(0, buffer, from, to, bytes)
+    }
+
+    fn porter(&mut self, bytes: usize) -> Result<Box<dyn Porter>, DeviceError> {
+        let each = self.devices.iter_mut().map(|device| device.porter(bytes));
+        Ok(Box::new(porter::RigPorter(each.collect::<Result<_, _>>()?)))
     }
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {

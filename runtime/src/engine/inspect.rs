@@ -35,6 +35,7 @@ impl Engine {
         draft_at: &[usize],
     ) -> Result<Inspection, LoadError> {
         self.check_inspection(tokens, draft_at).map_err(LoadError)?;
+        self.finish_copies().await?;
         let mut pages =
             self.scheduler.cache.open_empty().expect("an idle engine has a free page table");
         let inspection = self.inspect_in(&mut pages, tokens, draft_at).await;
@@ -141,7 +142,7 @@ impl Engine {
         wanted: &[Output],
     ) -> Result<Vec<Vec<u32>>, LoadError> {
         let (rows, cache) = (tokens.len(), &mut self.scheduler.cache);
-        assert!(cache.grow(pages, position + rows), "the cache holds any one sequence");
+        assert!(cache.grow_at_once(pages, position + rows), "the cache holds any one sequence");
         let is_long = role == Role::Target && rows > DECODE_ROWS as usize;
         let shape = self.runner.shape_for(
             role,

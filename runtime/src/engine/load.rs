@@ -8,6 +8,7 @@ use laguna_compiler::plan::BufferId;
 use laguna_compiler::tensors::{Shard, Tensors, VectorId};
 use laguna_compiler::{Program, Upload};
 use rayon::prelude::*;
+use twox_hash::XxHash3_128;
 
 use crate::LoadError;
 use crate::checkpoint::Weights;
@@ -99,18 +100,29 @@ impl<'a> Piece<'a> {
         Ok(())
     }
 
+    fn digest(&self, packed: &[u8]) -> u128 {
+        let Shard { matrix, rows, columns, .. } = &self.upload.shards[0];
+        digest_at(&[matrix.0, rows.start + self.rows.start, columns.start], packed)
+    }
+
     fn is_followed_by(&self, next: &Self) -> bool {
         let [own, other] = [self, next].map(|piece| (piece.upload.card, piece.upload.buffer));
         own == other && self.at.end == next.at.start
     }
 }
 
+/// Gives a digest of all that the device was given, or 0 if none is wanted.
 pub(super) async fn upload(
     device: &mut dyn Device,
     program: &Program,
     weights: &Weights<'_>,
+    wants_digest: bool,
     mut report: impl FnMut(Progress),
-) -> Result<(), LoadError> {
+) -> Result<u128, LoadError> {
+    let vectors = weights.vectors.iter().filter(|_| wants_digest).zip(0..);
+    let of_vector =
+        |(values, index): (&Vec<f32>, _)| digest_at(&[index], bytemuck::cast_slice(values));
+    let mut digest = vectors.map(of_vector).fold(0, u128::wrapping_add);
     upload_vectors(device, program, |id| &weights.vectors[id.0 as usize])?;
     let mut progress =
         Progress { loaded_bytes: 0, total_bytes: program.uploads.iter().map(bytes).sum() };
@@ -130,7 +142,12 @@ pub(super) async fn upload(
         let mut rest = &mut staging[..length];
         let claim = |piece: &Piece| rest.split_off_mut(..(piece.at.end - piece.at.start) as usize);
         let places: Vec<&mut [u8]> = batch.iter().filter_map(claim).collect();
-        batch.par_iter().zip(places).try_for_each(|(piece, out)| piece.pack(weights, out))?;
+        let pack = |(piece, out): (&Piece, &mut [u8])| {
+            piece.pack(weights, out).map(|()| if wants_digest { piece.digest(out) } else { 0 })
+        };
+        let digests: Vec<u128> =
+            batch.par_iter().zip(places).map(pack).collect::<Result<_, _>>()?;
+        digest = digests.into_iter().fold(digest, u128::wrapping_add);
         device.write(*card, *buffer, at.start, &staging[..length])?;
         device.catch_up().await?;
 
@@ -144,7 +161,12 @@ pub(super) async fn upload(
         progress.loaded_bytes += length as u64;
         report(progress);
     }
-    Ok(())
+    Ok(digest)
+}
+
+/// Of bytes and their place in the model. Such digests are added up, so their order does not matter.
+fn digest_at(place: &[u32], bytes: &[u8]) -> u128 {
+    XxHash3_128::oneshot_with_seed(XxHash3_128::oneshot(bytemuck::cast_slice(place)) as u64, bytes)
 }
 
 /// Fills the weights with random values. The host sends a few rows, and the device repeats them.

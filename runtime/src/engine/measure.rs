@@ -90,6 +90,7 @@ impl Engine {
         else {
             return Ok(None);
         };
+        self.finish_copies().await?;
         let sequences: Vec<Pages> = lengths
             .iter()
             .map_while(|length| self.pages_up_to(context - length, context))
@@ -108,7 +109,7 @@ impl Engine {
         let cache = &mut self.scheduler.cache;
         let mut pages = cache.open_empty()?;
         cache.slide(&mut pages, cached);
-        if cache.grow(&mut pages, context) {
+        if cache.grow_at_once(&mut pages, context) {
             return Some(pages);
         }
         cache.close(pages);

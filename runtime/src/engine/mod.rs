@@ -1,6 +1,7 @@
 //! The engine: requests in, tokens out, one step at a time. It has no thread of its own.
 
 mod cache;
+mod copying;
 mod drafting;
 mod fit;
 mod inspect;
@@ -22,7 +23,10 @@ mod tests;
 mod tracer;
 mod widths;
 
-use cache::{Cache, SlidingSize};
+use std::time::Duration;
+
+use cache::{Cache, Identity, SlidingSize, Tiers};
+pub use cache::{Tier, TierSizes};
 pub(crate) use fit::fit_checked;
 pub use fit::{Advice, Candidate, Fitting, Survey};
 pub use inspect::Inspection;
@@ -36,7 +40,7 @@ pub use measure::{DraftTiming, StepTiming};
 use policy::Policy;
 pub use request::{
     Constraint, Finish, Limits, Load, Logprobs, Penalties, Request, RequestError, RequestId,
-    Sampling, Update,
+    Restored, Sampling, TierLoad, Update,
 };
 use runner::Runner;
 use scheduler::{Room, Scheduler};
@@ -50,9 +54,12 @@ use crate::{Blueprint, Checkpoint, DeviceError, LoadError, OpenDevice};
 use laguna_device::{Counters, Device, names};
 
 /// A model on a device, and the requests that it is working on.
+///
+/// When it is dropped, it first writes the turns that have ended to [`Settings::cache_dir`].
 pub struct Engine {
-    runner: Runner,
+    /// It is dropped first, as its copies need the device.
     scheduler: Scheduler,
+    runner: Runner,
     limits: Limits,
     block: Option<Block>,
     /// For a request that names none. `None` leaves it to the policy.
@@ -62,6 +69,8 @@ pub struct Engine {
     planned_bytes: Vec<u64>,
     planned_host_bytes: u64,
     next_id: u64,
+    /// How long the last step took, if it was a prefill step.
+    last_prefill: Duration,
 }
 
 /// A value for each row of a segment. A decode step's need no allocation, which the device would
@@ -95,7 +104,7 @@ impl Engine {
         let weights = Weights::find(blueprint.model.tensors(), target, drafter)?;
         let formats: Vec<_> = weights.matrices.iter().map(|matrix| matrix.format).collect();
         let fill = async |device: &mut dyn Device, program: &Program| {
-            load::upload(device, program, &weights, progress).await
+            load::upload(device, program, &weights, settings.cache_dir.is_some(), progress).await
         };
         Self::build(device, &blueprint, &formats, settings, fill).await
     }
@@ -111,17 +120,19 @@ impl Engine {
     ) -> Result<Self, LoadError> {
         let tensors = blueprint.model.tensors();
         let fill = async |device: &mut dyn Device, program: &Program| {
-            load::fill_randomly(device, program, tensors, progress)
+            // They follow from the config and the formats.
+            load::fill_randomly(device, program, tensors, progress).map(|()| 0)
         };
         Self::build(device, blueprint, formats, settings, fill).await
     }
 
+    /// `fill` gives a digest of the weights.
     async fn build(
         device: OpenDevice,
         blueprint: &Blueprint,
         formats: &[Format],
         settings: &Settings,
-        fill: impl AsyncFnOnce(&mut dyn Device, &Program) -> Result<(), LoadError>,
+        fill: impl AsyncFnOnce(&mut dyn Device, &Program) -> Result<u128, LoadError>,
     ) -> Result<Self, LoadError> {
         let Blueprint { config, .. } = blueprint;
         let (open, options, mut program) =
@@ -157,8 +168,21 @@ impl Engine {
             .filter(|(id, _)| matches!(id, BufferId::Step | BufferId::PageTable(_)));
         let inputs = inputs.map(|(&id, &bytes)| (id, bytes)).collect();
         program.buffers.resize(cards.len(), inputs);
+        let used = &cards[..options.layout.cards()];
+        let mut sizes = TierSizes::new(settings, used, footprint.host);
+        let identity =
+            sizes.folder.as_ref().map(|_| Identity::new(blueprint, formats, &options, used));
+        let identity = identity.transpose().unwrap_or_else(|error| {
+            tracing::warn!(
+                "--cache-dir is not used, as this program's own file cannot be read: {error}"
+            );
+            sizes.folder = None;
+            None
+        });
         let mut device = offload::allocate(open, &options, &program).await?;
-        fill(device.as_mut(), &program).await?;
+        let digest = fill(device.as_mut(), &program).await?;
+        let root = identity.map(|identity| identity.with_weights(digest)).unwrap_or_default();
+        let tiers = Tiers::new(device.as_mut(), &program.page_map, options.pages, &sizes);
         let planned_bytes = program.buffers.iter().map(|it| Footprint::of(it).total()).collect();
 
         let runner = Runner::new(device, program.plans, program.encoder, settings.step_deadline);
@@ -174,7 +198,8 @@ impl Engine {
         let sequences =
             options.max_sequences.min(decode_rows / (fixed_drafts.unwrap_or(0) as u32 + 1));
         let window = cache::widest_window(blueprint).unwrap_or(0);
-        let cache = Cache::new(&options, sequences, window, settings.prefix_caching);
+        let cache =
+            Cache::new(&options, sequences, window, settings.prefix_caching.then_some(root), tiers);
         let prefill_shapes: Vec<_> = runner.shapes(Role::Target, Family::Prefill).collect();
         let limits = Limits {
             max_model_len: options.max_model_len as usize,
@@ -212,6 +237,7 @@ impl Engine {
             planned_bytes,
             planned_host_bytes: footprint.host,
             next_id: 0,
+            last_prefill: Duration::ZERO,
         };
         if checks_widths {
             engine.keep_widths_alike().await?;
@@ -244,15 +270,15 @@ impl Engine {
         }
     }
 
-    /// The requests that have been given cache pages, oldest first. A step begins by admitting them.
+    /// The requests that have their cache pages, oldest first. A step begins by admitting them.
     pub fn running(&self) -> impl Iterator<Item = RequestId> {
-        self.scheduler.running.iter().map(|running| running.sequence.id)
+        let ready = self.scheduler.running.iter().filter(|running| !running.pages.is_restoring());
+        ready.map(|running| running.sequence.id)
     }
 
     /// Whether it has no request.
     pub fn is_idle(&self) -> bool {
-        let load = self.load();
-        load.running + load.waiting == 0
+        self.scheduler.is_idle()
     }
 
     #[doc(hidden)]
@@ -288,10 +314,13 @@ impl Engine {
     pub fn cancel(&mut self, id: RequestId) {
         self.scheduler.remove(id);
         self.tracer.note_closed(id);
+        self.start_copies_if_settled();
     }
 
-    /// Forgets every cached prefix. Running requests go on, but no other starts from their pages.
+    /// Forgets every cached prefix, in all tiers. Running requests go on, but no other starts from
+    /// their pages.
     pub fn reset_prefix_cache(&mut self) {
         self.scheduler.cache.forget_all();
+        self.start_copies_if_settled();
     }
 }

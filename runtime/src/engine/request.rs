@@ -196,6 +196,8 @@ pub struct Update {
     pub accepted: usize,
     /// Tokens of the prompt that were found in the cache when the request started.
     pub cached_tokens: usize,
+    /// What of those was copied back to the device.
+    pub restored: Restored,
     /// Set on a request's last update.
     pub finish: Option<Finish>,
     /// With [`Finish::ConstraintFailed`], the constraint's message.
@@ -210,6 +212,18 @@ impl Update {
     pub(super) fn failed(self, error: String) -> Self {
         Self { finish: Some(Finish::ConstraintFailed), error: Some(error), ..self }
     }
+}
+
+/// The part of a cached prefix that the device no longer had.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Restored {
+    /// Tokens that came from host memory.
+    pub host_tokens: usize,
+    /// Tokens that came from the disk.
+    pub disk_tokens: usize,
+    /// How long the copies took.
+    pub time: Duration,
 }
 
 /// The target's natural log-probabilities at one position: its own, before penalties, constraint
@@ -293,7 +307,7 @@ pub struct Load {
     pub waiting: usize,
     /// The share of the cache's pages in use, from 0 to 1, in the fuller of its pools.
     pub cache_usage: f64,
-    /// How often a request has had to give its pages up, to be computed again later.
+    /// How often a request has had to give its pages up until there is room again.
     pub preemptions: u64,
     /// Where experts live in host memory: how often a step has needed one that was on the card.
     pub expert_hits: u64,
@@ -301,6 +315,24 @@ pub struct Load {
     pub expert_misses: u64,
     /// The bytes of experts that have been copied to the cards.
     pub expert_bytes_copied: u64,
+    /// The cache's tier in host memory.
+    pub host_tier: TierLoad,
+    /// Its tier on disk.
+    pub disk_tier: TierLoad,
+}
+
+/// What a tier of the cache holds, and has given back.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct TierLoad {
+    /// What it holds.
+    pub bytes: u64,
+    /// The most that it may hold; 0 if it is off.
+    pub limit_bytes: u64,
+    /// Tokens that requests have taken from it, when they started or after they were preempted.
+    pub restored_tokens: u64,
+    /// How long those copies have taken.
+    pub restore_time: Duration,
 }
 
 /// Why a request was refused.

@@ -8,7 +8,7 @@ use super::policy::{Bets, Draft, Evidence};
 use super::runner::Drawn;
 use super::shaping::Shaper;
 use super::tracer::Traced;
-use super::{Finish, Limits, Logprobs, PerRow, Request, RequestId, Sampling, Update};
+use super::{Finish, Limits, Logprobs, PerRow, Request, RequestId, Restored, Sampling, Update};
 
 pub(super) struct Sequence {
     pub id: RequestId,
@@ -19,6 +19,8 @@ pub(super) struct Sequence {
     pub cached: usize,
     /// How many of the prompt's were there already when it first started.
     pub cached_tokens: Option<usize>,
+    /// What of those came from lower tiers.
+    pub restored: Restored,
     pub prefix: Prefix,
     /// Whether it may start from pages that are in the cache.
     reuses: bool,
@@ -55,6 +57,7 @@ impl Sequence {
             prompt_len,
             cached: 0,
             cached_tokens: None,
+            restored: Restored::default(),
             prefix: Prefix::salted(request.cache_salt),
             reuses: request.cache_prompt,
             awaited: 0,
@@ -104,7 +107,7 @@ impl Sequence {
         let is_first = self.tokens.len() == self.prompt_len && !self.scores_its_prompt();
         let blames = reused > 0 && is_first && drawn.iter().any(|it| it.token == NOT_FINITE);
         if blames {
-            (self.reuses, self.cached_tokens) = (false, None);
+            (self.reuses, self.cached_tokens, self.restored) = (false, None, Restored::default());
         }
         blames
     }
@@ -137,6 +140,7 @@ impl Sequence {
             drafted: 0,
             accepted: 0,
             cached_tokens: self.cached_tokens.unwrap_or(0),
+            restored: self.restored,
             finish: None,
             error: None,
             logprobs: Vec::new(),

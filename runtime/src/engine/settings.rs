@@ -1,9 +1,11 @@
 //! How an engine is set up, and the compiler options that follow from that.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use laguna_compiler::format::CacheElement;
 use laguna_compiler::{Capabilities, Layout, Offload, Options, Rounded};
+use laguna_device::Memory;
 
 use super::cache::SlidingSize;
 use crate::{Blueprint, LoadError};
@@ -17,6 +19,8 @@ const CHUNK: usize = 512;
 const OVERLAPPED_CHUNK: usize = 2048;
 /// The halves of a shorter chunk would be too short to be worth a pass over the weights each.
 const SHORTEST_OVERLAPPED_CHUNK: usize = 64;
+/// Pinned memory cannot be swapped, so the rest of the host must keep some.
+const HOST_SHARE: f64 = 0.9;
 
 /// Where rounding is allowed for speed. Sums, residuals and scores are f32 in both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,6 +85,16 @@ pub struct Settings {
     pub cache_bytes: Option<u64>,
     /// A request starts from the longest prefix of its prompt that the cache still holds.
     pub prefix_caching: bool,
+    /// The bytes of host memory for pages that a card with memory of its own evicts, as far as the
+    /// host has them. By default half of what is left there, up to 64 GiB. 0 turns that off.
+    pub cache_ram: Option<u64>,
+    #[doc(hidden)]
+    pub cache_ram_is_per_card: bool,
+    /// A folder in which cached prefixes outlive the engine. Whoever can read it can recover the
+    /// requests' text.
+    pub cache_dir: Option<PathBuf>,
+    /// The most that they take there.
+    pub cache_dir_bytes: u64,
     /// Cards that share each layer. By default, what is predicted to be fastest.
     pub tensor_parallel_size: Option<usize>,
     /// Stages that the layers are dealt out to. By default, what is predicted to be fastest.
@@ -130,6 +144,10 @@ impl Default for Settings {
             cache_tokens: None,
             cache_bytes: None,
             prefix_caching: true,
+            cache_ram: None,
+            cache_ram_is_per_card: false,
+            cache_dir: None,
+            cache_dir_bytes: 64 << 30,
             tensor_parallel_size: None,
             pipeline_parallel_size: None,
             gpu_memory_utilization: 0.9,
@@ -231,6 +249,11 @@ impl Settings {
             && cards.iter().all(|card| card.overlaps_prefill);
         let prefill_rows = if overlapped { chunk as u32 / 2 } else { options.prefill_rows };
         Options { layout, prefill_rows, overlapped, ..options.clone() }
+    }
+
+    /// What experts and the cache's host tier may take, if that is known.
+    pub(super) fn usable_host_bytes(&self) -> Option<u64> {
+        self.host_memory.map_or_else(Memory::of_host, Memory::Host).usable(HOST_SHARE)
     }
 
     fn chunk_or(&self, default: usize) -> usize {

@@ -44,12 +44,22 @@ impl Stopwatch {
 }
 
 impl Engine {
-    /// Runs one step, and tells what it did for each request that gained a token or ended.
+    /// Runs one step, and tells what it did for each request that gained a token or ended. While
+    /// all requests wait for copies between the cache's tiers, it does nothing for a moment.
     pub async fn step(&mut self) -> Result<Vec<Update>, DeviceError> {
-        let mut watch = Stopwatch(Instant::now());
+        let updates = self.run_step().await;
+        match updates {
+            Ok(_) => self.start_copies_if_settled(),
+            Err(_) => self.scheduler.cache.abandon_copies(),
+        }
+        updates
+    }
+
+    async fn run_step(&mut self) -> Result<Vec<Update>, DeviceError> {
         // The device may still be at work on a prefill step, which this one's time would include.
         let follows_prefill = self.scheduler.last_family == Family::Prefill;
-        let (family, shares) = self.scheduler.next_step();
+        let (began, family, shares) = self.schedule().await?;
+        let mut watch = Stopwatch(began);
         let mut parts = match self.parts(shares) {
             Ok(parts) if parts.is_empty() => return Ok(Vec::new()),
             Ok(parts) => parts,
@@ -85,6 +95,9 @@ impl Engine {
                 (drafter_rows, seconds.draft.into()),
                 (target_rows, rest),
             );
+        }
+        if family == Family::Prefill {
+            self.last_prefill = began.elapsed();
         }
         self.tracer.end(seconds);
         Ok(updates)

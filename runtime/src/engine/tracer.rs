@@ -159,6 +159,7 @@ impl Tracer {
                 state,
                 awaits,
                 cached: sequence.cached_tokens.map(|tokens| tokens as u32),
+                restored: trace::Restored::of(sequence.restored),
                 arrival: is_new.then(|| Arrival {
                     time: (traced.submitted - self.started)
                         .saturating_sub(traced.waited)

@@ -170,26 +170,12 @@ impl Cache {
         self.folder.join(MARKS).join(checksum.as_str())
     }
 
-    /// `None` on a file system that is not listed among the disks, such as a network's.
     pub(super) fn free_bytes(&self) -> Option<u64> {
         let existing = self.folder.ancestors().find(|folder| folder.exists())?;
-        let disks = sysinfo::Disks::new_with_refreshed_list();
-        let own = disks.iter().find(|disk| is_on(existing, disk.mount_point()))?;
-        Some(own.available_space())
+        // Some network file systems give no figures.
+        let known = fs4::statvfs(existing).ok().filter(|disk| disk.total_space() > 0);
+        known.map(|disk| disk.available_space())
     }
-}
-
-#[cfg(unix)]
-fn is_on(path: &Path, mount_point: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    let device = |path| fs::metadata(path).map(|found| found.dev()).ok();
-    device(path).is_some_and(|own| Some(own) == device(mount_point))
-}
-
-#[cfg(not(unix))]
-fn is_on(path: &Path, mount_point: &Path) -> bool {
-    let [path, mount_point] = [path, mount_point].map(fs::canonicalize);
-    path.is_ok_and(|path| mount_point.is_ok_and(|mount_point| path.starts_with(mount_point)))
 }
 
 #[cfg(not(unix))]

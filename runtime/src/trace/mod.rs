@@ -10,7 +10,7 @@ mod header;
 mod lines;
 mod step;
 
-pub use change::{Arrival, Change, Obstacle, State};
+pub use change::{Arrival, Change, Obstacle, Restored, State};
 pub use header::{Drafter, Header, Launch, Model, Piece, Plan, VERSION};
 pub use lines::{Event, Lost, Parser, ReadError, Reader};
 pub use step::{

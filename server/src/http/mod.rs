@@ -35,7 +35,7 @@ mod welcome;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::middleware;
 use laguna_chat::{ModelSource, Overrides};
@@ -121,12 +121,16 @@ impl Server {
             tokio::spawn(connections.serve(listener, router, app.is_closing.subscribe()));
 
         let ServerOptions { shutdown_timeout, step_timeout, .. } = app.options;
+        let mut drained_by = None;
         let serve_until_told = async {
             if signals.next().await == Signal::Terminate {
                 tracing::info!("draining: running requests have {shutdown_timeout:?} to end");
                 app.is_closing.send_replace(true);
+                let started = Instant::now();
                 tokio::select! {
-                    _ = tokio::time::timeout(shutdown_timeout, &mut connections) => {}
+                    _ = tokio::time::timeout(shutdown_timeout, &mut connections) => {
+                        drained_by = Some(started.elapsed());
+                    }
                     _ = signals.next() => {}
                 }
             }
@@ -147,7 +151,13 @@ impl Server {
                 connections.await.ok();
             }
         };
-        tokio::time::timeout(SHUTDOWN_PATIENCE, wind_down).await.ok();
+        // The cache may still have turns to write to the disk.
+        let left =
+            drained_by.map(|taken| shutdown_timeout.saturating_sub(taken)).unwrap_or_default();
+        tokio::select! {
+            _ = tokio::time::timeout(left.max(SHUTDOWN_PATIENCE), wind_down) => {}
+            _ = signals.next(), if drained_by.is_some() => {}
+        }
         result
     }
 }

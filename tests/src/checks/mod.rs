@@ -6,3 +6,4 @@ pub mod nans;
 pub mod offload;
 pub mod shaping;
 pub mod speculation;
+pub mod tiers;

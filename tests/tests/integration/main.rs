@@ -33,5 +33,6 @@ mod shaping;
 mod sharding;
 mod sharing;
 mod speculation;
+mod tiers;
 mod trace;
 mod tuning;

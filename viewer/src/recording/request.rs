@@ -1,7 +1,7 @@
 //! All that the recording knows of one request. What a trace does not tell stays `None`.
 
 use laguna_chat::visible;
-use laguna_runtime::trace::{Change, Ending, History, Piece, Stage, State};
+use laguna_runtime::trace::{Change, Ending, History, Obstacle, Piece, Restored, Stage, State};
 
 use super::step::{RecordedStep, believable};
 use super::steps::Steps;
@@ -32,6 +32,7 @@ pub(crate) struct Request {
     pub(crate) has_arrival: bool,
     pub(crate) prompt_length: Option<usize>,
     pub(crate) cached: Option<usize>,
+    pub(crate) restored: Option<Restored>,
     /// The prompt's text before and after the end of the cached prefix.
     pub(crate) parting: Option<[String; 2]>,
     /// Seconds from its arrival to its first token, and to its last.
@@ -40,6 +41,8 @@ pub(crate) struct Request {
     pub(super) counted_bytes: usize,
     /// Absent while it runs.
     wait: Option<Activity>,
+    /// It was waiting for copies until the next step, though no step may have seen it do so.
+    has_just_been_restored: bool,
     /// The first step that its story lacks.
     next_step: usize,
 }
@@ -94,6 +97,8 @@ impl Request {
         if !self.is_closed {
             self.follow(steps);
         }
+        self.has_just_been_restored = change.restored.is_some() && self.cached.is_none();
+        self.restored = change.restored.or(self.restored);
         (self.wait, self.cached) = (wait, change.cached.map(|it| it as usize).or(self.cached));
     }
 
@@ -120,6 +125,13 @@ impl Request {
             self.story.begin_at(step.time.start);
             if step.follows_gap || step.number != self.next_step {
                 self.story.extend(step.time.start, Activity::Unknown, f64::MAX);
+            }
+            if std::mem::take(&mut self.has_just_been_restored) {
+                self.story.extend(
+                    step.time.start,
+                    Activity::Queued(Some(Obstacle::Copy)),
+                    f64::MAX,
+                );
             }
             let seconds = if self.wait.is_some() { f64::MAX } else { step.seconds.total().into() };
             self.story.extend(step.time.end, self.activity(step), seconds);

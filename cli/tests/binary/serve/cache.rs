@@ -13,7 +13,7 @@ use crate::server_process::ServerProcess;
 
 const PAGE: usize = 16;
 
-fn cached(reply: &Value) -> usize {
+pub(super) fn cached(reply: &Value) -> usize {
     reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() as usize
 }
 
@@ -25,7 +25,7 @@ fn assert_reuses(first: &Value, second: &Value, at_least: usize) {
     assert!((shared - PAGE..=shared).contains(&cached(second)), "{} of {shared}", cached(second));
 }
 
-fn noise(seed: u64, length: usize) -> Vec<u32> {
+pub(super) fn noise(seed: u64, length: usize) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..length).map(|_| random.u32(70..384)).collect()
 }

@@ -13,6 +13,8 @@ mod shaping;
 mod sockets;
 #[cfg(all(unix, feature = "viewer"))]
 mod stories;
+#[cfg(target_os = "linux")]
+mod tiers;
 mod trace;
 mod trace_file;
 

@@ -25,7 +25,7 @@ pub(crate) struct Placement {
     /// For a card's matrix, or two interleaved, its parts as a stack of its own.
     units: HashMap<(usize, MatrixId, Option<MatrixId>), Vec<Part>>,
     /// For each cache layer, its groups of heads.
-    caches: HashMap<usize, Vec<CacheView>>,
+    pub caches: HashMap<usize, Vec<CacheView>>,
 }
 
 pub(super) fn split(

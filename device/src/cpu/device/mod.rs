@@ -1,5 +1,7 @@
 //! The CPU as a [`Device`].
 
+mod porter;
+
 use std::collections::BTreeMap;
 use std::future::ready;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -15,6 +17,7 @@ use super::Instructions;
 use super::buffers::Buffers;
 use super::processor::{Processor, Stage};
 use super::worker::{Outcome, Worker};
+use crate::porter::Porter;
 use crate::{
     Counters, Deadline, Description, Device, DeviceError, Job, Memory, Pending, PlanId, Reads,
     Ticket,
@@ -152,6 +155,10 @@ impl Device for Cpu {
         let [source, destination] = ranges.expect("the ranges are in the buffer, and apart");
         copy_in_parallel(source, destination);
         Ok(())
+    }
+
+    fn porter(&mut self, _: usize) -> Result<Box<dyn Porter>, DeviceError> {
+        Ok(Box::new(porter::CpuPorter(Arc::clone(&self.processor))))
     }
 
     fn prepare<'a>(&'a mut self, plan: &'a Plan) -> Pending<'a, PlanId> {

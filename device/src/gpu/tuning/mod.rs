@@ -118,7 +118,7 @@ impl Adapter {
         let tunes = std::env::var_os("LAGUNA_WGPU_TUNE").is_none_or(|value| value != "0");
         let tiling = if tunes { Some(self.tuned(portable, &cache).await) } else { None };
         let mut gpu = self.open(portable, tiling).await?;
-        gpu.pipelines.keep_in(&gpu.device, Files::new(&cache, self, portable));
+        gpu.pipelines.keep_in(&gpu.handle.device, Files::new(&cache, self, portable));
         Ok(gpu)
     }
 

@@ -1,26 +1,34 @@
 //! Which pages of the KV cache belong to which sequence, and which prefixes can be used again.
 //!
-//! The keys and values themselves never leave the device. Rolling a sequence back is only a matter
-//! of its length: later writes replace what lies beyond it. A page is published once all its
-//! positions are accepted, and stays findable after its release until its room is needed.
+//! Rolling a sequence back is only a matter of its length: later writes replace what lies beyond it.
+//! A page is published once all its positions are accepted, and stays findable after its release
+//! until its room is needed. It may then still be found in a lower [tier](tiers).
 
+mod admission;
 mod landmarks;
+mod moves;
 mod pool;
 mod prefix;
+mod restoring;
 mod size;
+mod tiers;
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use laguna_compiler::Options;
 use laguna_compiler::plan::Pool;
 use landmarks::{Landmarks, Window, Worth};
+use moves::Occasion;
 use pool::PagePool;
-pub(super) use prefix::Prefix;
-use prefix::{Hashers, PrefixHash};
+use prefix::PrefixHash;
+pub(super) use prefix::{Prefix, Root};
+use restoring::Restores;
 pub(super) use size::{SlidingSize, widest_window};
+pub(super) use tiers::{Identity, Tiers};
+pub use tiers::{Tier, TierSizes};
 
 const PAGE: usize = laguna_compiler::step::PAGE as usize;
+const POOLS: [Pool; 2] = [Pool::Full, Pool::Sliding];
 const FULL: usize = Pool::Full as usize;
 const SLIDING: usize = Pool::Sliding as usize;
 
@@ -30,8 +38,21 @@ pub(super) struct Cache {
     free_tables: Vec<u32>,
     window: Window,
     /// `None` turns reuse off.
-    hashers: Option<Hashers>,
+    root: Option<Root>,
     unsent: Vec<TableUpdate>,
+    tiers: Tiers,
+    restores: Restores,
+}
+
+/// Why a sequence cannot have pages now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Refusal {
+    /// Others hold them.
+    Lacking,
+    /// It can once some have been copied to a lower tier.
+    Leaving,
+    /// Its prefix is being copied back for another.
+    Arriving,
 }
 
 /// Entries of a pool's page table that the device has yet to see.
@@ -54,6 +75,8 @@ pub(super) struct Pages {
     landmarks: Landmarks,
     /// The tokens that it started with.
     prompt_len: usize,
+    /// Until the pages that it found in lower tiers are there.
+    restore: Option<u64>,
 }
 
 impl Pages {
@@ -74,6 +97,11 @@ impl Pages {
         self.reused * PAGE
     }
 
+    /// If so, it must not run.
+    pub(super) fn is_restoring(&self) -> bool {
+        self.restore.is_some()
+    }
+
     /// Another request will start after so many of its positions.
     pub(super) fn expect_branch(&mut self, length: usize) {
         self.landmarks.add(length, Worth::Branch);
@@ -82,13 +110,21 @@ impl Pages {
 
 impl Cache {
     /// `sequences` may be fewer than the options have tables for.
-    pub(super) fn new(options: &Options, sequences: u32, window: u32, reuse: bool) -> Self {
+    pub(super) fn new(
+        options: &Options,
+        sequences: u32,
+        window: u32,
+        root: Option<Root>,
+        tiers: Tiers,
+    ) -> Self {
         Self {
             pools: options.pages.map(PagePool::new),
             free_tables: (0..sequences).rev().map(|index| index * options.table_len()).collect(),
             window: Window(window as usize),
-            hashers: reuse.then(Default::default),
+            root,
             unsent: Vec::new(),
+            tiers,
+            restores: Restores::default(),
         }
     }
 
@@ -106,77 +142,8 @@ impl Cache {
         self.hashes(tokens, prefix);
     }
 
-    /// How many of `tokens` a sequence would find, were it to start now.
-    pub(super) fn cached(&self, tokens: &[u32], prefix: &mut Prefix) -> usize {
-        self.longest_match(self.hashes(tokens, prefix)).1 * PAGE
-    }
-
-    /// Starts a sequence on the longest cached prefix of the first `reusable` of `tokens`, with
-    /// full-attention pages for the rest, if `spare` more are then still free. Other requests are
-    /// expected to part from it at the lengths `branches`.
-    pub(super) fn open(
-        &mut self,
-        tokens: &[u32],
-        reusable: usize,
-        prefix: &mut Prefix,
-        branches: &[usize],
-        spare: usize,
-    ) -> Option<Pages> {
-        self.free_tables.last()?;
-        let hashes = self.hashes(&tokens[..reusable], prefix);
-        let (matched, reused) = self.longest_match(hashes);
-        let found = |pool: usize, pages: Range<usize>| -> Vec<u32> {
-            hashes[pages].iter().filter_map(|&hash| self.pools[pool].find(hash)).collect()
-        };
-        let window = self.window.before(reused);
-        let found = [found(FULL, 0..reused), found(SLIDING, window.clone())];
-        let full = &self.pools[FULL];
-        let in_use = found[FULL].iter().filter(|&&page| full.is_held(page)).count();
-        if full.size() > 0 && tokens.len().div_ceil(PAGE) - in_use + spare > full.available() {
-            return None;
-        }
-
-        let mut pages = Pages {
-            released: [0, window.start],
-            reused,
-            published: reused,
-            prompt_len: tokens.len(),
-            ..self.open_empty()?
-        };
-        branches.iter().for_each(|&length| pages.expect_branch(length));
-        pages.landmarks.add(tokens.len(), Worth::Latest);
-        // Anywhere but at the end of a conversation's last turn, two prompts were seen to part.
-        let goes_on = match found[SLIDING].last().map(|&page| self.pools[SLIDING].worth(page)) {
-            // The match may go on through a reply whose window has been evicted.
-            Some(Worth::Latest) => true,
-            worth => matched == reused && worth >= Some(Worth::Spare),
-        };
-        pages.landmarks.add(matched * PAGE, if goes_on { Worth::Spare } else { Worth::Branch });
-        self.supersede(&hashes[..reused], &pages.landmarks);
-
-        for (pool, found) in [Pool::Full, Pool::Sliding].into_iter().zip(found) {
-            found.iter().for_each(|&page| self.pools[pool as usize].share(page));
-            self.append(&mut pages, pool, found);
-        }
-        self.grow_pool(&mut pages, Pool::Full, tokens.len());
-        Some(pages)
-    }
-
-    /// A conversation has gone on after the pages `passed`. The ends of its earlier turns make
-    /// way, so that a busy agent does not push out the last window of one that waits.
-    fn supersede(&mut self, passed: &[PrefixHash], landmarks: &Landmarks) {
-        let sliding = &mut self.pools[SLIDING];
-        for (index, &hash) in passed.iter().enumerate() {
-            let Some(page) = sliding.find(hash) else { continue };
-            match (sliding.worth(page), landmarks.worth(index, self.window)) {
-                (Worth::Spare | Worth::Latest, own) => sliding.renew(page, own.max(Worth::Earlier)),
-                (before, own) if own >= before.max(Worth::Earlier) => sliding.renew(page, own),
-                _ => {}
-            }
-        }
-    }
-
     pub(super) fn close(&mut self, pages: Pages) {
+        self.restores.give_up(pages.restore);
         let Pages { table_at, released, held: [full, sliding], landmarks, .. } = pages;
         // One that is stopped in the middle of its prompt will go on from here.
         let is_answered = pages.published >= pages.prompt_len / PAGE;
@@ -192,28 +159,46 @@ impl Cache {
 
     /// Makes sure that no page of this sequence is used again, whoever computed it.
     pub(super) fn discredit(&mut self, pages: &Pages, prefix: &Prefix) {
+        let hashes = &prefix.hashes[..pages.published];
         for (pool, held) in self.pools.iter_mut().zip(&pages.held) {
-            let found = prefix.hashes[..pages.published].iter().filter_map(|&hash| pool.find(hash));
+            let found = hashes.iter().filter_map(|&hash| pool.find(hash));
             let suspects: Vec<u32> = found.chain(held.iter().copied()).collect();
             suspects.into_iter().for_each(|page| pool.forget(page));
         }
+        self.tiers.forget(hashes.iter().flat_map(|&hash| POOLS.map(|pool| (pool, hash))).collect());
     }
 
     /// Makes sure that nothing which has been published is used again. Running sequences keep their
     /// pages.
     pub(super) fn forget_all(&mut self) {
         self.pools.iter_mut().for_each(PagePool::forget_all);
+        self.tiers.forget_all();
+        self.restores.forget_all();
     }
 
-    /// Gives a sequence pages for its first `positions` positions, or nothing if they are lacking.
+    /// Gives a sequence pages for its first `positions` positions, or nothing.
+    pub(super) fn grow(&mut self, pages: &mut Pages, positions: usize) -> Result<(), Refusal> {
+        let missing = POOLS.map(|pool| self.missing(pages, pool, positions));
+        if missing == [0; 2] {
+            return Ok(());
+        }
+        if self.pools.iter().zip(missing).any(|(pool, missing)| missing > pool.available()) {
+            return Err(Refusal::Lacking);
+        }
+        self.make_room(missing, Occasion::Step)?;
+        POOLS.into_iter().for_each(|pool| self.grow_pool(pages, pool, positions));
+        Ok(())
+    }
+
+    /// The same for a sequence that serves no request, when no copy is under way. What it evicts
+    /// is lost.
     #[must_use]
-    pub(super) fn grow(&mut self, pages: &mut Pages, positions: usize) -> bool {
-        let pools = [Pool::Full, Pool::Sliding];
-        let enough = pools.iter().all(|&pool| {
-            self.missing(pages, pool, positions) <= self.pools[pool as usize].available()
-        });
+    pub(super) fn grow_at_once(&mut self, pages: &mut Pages, positions: usize) -> bool {
+        let fits =
+            |pool| self.missing(pages, pool, positions) <= self.pools[pool as usize].takeable();
+        let enough = POOLS.into_iter().all(fits);
         if enough {
-            pools.into_iter().for_each(|pool| self.grow_pool(pages, pool, positions));
+            POOLS.into_iter().for_each(|pool| self.grow_pool(pages, pool, positions));
         }
         enough
     }
@@ -252,28 +237,9 @@ impl Cache {
 
     /// The hashes of the whole pages of `tokens`; none if reuse is off.
     fn hashes<'a>(&self, tokens: &[u32], prefix: &'a mut Prefix) -> &'a [PrefixHash] {
-        let Some(hashers) = &self.hashers else { return &[] };
-        prefix.extend(hashers, tokens);
+        let Some(root) = &self.root else { return &[] };
+        prefix.extend(root, tokens);
         &prefix.hashes[..tokens.len() / PAGE]
-    }
-
-    /// How many first pages are in the full-attention pool, and how many of those can be used:
-    /// the last window of a prefix must be in the sliding pool too.
-    fn longest_match(&self, hashes: &[PrefixHash]) -> (usize, usize) {
-        let has = |pool: usize, hash| {
-            self.pools[pool].size() == 0 || self.pools[pool].find(hash).is_some()
-        };
-        let matched = hashes.iter().take_while(|&&hash| has(FULL, hash)).count();
-        let (mut usable, mut unbroken_from) = (0, 0);
-        for (index, &hash) in hashes[..matched].iter().enumerate() {
-            if !has(SLIDING, hash) {
-                unbroken_from = index + 1;
-            }
-            if unbroken_from <= self.window.before(index + 1).start {
-                usable = index + 1;
-            }
-        }
-        (matched, usable)
     }
 
     fn missing(&self, pages: &Pages, pool: Pool, positions: usize) -> usize {
@@ -294,7 +260,8 @@ impl Cache {
         let (page, evicted) = self.pools[pool as usize].take();
         // A sliding page is of no use without its full-attention page.
         let sliding = &mut self.pools[SLIDING];
-        let orphan = evicted.and_then(|hash| sliding.find(hash));
+        let lost = evicted.filter(|&hash| pool == Pool::Full && !self.tiers.has((pool, hash)));
+        let orphan = lost.and_then(|hash| sliding.find(hash));
         if let Some(orphan) = orphan.filter(|&orphan| !sliding.is_held(orphan)) {
             sliding.forget(orphan);
         }

@@ -1,14 +1,19 @@
 //! The names under which pages are found again.
 
-use std::hash::{BuildHasher, RandomState};
+use laguna_compiler::plan::Pool;
+use sha2::{Digest, Sha256};
 
 use super::PAGE;
 
-/// Stands for a salt and all the tokens up to the end of a page.
-pub(super) type PrefixHash = u128;
+/// Stands for a [`Root`], a salt and all the tokens up to the end of a page. It is SHA-256, so that
+/// no prompt can be made to collide, and it is the same after a restart.
+pub(super) type PrefixHash = [u8; 32];
 
-/// The keys are random, so that no prompt can be made to collide.
-pub(super) type Hashers = [RandomState; 2];
+/// Names a page in every tier.
+pub(super) type Key = (Pool, PrefixHash);
+
+/// Stands for all else that a page's bits depend on.
+pub(in crate::engine) type Root = [u8; 32];
 
 /// The hashes of a sequence's first pages. They outlive its pages, so none is computed twice.
 #[derive(Default)]
@@ -23,11 +28,15 @@ impl Prefix {
     }
 
     /// Hashes the whole pages of `tokens` that it has not seen.
-    pub(super) fn extend(&mut self, hashers: &Hashers, tokens: &[u32]) {
+    pub(super) fn extend(&mut self, root: &Root, tokens: &[u32]) {
         for page in tokens.chunks_exact(PAGE).skip(self.hashes.len()) {
-            let before = self.hashes.last().ok_or(&self.salt);
-            let [high, low] = hashers.each_ref().map(|hasher| hasher.hash_one((before, page)));
-            self.hashes.push(PrefixHash::from(high) << 64 | PrefixHash::from(low));
+            let before = self.hashes.last().copied().unwrap_or_else(|| {
+                // At a fixed length that no page has, a salt cannot be chosen to pass for one.
+                let salt = self.salt.as_deref().map(Sha256::digest).unwrap_or_default();
+                Sha256::new_with_prefix(root).chain_update(salt).finalize().into()
+            });
+            let hasher = Sha256::new_with_prefix(before).chain_update(bytemuck::cast_slice(page));
+            self.hashes.push(hasher.finalize().into());
         }
     }
 

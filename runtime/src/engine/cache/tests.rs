@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use laguna_compiler::format::CacheElement;
 use laguna_compiler::{Layout, Rounded};
 
@@ -22,7 +24,7 @@ fn cache(pages: [u32; 2]) -> Cache {
         inspect: false,
         offload: Default::default(),
     };
-    Cache::new(&options, 2, WINDOW as u32, true)
+    Cache::new(&options, 2, WINDOW as u32, Some(Root::default()), Tiers::default())
 }
 
 /// Runs of distinct tokens, joined.
@@ -37,7 +39,7 @@ fn serve(cache: &mut Cache, prompt: &[u32], reply: &[u32]) -> usize {
     let (reused, mut length) = (pages.reused(), pages.reused());
     while length < tokens.len() {
         length = if length < prompt.len() { prompt.len().min(length + 64) } else { length + 1 };
-        assert!(cache.grow(&mut pages, length));
+        cache.grow(&mut pages, length).unwrap();
         cache.publish(&mut pages, &tokens[..length], &mut prefix);
         cache.slide(&mut pages, length);
         assert!(pages.released[SLIDING] * PAGE <= (length + 1).saturating_sub(WINDOW));
@@ -94,10 +96,10 @@ fn a_sequence_that_cannot_grow_takes_nothing() {
     };
     let (mut first, second) = (open(&mut cache, 32, 0).unwrap(), open(&mut cache, 17, 0).unwrap());
     assert_ne!(first.table_at, second.table_at);
-    assert!(open(&mut cache, 1, 0).is_none() && !cache.grow(&mut first, 33));
+    assert!(open(&mut cache, 1, 0).is_err() && cache.grow(&mut first, 33).is_err());
     assert_eq!(cache.pools[SLIDING].available(), 8);
     cache.close(second);
-    assert!(open(&mut cache, 17, 1).is_none() && cache.grow(&mut first, 64));
+    assert!(open(&mut cache, 17, 1).is_err() && cache.grow(&mut first, 64).is_ok());
 }
 
 /// A conversation whose every turn adds a message of 100 tokens and a reply of 30.
@@ -169,7 +171,7 @@ fn only_a_prompt_with_the_same_salt_finds_a_prefix() {
     let salted = |salt: &str| Prefix::salted(Some(salt.to_owned()));
     let mut own = salted("a");
     let mut pages = cache.open(&prompt, 99, &mut own, &[], 0).unwrap();
-    assert!(cache.grow(&mut pages, 100));
+    cache.grow(&mut pages, 100).unwrap();
     cache.publish(&mut pages, &prompt, &mut own);
     let others = [salted("a"), salted("b"), salted(""), Prefix::default()];
     assert_eq!(others.map(|mut other| cache.cached(&prompt, &mut other)), [96, 0, 0, 0]);

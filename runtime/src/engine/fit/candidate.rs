@@ -24,6 +24,8 @@ pub struct Candidate {
     pub kept_window_bytes: Vec<u64>,
     /// Tokens that the full-attention pool has room for.
     pub kv_tokens: u64,
+    /// Of a page of each pool, on all cards together.
+    pub page_bytes: [usize; 2],
     /// It holds the context that was asked for, or else a useful one.
     pub fits: bool,
     /// Of a one-row step, on all cards together.
@@ -136,6 +138,7 @@ impl Fitting<'_> {
             footprints: program.buffers.iter().zip(&program.page_bytes).map(without_pool).collect(),
             kept_window_bytes,
             kv_tokens: u64::from(pages) * u64::from(PAGE),
+            page_bytes: program.page_map.page_bytes(),
             fits,
             weight_bytes_read: one_row.cost(&one_row.launches_at(1), 1).weight_bytes,
             exchanges: one_row.launches.iter().filter(|it| it.kernel.crosses_cards()).count(),

@@ -16,8 +16,6 @@ const AGENT_CONTEXT: u32 = 64 << 10;
 const TIGHTER: [(usize, f64); 4] = [(usize::MAX, 0.0), (8, 0.0), (8, 0.98), (4, 0.98)];
 /// The same where experts live on the host, and all room that is left goes to their slots.
 const OFFLOADED: (usize, f64) = (4, 0.95);
-/// Pinned memory cannot be swapped, so the rest of the host must keep some.
-const HOST_SHARE: f64 = 0.9;
 
 impl<'a> Fitting<'a> {
     /// The first rung on which `plan` gives a candidate that has room enough. Or else the one with
@@ -118,8 +116,7 @@ impl<'a> Fitting<'a> {
 
     /// What experts may take of the host's memory.
     pub fn usable_host_bytes(&self) -> u64 {
-        let memory = self.asked.host_memory.map_or_else(Memory::of_host, Memory::Host);
-        memory.usable(HOST_SHARE).unwrap_or(u64::MAX)
+        self.asked.usable_host_bytes().unwrap_or(u64::MAX)
     }
 
     /// How many of the first layers' experts the host has room for, and their bytes.

@@ -281,8 +281,12 @@ impl Runner {
         Ok(*gathering_id.insert(id))
     }
 
+    pub(super) fn is_settled(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
     /// Waits for the oldest jobs until only so many are left.
-    async fn leave_in_flight(&mut self, jobs: usize) -> Result<(), DeviceError> {
+    pub(super) async fn leave_in_flight(&mut self, jobs: usize) -> Result<(), DeviceError> {
         while self.in_flight.len() > jobs
             && let Some((ticket, patience)) = self.in_flight.pop_front()
         {

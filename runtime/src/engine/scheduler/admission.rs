@@ -1,8 +1,11 @@
 //! Which requests hold cache pages. They start in the order in which they came, but one that cannot
 //! start yet does not hold up those that can. When pages run out, the newest gives way.
 
+use std::time::Duration;
+
 use super::{Running, Scheduler};
-use crate::engine::cache::Cache;
+use crate::DeviceError;
+use crate::engine::cache::{Cache, Refusal};
 use crate::engine::sequence::Sequence;
 use crate::trace::{Obstacle, State};
 
@@ -10,7 +13,8 @@ use crate::trace::{Obstacle, State};
 const MOST_PASSED: usize = 32;
 
 impl Scheduler {
-    pub(super) fn admit(&mut self) {
+    fn admit(&mut self) {
+        self.awaits_room = false;
         let (mut next, mut passed) = (0, 0);
         while self.cache.has_free_table()
             && let Some(sequence) = self.waiting.get_mut(next)
@@ -24,21 +28,67 @@ impl Scheduler {
             let spare = if self.running.is_empty() { 0 } else { self.running.len() + 1 };
             let reusable = sequence.reusable();
             let Sequence { tokens, prefix, landmarks, .. } = sequence;
-            let Some(pages) = self.cache.open(tokens, reusable, prefix, landmarks, spare) else {
-                // Others pass only until those that came before it have ended, so it cannot starve.
-                // If it was put out for lack of pages, they would soon be too.
-                let has_elder = self.running.iter().any(|other| other.sequence.id < sequence.id);
-                if !has_elder || sequence.cached_tokens.is_some() || passed == MOST_PASSED {
+            let pages = match self.cache.open(tokens, reusable, prefix, landmarks, spare) {
+                Ok(pages) => pages,
+                Err(Refusal::Arriving) => {
+                    (sequence.awaits_prefix, next) = (true, next + 1);
+                    continue;
+                }
+                // One that passed it would take the room that is being made.
+                Err(Refusal::Leaving) => {
+                    self.awaits_room = true;
                     return;
                 }
-                (next, passed) = (next + 1, passed + 1);
-                continue;
+                Err(Refusal::Lacking) => {
+                    // Others pass only until those that came before it have ended, so it cannot starve.
+                    // If it was put out for lack of pages, they would soon be too.
+                    let has_elder =
+                        self.running.iter().any(|other| other.sequence.id < sequence.id);
+                    if !has_elder || sequence.cached_tokens.is_some() || passed == MOST_PASSED {
+                        return;
+                    }
+                    (next, passed) = (next + 1, passed + 1);
+                    continue;
+                }
             };
             let mut sequence = self.waiting.remove(next).expect("it has just been seen there");
             sequence.cached = pages.reused();
-            sequence.cached_tokens.get_or_insert(sequence.cached);
+            if !pages.is_restoring() {
+                sequence.cached_tokens.get_or_insert(sequence.cached);
+            }
             self.running.push(Running { sequence, pages, turn: self.prefill_steps });
         }
+    }
+
+    /// Takes what the cache's copies have brought, waiting at most so long for any, and starts those
+    /// that can.
+    pub(in crate::engine) fn catch_up(&mut self, patience: Duration) -> Result<(), DeviceError> {
+        if self.cache.take_reports(patience)? {
+            self.may_admit = true;
+            (0..self.running.len()).rev().for_each(|index| self.end_restore(index));
+        }
+        if std::mem::take(&mut self.may_admit) {
+            self.admit();
+        }
+        Ok(())
+    }
+
+    fn end_restore(&mut self, index: usize) {
+        let Running { sequence, pages, .. } = &mut self.running[index];
+        match self.cache.end_restore(pages) {
+            // It starts again from what is left of its prefix.
+            Some(None) => self.requeue(index),
+            Some(Some(restored)) if sequence.cached_tokens.is_none() => {
+                (sequence.cached_tokens, sequence.restored) = (Some(sequence.cached), restored);
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether a request could start, but for copies.
+    pub(in crate::engine) fn awaits_copies(&self) -> bool {
+        self.cache.is_copying()
+            && (self.awaits_room || self.running.iter().any(|running| running.pages.is_restoring()))
     }
 
     /// Every sequence, with what keeps it in the queue.
@@ -52,7 +102,13 @@ impl Scheduler {
             None if sequence.awaits_prefix => (sequence, State::Queued, Some(Obstacle::Prefix)),
             None => (sequence, State::Queued, Some(Obstacle::Cache)),
         });
-        let running = self.running.iter_mut().map(|it| (&mut it.sequence, State::Running, None));
+        let running = self.running.iter_mut().map(|Running { sequence, pages, .. }| {
+            match (pages.is_restoring(), sequence.cached_tokens) {
+                (false, _) => (sequence, State::Running, None),
+                (true, None) => (sequence, State::Queued, Some(Obstacle::Copy)),
+                (true, Some(_)) => (sequence, State::Preempted, None),
+            }
+        });
         running.chain(waiting)
     }
 

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use laguna_compiler::plan::{Family, StepShape};
 use laguna_compiler::step::DECODE_ROWS;
 
-use super::cache::{Cache, Pages};
+use super::cache::{Cache, Pages, Refusal};
 use super::sequence::Sequence;
 use super::{Load, RequestId, look_up};
 
@@ -62,6 +62,8 @@ pub(super) struct Scheduler {
     pub last_family: Family,
     /// Whether anything has happened that could let a waiting sequence start.
     may_admit: bool,
+    /// The next to start does so once the card has evicted enough.
+    awaits_room: bool,
     prefill_steps: u64,
     /// Decode steps that may come before the next prefill step.
     owed_decode_steps: usize,
@@ -81,6 +83,7 @@ impl Scheduler {
             room,
             last_family: Family::Decode,
             may_admit: false,
+            awaits_room: false,
             prefill_steps: 0,
             owed_decode_steps: 0,
             prefill_run: 0,
@@ -101,21 +104,25 @@ impl Scheduler {
         self.may_admit = true;
         self.waiting.retain(|sequence| sequence.id != id);
         if let Some(index) = self.running.iter().position(|running| running.sequence.id == id) {
-            self.cache.close(self.running.remove(index).pages);
+            let Running { sequence, pages, .. } = self.running.remove(index);
+            self.cache.retire(pages, &sequence.prefix);
         }
     }
 
     pub(super) fn load(&self) -> Load {
         let (running, waiting) = (self.running.len(), self.waiting.len());
         let (cache_usage, preemptions) = (self.cache.usage(), self.preemptions);
-        Load { running, waiting, cache_usage, preemptions, ..Load::default() }
+        let [host_tier, disk_tier] = self.cache.tier_loads();
+        Load { running, waiting, cache_usage, preemptions, host_tier, disk_tier, ..Load::default() }
     }
 
-    /// The next step, with pages for all its rows. It has no shares only if there is no request.
+    pub(super) fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    /// The next step, with pages for all its rows. It has no shares if there is no request, or they
+    /// wait for copies.
     pub(super) fn next_step(&mut self) -> (Family, Vec<Share>) {
-        if std::mem::take(&mut self.may_admit) {
-            self.admit();
-        }
         loop {
             // The families take turns, so that a long prompt does not stall the other requests.
             let (prefill, decode) = (self.prefill_shares(), self.decode_shares());
@@ -123,15 +130,18 @@ impl Scheduler {
                 && (decode.is_empty() || self.owed_decode_steps == 0 || self.is_within_chunk());
             let (family, shares) =
                 if prefill_is_due { (Family::Prefill, prefill) } else { (Family::Decode, decode) };
-            let fits = shares.iter().all(|share| {
+            let grown = shares.iter().try_for_each(|share| {
                 let Running { sequence, pages, .. } = &mut self.running[share.index];
                 self.cache.grow(pages, sequence.cached + share.tokens + share.drafts)
             });
-            if fits {
-                self.note_turn(family, &shares);
-                return (family, shares);
+            match grown {
+                Ok(()) if !shares.is_empty() => {
+                    self.note_turn(family, &shares);
+                    return (family, shares);
+                }
+                Err(Refusal::Lacking) => self.preempt_newest(),
+                _ => return (family, Vec::new()),
             }
-            self.preempt_newest();
         }
     }
 
@@ -181,7 +191,8 @@ impl Scheduler {
         // Each has rows of its own in a decode step, so that drafts starve no prompt.
         let most_drafts = self.room.decode_rows / self.running.len().max(1) - 1;
         let mut edits = 0;
-        let running = self.running.iter().map(|running| &running.sequence).enumerate();
+        let ready = self.running.iter().enumerate().filter(|(_, it)| !it.pages.is_restoring());
+        let running = ready.map(|(index, running)| (index, &running.sequence));
         let fitting = running.take_while(move |(_, sequence)| {
             edits += sequence.shaper.edit_count();
             edits <= self.room.edits
