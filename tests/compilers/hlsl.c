@@ -62,5 +62,7 @@ int main(int count, char** paths) {
             printf("%s: %lx\n", paths[path], status);
             if (errors) printf("%.*s\n", (int)ID3D10Blob_GetBufferSize(errors), (char*)ID3D10Blob_GetBufferPointer(errors));
         }
+        // If the compiler crashes, that shows on which file.
+        fflush(stdout);
     }
 }

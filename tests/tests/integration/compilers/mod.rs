@@ -64,8 +64,9 @@ fn tool(name: &str) -> PathBuf {
 
 fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).replace('\r', "")
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    assert!(output.status.success(), "{command:?}: {}, after {stdout}{stderr}", output.status);
+    stdout.replace('\r', "")
 }
 
 /// Shares the files among the cores. The program prints `ok` for each that it accepts, and else why not.
