@@ -28,12 +28,9 @@ fn load_page(page: u32, head: u32, index: u32) -> vec4<u32> {
 {% endfor %}
 }
 
-// A word of a page, or zeros for a key outside the range. `slot` is the key's, plus PAGE for a value.
-fn load_word(range: Range, key: u32, word: u32, slot: u32) -> Word {
-    if key < range.begin || key >= range.end {
-        return Word();
-    }
-    let page = page_table[range.table_at + key / PAGE];
+// A word of a page. `slot` is the key's, plus PAGE for a value.
+fn stored_word(range: Range, key: u32, word: u32, slot: u32) -> Word {
+    let page = page_table[range.table_at + min(max(key, range.begin), range.end - 1u) / PAGE];
 {% if cache.element == "int8" %}
     let scales = bitcast<vec4<f32>>(load_page(page, range.head, PAGE * WORDS + slot / 4u));
     let pair = select(scales.xy, scales.zw, slot % 4u >= 2u);
@@ -49,6 +46,14 @@ fn load_word(range: Range, key: u32, word: u32, slot: u32) -> Word {
 {% else %}
     return Word(bitcast<vec4<f32>>(load_page(page, range.head, 2u * word)), bitcast<vec4<f32>>(load_page(page, range.head, 2u * word + 1u)));
 {% endif %}
+}
+
+// The same, or zeros for a key outside the range. With a branch here, SwiftShader takes minutes and
+// gigabytes to compile a thread that holds eight words.
+fn load_word(range: Range, key: u32, word: u32, slot: u32) -> Word {
+    let stored = stored_word(range, key, word, slot);
+    let is_within = (key >= range.begin) & (key < range.end);
+    return Word(select(Quad(), stored.low, is_within), select(Quad(), stored.high, is_within));
 }
 
 fn load_key(range: Range, key: u32, word: u32) -> Word { return load_word(range, key, word * PAGE + key % PAGE, key % PAGE); }
