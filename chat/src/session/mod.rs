@@ -134,6 +134,7 @@ impl Session {
                 tracked.outbox.send(Err(format!("The device failed: {error}")));
             }
         })?;
+        let ended = self.model.host.now();
         notify(Notice::Load(self.engine.load()));
         for id in self.engine.running().chain(updates.iter().map(|update| update.id)) {
             let tracked = self.sequences.get_mut(&id).expect("the engine has only ours");
@@ -145,15 +146,15 @@ impl Session {
         }
         self.traced = self.engine.take_trace();
         let count = updates.len();
-        updates.into_iter().for_each(|update| self.deliver(update, &mut notify));
+        updates.into_iter().for_each(|update| self.deliver(update, ended, &mut notify));
         Ok(count)
     }
 
-    fn deliver(&mut self, update: Update, notify: &mut impl FnMut(Notice<'_>)) {
+    fn deliver(&mut self, update: Update, now: Duration, notify: &mut impl FnMut(Notice<'_>)) {
         let id = update.id;
         let tracked = self.sequences.get_mut(&id).expect("only live sequences get updates");
         let prompt_tokens = std::mem::take(&mut tracked.uncounted_prompt);
-        let running = self.model.host.now().saturating_sub(tracked.since);
+        let running = now.saturating_sub(tracked.since);
         if prompt_tokens > 0 {
             tracked.timings.prefill = running;
             notify(Notice::Prefilled(running));
