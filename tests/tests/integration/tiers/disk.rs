@@ -3,15 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use laguna_runtime::{CacheType, Engine, Precision, Quantize, Settings, TierSizes};
+use laguna_runtime::{CacheType, Engine, Precision, Quantize, Settings, Tier, TierSizes};
 use laguna_tests::{Generated, Setup, Tensors, copy_of, golden, on_emulator};
 use pollster::block_on;
 use serde_json::{Value, json};
 
-use super::{PAGE_BYTES, ask, noise, small_settings};
+use super::{PAGE_BYTES, ask, noise, observed_engine, request, small_settings};
 
 /// What a page's file occupies.
-const FILE_BYTES: u64 = PAGE_BYTES + 4096;
+pub(super) const FILE_BYTES: u64 = PAGE_BYTES + 4096 + 256;
 
 fn start(folder: &Path, adjust: impl FnOnce(&mut Settings)) -> Engine {
     start_on(Setup::CPU, &golden("w4a16-asym"), None, folder, adjust)
@@ -239,4 +239,23 @@ fn only_its_owner_can_read_it_and_a_planted_link_is_not_followed() {
         (mode(&own), Vec::from_iter(pages_in(folder.path()).iter().map(mode))),
         (0o700, vec![0o600; 5])
     );
+}
+
+#[test]
+fn a_prefix_that_is_wanted_does_not_make_way_for_a_turn_that_is_being_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut engine, seen) = observed_engine(|s| {
+        (s.cache_dir, s.cache_dir_bytes) = (Some(folder.path().into()), 10 * FILE_BYTES);
+    });
+    let expected = [0, 1].map(|seed| ask(&mut engine, &noise(seed, 50)));
+    block_on(engine.push_down_to(Tier::Disk)).unwrap();
+
+    let gate = seen.gate.lock().unwrap();
+    ask(&mut engine, &noise(2, 50));
+    engine.submit(request(&noise(0, 50), 1)).unwrap();
+    assert_eq!(block_on(engine.step()).unwrap(), []);
+    drop(gate);
+    let update =
+        std::iter::repeat_with(|| block_on(engine.step()).unwrap()).flatten().next().unwrap();
+    assert_eq!((update.cached_tokens, &update.logprobs[0]), (48, &expected[0].logprobs[0]));
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use laguna_runtime::RequestId;
 use pollster::block_on;
 
-use super::disk::pages_in;
+use super::disk::{FILE_BYTES, pages_in};
 use super::{PAGE_BYTES, generate, noise, observed_engine, request};
 
 const REQUESTS: usize = 2000;
@@ -85,9 +85,5 @@ fn two_thousand_requests_with_a_third_cancelled_leak_nothing_and_keep_to_the_lim
     );
     assert!(cancelled == REQUESTS.div_ceil(3) && during_a_copy > 0 && load.preemptions > 0);
     assert!(load.host_tier.restored_tokens > 0 && load.disk_tier.restored_tokens > 0);
-    let lengths = pages_in(folder.path()).into_iter().map(|path| path.metadata().unwrap().len());
-    assert_eq!(
-        lengths.map(|length| length.next_multiple_of(4096)).sum::<u64>(),
-        load.disk_tier.bytes
-    );
+    assert_eq!(pages_in(folder.path()).len() as u64 * FILE_BYTES, load.disk_tier.bytes);
 }

@@ -193,6 +193,7 @@ impl Tiers {
             self.order(Order::Host(host::Order::Restore { id, ordered, pages: near }));
         }
         if !far.is_empty() {
+            self.disk().inspect(|disk| disk.reserve(far.iter().map(|&(key, _)| key)));
             self.order(Order::Disk(disk::Order::Restore { id, ordered, pages: far }));
         }
         self.unanswered - before

@@ -6,8 +6,9 @@ use std::time::SystemTime;
 
 use super::Key;
 
-/// A file is taken to occupy whole blocks of this size.
+/// A file is taken to occupy whole blocks of this size, and so much of its folder's own.
 const BLOCK_BYTES: u64 = 4096;
+const NAME_BYTES: u64 = 256;
 
 /// It is never locked while a file is used, so a slow disk holds up no step.
 #[derive(Clone, Default)]
@@ -31,7 +32,7 @@ pub(super) struct Index {
 }
 
 pub(super) fn occupied(length: u64) -> u64 {
-    length.next_multiple_of(BLOCK_BYTES)
+    length.next_multiple_of(BLOCK_BYTES) + NAME_BYTES
 }
 
 impl Index {

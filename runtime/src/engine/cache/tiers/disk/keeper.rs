@@ -128,7 +128,10 @@ impl Keeper {
             carrier.upload(sound)?;
             for (&(key, page), bytes) in batch.iter().zip(read) {
                 outcomes.push((key, page, bytes.is_ok()));
-                if let Err(error) = bytes {
+                // One that is not listed was evicted just as it was found.
+                if let Err(error) = bytes
+                    && self.index.lock().length(key).is_some()
+                {
                     self.index.lock().remove(key);
                     self.folder.iter().for_each(|folder| folder.remove(key));
                     damage.push(error);

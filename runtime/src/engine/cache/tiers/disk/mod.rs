@@ -61,6 +61,12 @@ impl Disk {
         is_there
     }
 
+    /// Keeps pages that are about to be read from making way for those that are being written.
+    pub(super) fn reserve(&self, keys: impl Iterator<Item = Key>) {
+        let (mut index, now) = (self.index.lock(), SystemTime::now());
+        keys.for_each(|key| _ = index.touch(key, now));
+    }
+
     pub(super) fn expect(&self, save: &Save) {
         self.index.lock().expected.extend(save.fresh.iter().map(|&(key, ..)| key));
     }
