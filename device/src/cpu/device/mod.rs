@@ -62,8 +62,9 @@ impl Cpu {
             let (wanted, available) = (instructions.name(), available.join(", "));
             DeviceError::new(format!("this processor lacks {wanted}; it has {available}"))
         })?;
-        let name =
-            format!("CPU ({} threads, {})", rayon::current_num_threads(), instructions.name());
+        let threads = rayon::current_num_threads();
+        let plural = if threads == 1 { "" } else { "s" };
+        let name = format!("CPU ({threads} thread{plural}, {})", instructions.name());
         let integer_products = instructions != Instructions::Baseline;
         let description = Description {
             name,
