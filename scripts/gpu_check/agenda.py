@@ -37,6 +37,9 @@ def checks(rig: Rig) -> Iterator[Check]:
     yield from other_cases(rig, "cuda")
     yield from first_contact(rig, "wgpu")
     yield from other_cases(rig, "wgpu")
+    for backend, tensor in [("cuda", rig.tensor), ("wgpu", 1)]:
+        run = partial(speed.host_tier, rig, rig.flags(backend, tensor))
+        yield Check(backend, f"the cache's host tier at {tensor}x1", run)
     yield Check("cuda", "doctor", partial(doctor, rig, "cuda"))
     for name in ["xs-2.1", "s-2.1"]:
         yield Check(

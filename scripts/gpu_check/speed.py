@@ -116,3 +116,15 @@ def on_wgpu(rig: Rig, name: str) -> str:
     flags = sizes(rig, "1,8", "", 0) if rig.is_tiny else usual
     report = bench(rig, part_of(rig, name), [*rig.flags("wgpu"), *flags])
     return f"{report['device']}; {describe(report)}"
+
+
+def host_tier(rig: Rig, flags: list[str]) -> str:
+    """`bench` fails if the copies change a result."""
+    tokens = 64 if rig.is_tiny else CONTEXT
+    least = ["--rows", "1", "--contexts", "64", "--prefill-tokens", "0"]
+    flags = [*flags, *least, "--restore-tokens", str(tokens)]
+    times = bench(rig, part_of(rig, "xs-2.1"), flags)["restore"]
+    if "host_seconds" not in times:
+        raise NotRun("the device has no memory of its own")
+    computed, copied = times["computed_seconds"], times["host_seconds"]
+    return f"{tokens} tokens take {computed:.3f} s to compute, and {copied:.3f} s to copy back"

@@ -70,6 +70,12 @@ def test_plan_takes_what_was_measured(tmp_path):
     assert "a sum or exchange in decode: measured by gpu-check" in text
 
 
+def test_the_host_tier_is_timed(tmp_path):
+    status, _, results = check(tmp_path, "--only", "host tier")
+    result, summary = results["the cache's host tier at 2x1"]
+    assert (status, result) == (0, "ok") and "s to copy back" in summary
+
+
 def test_every_fast_path_is_on_the_agenda():
     command = [BINARY, "plan", "xs-2.1", "--layers", "1", "--rig", "1x3090"]
     environment = {**os.environ, "LAGUNA_CUDA_PLAIN": "?"}
