@@ -32,7 +32,7 @@ fn golden_cases() {
 }
 
 #[test]
-#[ignore = "needs LAGUNA_TEST_DATA, the CUDA emulator"]
+#[ignore = "long; needs LAGUNA_TEST_DATA, the CUDA emulator"]
 fn larger_golden_cases() {
     on_emulator(&[], || check_exact(CUDA, Fusion::On, LARGER_CASES));
 }
@@ -138,7 +138,7 @@ fn layout_8x1() {
 }
 
 #[test]
-#[ignore = "needs the CUDA emulator"]
+#[ignore = "long; needs the CUDA emulator"]
 fn layout_4x2() {
     check_layout(4, 2, HOST);
 }

@@ -134,7 +134,7 @@ fn experts_past_2_gib_of_a_buffer() {
 }
 
 #[test]
-#[ignore = "needs the CUDA emulator"]
+#[ignore = "long; needs the CUDA emulator"]
 fn one_row_at_the_real_dimensions() {
     on_emulator(&[], || drop(assert_agree(Setup::CUDA, &check::real_cases()[0])));
 }

@@ -168,9 +168,14 @@ fn a_nan_fails_its_own_request_and_its_pages_spoil_no_later_one() {
 }
 
 #[test]
-#[ignore = "needs a wgpu adapter"]
 fn a_nan_spoils_no_earlier_position() {
-    [Setup::CPU, Setup::GPU_TILES].into_iter().for_each(check_nans);
+    check_nans(Setup::CPU);
+}
+
+#[test]
+#[ignore = "long; needs a wgpu adapter"]
+fn nor_does_it_in_the_tiles_of_a_real_gpu() {
+    check_nans(Setup::GPU_TILES);
 }
 
 #[test]

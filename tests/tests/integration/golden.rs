@@ -113,7 +113,7 @@ fn cpu_larger_cases() {
 }
 
 #[test]
-#[ignore = "needs LAGUNA_TEST_DATA, a wgpu adapter"]
+#[ignore = "long; needs LAGUNA_TEST_DATA, a wgpu adapter"]
 fn wgpu_larger_cases() {
     check_exact(Setup::WGPU, Fusion::On, LARGER_CASES);
 }

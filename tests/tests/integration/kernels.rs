@@ -20,13 +20,13 @@ fn random_shapes_in_the_adapters_own_tiles() {
 }
 
 #[test]
-#[ignore = "needs a wgpu adapter"]
+#[ignore = "long; needs a wgpu adapter"]
 fn random_shapes_in_portable_tiles_of_a_real_gpu() {
     check_random_shapes(Setup::GPU_TILES, 102, 3);
 }
 
 #[test]
-#[ignore = "needs subgroups"]
+#[ignore = "long; needs subgroups"]
 fn random_shapes_with_subgroups_stay_within_their_arrays() {
     check_random_shapes_on(|| Box::new(Watcher::new(Setup::native_tiles())), 210, 3);
 }
@@ -77,7 +77,7 @@ fn prefill_on_cooperative_matrices() {
 
 /// `doctor` has the other cases, which take minutes on a software driver.
 #[test]
-#[ignore = "needs a wgpu adapter"]
+#[ignore = "long; needs a wgpu adapter"]
 fn one_row_at_the_real_dimensions() {
     assert_agree(Setup::WGPU, &real_cases()[0]);
 }

@@ -59,7 +59,7 @@ fn wgpu_golden_cases() {
 }
 
 #[test]
-#[ignore = "needs a wgpu adapter"]
+#[ignore = "long; needs a wgpu adapter"]
 fn wgpu_long_prompt() {
     check_long_prompt(Setup::WGPU, "resaved", LONG, Fast, &[Quarters(1)]);
 }

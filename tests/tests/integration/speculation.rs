@@ -30,7 +30,7 @@ fn cpu_drafter_of_xs() {
 }
 
 #[test]
-#[ignore = "needs LAGUNA_TEST_DATA, a wgpu adapter"]
+#[ignore = "long; needs LAGUNA_TEST_DATA, a wgpu adapter"]
 fn wgpu_drafter_of_xs() {
     check_draft_logits(Setup::WGPU, true, &[XS]);
     check_acceptance(Setup::WGPU, &[XS], EVERY_COUNT, &[16]);

@@ -30,13 +30,13 @@ fn check_no_bit_changes(usual: Tiling) {
 }
 
 #[test]
-#[ignore = "needs a wgpu adapter"]
+#[ignore = "long; needs a wgpu adapter"]
 fn no_choice_for_a_software_driver_changes_a_bit() {
     check_no_bit_changes(Tiling::SOFTWARE);
 }
 
 #[test]
-#[ignore = "needs a wgpu adapter"]
+#[ignore = "long; needs a wgpu adapter"]
 fn no_choice_for_a_real_gpu_changes_a_bit() {
     check_no_bit_changes(Tiling::GPU);
 }

@@ -51,10 +51,6 @@ fn ask(engine: &mut Engine, prompt: &[u32]) -> Generated {
     generate(engine, [request(prompt, 3)]).remove(0)
 }
 
-fn turns() -> usize {
-    if exhaustive() { 3 } else { 2 }
-}
-
 #[test]
 fn eight_conversations_on_a_cpu_that_holds_two_in_each_layout_and_cache_type() {
     check_turns(Setup::CPU, 3, |_| {});
@@ -64,24 +60,33 @@ fn eight_conversations_on_a_cpu_that_holds_two_in_each_layout_and_cache_type() {
     check_preemption(Setup::CPU);
 }
 
+fn check_on_a_gpu(setup: Setup) {
+    check_turns(setup, if exhaustive() { 3 } else { 2 }, |_| {});
+    check_preemption(setup);
+}
+
 #[test]
 #[ignore = "needs a wgpu adapter"]
 fn eight_conversations_and_a_preemption_on_wgpu() {
-    for setup in [Setup::WGPU, Setup::WGPU.across(2, 2)] {
-        check_turns(setup, turns(), |_| {});
-        check_preemption(setup);
-    }
+    check_on_a_gpu(Setup::WGPU);
 }
 
 #[test]
 #[ignore = "needs the CUDA emulator"]
 fn eight_conversations_and_a_preemption_on_cuda() {
-    on_emulator(&[], || {
-        for setup in [Setup::CUDA, Setup::CUDA.across(2, 2)] {
-            check_turns(setup, turns(), |_| {});
-            check_preemption(setup);
-        }
-    });
+    on_emulator(&[], || check_on_a_gpu(Setup::CUDA));
+}
+
+#[test]
+#[ignore = "long; needs a wgpu adapter"]
+fn the_same_on_wgpu_at_2x2() {
+    check_on_a_gpu(Setup::WGPU.across(2, 2));
+}
+
+#[test]
+#[ignore = "long; needs the CUDA emulator"]
+fn the_same_on_cuda_at_2x2() {
+    on_emulator(&[], || check_on_a_gpu(Setup::CUDA.across(2, 2)));
 }
 
 #[test]
