@@ -132,7 +132,7 @@ fn check_layout(tensor: usize, pipeline: usize, usual: (&str, &str)) {
 }
 
 #[test]
-#[ignore = "needs the CUDA emulator"]
+#[ignore = "long; needs the CUDA emulator"]
 fn layout_8x1() {
     check_layout(8, 1, MAILBOX);
 }

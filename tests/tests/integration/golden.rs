@@ -60,7 +60,7 @@ fn cpu_long_prompts() {
 }
 
 #[test]
-#[ignore = "needs a wgpu adapter"]
+#[ignore = "long; needs a wgpu adapter"]
 fn wgpu_long_prompts() {
     check_long_prompts(Setup::WGPU, &["s-bf16"], CHUNKS);
 }

@@ -50,7 +50,7 @@ fn cpu_copies_only_misses() {
 }
 
 #[test]
-#[ignore = "needs a wgpu adapter"]
+#[ignore = "long; needs a wgpu adapter"]
 fn wgpu_golden_cases() {
     check_logits(Setup::WGPU, "s-w8a16", Exact, &SMALL);
     check_logits(Setup::GPU_TILES, "w4a16-asym", Fast, &SMALL);
@@ -104,7 +104,7 @@ fn cuda_all_golden_cases_and_two_cards() {
 }
 
 #[test]
-#[ignore = "needs the CUDA emulator"]
+#[ignore = "long; needs the CUDA emulator"]
 fn cuda_long_prompt() {
     on_emulator(&[], || check_long_prompt(Setup::CUDA, "resaved", LONG, Fast, &[Quarters(1)]));
 }

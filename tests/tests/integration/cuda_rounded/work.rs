@@ -157,7 +157,7 @@ fn the_loops_of_s_have_one_product_and_few_other_instructions() {
 
 /// Unless the run is exhaustive, only the largest blocks, in the formats that need the most registers.
 #[test]
-#[ignore = "long; needs NVRTC"]
+#[ignore = "needs NVRTC"]
 fn each_format_compiles_without_spills() {
     let chosen = |(name, _): &(&str, Format)| exhaustive() || ["q5_k", "iq1_m"].contains(name);
     let steps = if exhaustive() { &[512, 1024, 2048][..] } else { &[2048] };
