@@ -24,8 +24,8 @@ mod pull;
 mod run;
 mod sampling;
 mod serve;
-#[cfg(feature = "viewer")]
 mod tiers;
+#[cfg(feature = "viewer")]
 mod view;
 
 use std::io::ErrorKind;
