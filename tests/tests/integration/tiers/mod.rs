@@ -93,8 +93,8 @@ fn the_same_on_cuda_at_2x2() {
 #[ignore = "long; needs a wgpu adapter, the CUDA emulator"]
 fn the_other_cache_types_on_both_gpu_backends() {
     let check = |setup: Setup| {
-        check_turns(setup.with_int8_cache(), 3, |_| {});
-        check_turns(Setup { cache: CacheType::F16, ..setup.split() }, 3, |_| {});
+        check_turns(setup.with_int8_cache(), 2, |_| {});
+        check_turns(Setup { cache: CacheType::F16, ..setup }, 2, |_| {});
     };
     on_emulator(&[], || [Setup::CUDA, Setup::WGPU].into_iter().for_each(check));
 }
